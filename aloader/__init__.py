@@ -1,0 +1,51 @@
+"""An asyncio-native streaming data loader for machine learning.
+
+Names are imported on first use, because every worker imports this package and needs few of them.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from aloader.errors import CollateError, DataError, LoaderError, WorkerDied, WorkerError
+
+if TYPE_CHECKING:
+    from aloader.batch.collation import collate, pad_collate
+    from aloader.context import rng, worker_info
+    from aloader.data.image_folder import ImageFolder
+    from aloader.loader import Loader
+
+__all__ = [
+    "CollateError",
+    "DataError",
+    "ImageFolder",
+    "Loader",
+    "LoaderError",
+    "WorkerDied",
+    "WorkerError",
+    "collate",
+    "pad_collate",
+    "rng",
+    "worker_info",
+]
+
+_HOMES = {
+    "ImageFolder": "data.image_folder",
+    "Loader": "loader",
+    "collate": "batch.collation",
+    "pad_collate": "batch.collation",
+    "rng": "context",
+    "worker_info": "context",
+}
+
+if not TYPE_CHECKING:  # Hidden, so that type checkers still catch a misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'aloader' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"aloader.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Datasets over files. They are plain indexed datasets that any loader could use."""

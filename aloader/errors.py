@@ -1,0 +1,38 @@
+"""The errors that aloader raises. Any module may import this one."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+
+class LoaderError(Exception):
+    """The base of aloader's own errors."""
+
+
+class CollateError(LoaderError):
+    """The samples of a batch don't fit together."""
+
+
+class WorkerError(LoaderError):
+    """A worker failed, with an error that can't be raised here under its own type."""
+
+
+class WorkerDied(LoaderError):
+    """A worker process ended while it held this batch."""
+
+
+class DataError(LoaderError):
+    """A file or folder doesn't hold the data that it should."""
+
+
+def require(module: str, package: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0] and error.name != module:
+            raise  # It is installed but broken, and its own message says more.
+        raise ModuleNotFoundError(
+            f"{purpose} needs {package}. Install it with: pip install {package}", name=module
+        ) from None

@@ -1,0 +1,1 @@
+"""Shared memory: segments, the slab pool and leases."""

@@ -1,0 +1,1 @@
+"""Which sample comes when. Arithmetic only: nothing here reads a sample."""
