@@ -1,0 +1,1 @@
+"""aloader's benchmarks. Run each from the repository root: `python -m benchmarks.<name>`."""
