@@ -1,0 +1,223 @@
+"""Collation: a list of samples becomes one batch with the samples' structure.
+
+It works a field at a time. A field's kind is decided from all its values, never from the first.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import numbers
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aloader.batch import stacking, tensors, tree
+from aloader.batch.stacking import Misfit, Space, differing
+from aloader.errors import CollateError
+
+_PYTHON_NUMBERS = frozenset({bool, int, float})
+
+
+class Padded(NamedTuple):
+    """An array field from ``pad_collate(lengths=True)``."""
+
+    values: Any
+    lengths: Any
+    """Each sample's length along its first axis."""
+
+
+class _Kind(enum.Enum):
+    ARRAY = enum.auto()
+    TENSOR = enum.auto()
+    MAPPING = enum.auto()
+    SEQUENCE = enum.auto()
+    DATACLASS = enum.auto()
+    OBJECT = enum.auto()
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """Stack samples into a batch of the same structure. This is the loader's default.
+
+    Arrays, tensors, images, numbers and lists of numbers are stacked. Text and other objects
+    become a list. Samples that don't fit together raise ``CollateError``.
+    """
+    return Collator()(samples)
+
+
+def pad_collate(value: Any = 0, lengths: bool = False) -> Callable[[Sequence[Any]], Any]:
+    """A ``collate`` that pads arrays with ``value``, at the end of each axis, to the largest.
+
+    With ``lengths=True``, each field of arrays or lists of numbers becomes a named tuple
+    ``(values, lengths)``, whether or not this batch needed padding.
+    """
+    if not isinstance(value, (numbers.Number, np.generic, str, bytes)):
+        raise TypeError(
+            f"value must be a number or text to pad with, not {type(value).__name__}. "
+            "Call pad_collate to get the function: collate=aloader.pad_collate()."
+        )
+    return Collator(value, bool(lengths))
+
+
+@dataclass(frozen=True, slots=True)
+class Collator:
+    pad: Any = None
+    lengths: bool = False
+
+    def __call__(
+        self,
+        samples: Sequence[Any],
+        space: Space = Space(),  # noqa: B008, RUF100 - it has no state
+        names: Sequence[Any] | None = None,
+    ) -> Any:
+        """``names`` are what an error calls the samples; by default, their places in the list."""
+        if len(samples) == 0:
+            raise CollateError("there are no samples to collate")
+        try:
+            return self._field(samples, space)
+        except Misfit as misfit:
+            found = ", but ".join(
+                f"sample {names[place] if names else place} has {text}"
+                for place, text in sorted(misfit.found.items())
+            )
+            message = f"can't collate sample{misfit.path}: {found}. {misfit.advice}"
+            raise CollateError(message.rstrip()) from None
+
+    def _field(self, values: Sequence[Any], space: Space) -> Any:
+        types = set(map(type, values))
+        if types <= _PYTHON_NUMBERS:
+            return stacking.stack_numbers(values, types)
+        if types == {np.ndarray}:
+            return self._arrays(values, space)
+        if types == {dict}:
+            return self._containers(values, values, space)
+        if type(None) in types:
+            return list(values)
+
+        list_kind = _kind_of_lists(values) if any(issubclass(t, list) for t in types) else None
+        kinds = {t: list_kind if issubclass(t, list) else _kind_of(t) for t in types}
+        if all(issubclass(t, (str, bytes)) for t in types) and _Kind.OBJECT in kinds.values():
+            return list(values)  # NumPy's text scalars among Python's own.
+        if len(set(kinds.values())) > 1:
+            raise differing(values, lambda value: kinds[type(value)], _type_text)
+        kind = kinds[type(values[0])]
+        if kind is _Kind.OBJECT:
+            return list(values)
+        if kind is _Kind.ARRAY:
+            return self._array_likes(values, space)
+        if kind is _Kind.TENSOR:
+            return self._tensors(values, space)
+        if kind is not _Kind.MAPPING and len(types) > 1:
+            raise differing(values, type, _type_text)
+        return self._containers(values, [tree.children(value) for value in values], space)
+
+    def _containers(
+        self, values: Sequence[Any], children: Sequence[Mapping[Any, Any]], space: Space
+    ) -> Any:
+        first = children[0]
+        # Equal sizes and every lookup working prove equal keys, unless a lookup makes up a value.
+        suspect = len(set(map(len, children))) > 1 or children is not values
+        if suspect and any(child.keys() != first.keys() for child in children):
+            raise _different_keys(values)
+        batch = {}
+        for key in first:
+            try:
+                column = [child[key] for child in children]
+            except KeyError:
+                raise _different_keys(values) from None
+            try:
+                batch[key] = self._field(column, space)
+            except Misfit as misfit:
+                misfit.path = tree.step(values[0], key) + misfit.path
+                raise
+        return tree.rebuild(values[0], batch)
+
+    def _arrays(self, arrays: Sequence[np.ndarray], space: Space) -> Any:
+        stacked = space.already_stacked(arrays)
+        if stacked is None:
+            dtypes = {array.dtype for array in arrays}
+            dtype = dtypes.pop() if len(dtypes) == 1 else stacking.common_dtype(arrays)
+            stacked = stacking.stack_arrays(arrays, dtype, space, self.pad)
+        return self._with_lengths(stacked, arrays)
+
+    def _array_likes(self, values: Sequence[Any], space: Space) -> Any:
+        """Scalars, images, lists of numbers and arrays, in any mixture."""
+        typed = [_as_array(value, place) for place, value in enumerate(values)]
+        dtype = stacking.common_dtype(typed)
+        arrays = [np.empty(0, dtype) if array is None else array for array in typed]
+        stacked = stacking.stack_arrays(arrays, dtype, space, self.pad)
+        masked = sys.modules.get("numpy.ma")
+        if masked is not None and any(map(masked.isMaskedArray, values)):
+            masks = [masked.getmaskarray(value) for value in values]
+            padding = None if self.pad is None else True
+            mask = stacking.stack_arrays(masks, masks[0].dtype, space, padding)
+            stacked = masked.array(stacked, mask=mask)
+        return self._with_lengths(stacked, arrays)
+
+    def _tensors(self, rows: Sequence[Any], space: Space) -> Any:
+        stacked = space.already_stacked(rows)
+        if stacked is None:
+            stacked = stacking.stack_tensors(rows, space, self.pad)
+        return self._with_lengths(stacked, rows)
+
+    def _with_lengths(self, stacked: Any, rows: Sequence[Any]) -> Any:
+        if not self.lengths or stacked.ndim < 2:
+            return stacked
+        lengths = np.array([len(row) for row in rows], np.int64)
+        is_array = isinstance(stacked, np.ndarray)
+        return Padded(stacked, lengths if is_array else tensors.from_array(lengths, "int64"))
+
+
+def _kind_of(kind: type) -> _Kind:
+    image = getattr(sys.modules.get("PIL.Image"), "Image", np.ndarray)
+    if issubclass(kind, (np.ndarray, np.generic, int, float, image)):
+        return _Kind.ARRAY
+    if tensors.is_tensor_type(kind):
+        return _Kind.TENSOR
+    if not tree.is_container(kind):
+        return _Kind.OBJECT
+    if issubclass(kind, Mapping):
+        return _Kind.MAPPING
+    return _Kind.SEQUENCE if issubclass(kind, tuple) else _Kind.DATACLASS
+
+
+def _kind_of_lists(values: Sequence[Any]) -> _Kind:
+    """The kind of a field's lists, which is that of their items taken together."""
+    lists = [value for value in values if isinstance(value, list)]
+    items = set(map(type, itertools.chain.from_iterable(lists)))
+    if all(issubclass(item, (int, float, np.number, np.bool_)) for item in items):
+        return _Kind.ARRAY
+    return _Kind.OBJECT if all(issubclass(item, (str, bytes)) for item in items) else _Kind.SEQUENCE
+
+
+def _as_array(value: Any, place: int) -> np.ndarray | None:
+    """None for an empty list, which has no dtype of its own."""
+    if isinstance(value, np.generic) or not isinstance(value, (list, int, float)):
+        return np.asarray(value)
+    items = value if isinstance(value, list) else [value]
+    if not items:
+        return None
+    types = set(map(type, items))
+    try:
+        if any(issubclass(kind, np.generic) for kind in types):
+            examples = {type(item): item for item in items}.values()
+            dtype = stacking.common_dtype([np.asarray(item) for item in examples])
+            return np.array(value, dtype)
+        return np.array(value, stacking.number_dtype(types))
+    except OverflowError:
+        raise Misfit({place: "an integer that doesn't fit in int64"}) from None
+    except Misfit as misfit:
+        raise Misfit({place: f"a list with {' and '.join(misfit.found.values())}"}) from None
+
+
+def _type_text(value: Any) -> str:
+    return f"type {type(value).__name__}"
+
+
+def _different_keys(values: Sequence[Any]) -> Misfit:
+    if isinstance(values[0], Mapping):
+        return differing(values, set, lambda value: f"keys {list(value)}")
+    return differing(values, len, lambda value: f"{len(value)} items")

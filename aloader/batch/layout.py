@@ -1,0 +1,192 @@
+"""A batch laid out in a buffer: arrays as raw bytes, and a pickle of everything around them.
+
+The pickle refers to each array by its offset, so arrays inside any object travel without being
+serialised, and one that was collated in the buffer isn't copied at all.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from aloader.batch import tensors
+
+# Up to these sizes an array stays inside the pickle, and the pickle stays outside the buffer.
+_INLINE_ARRAY = 1024
+_INLINE_PICKLE = 3072
+# A field up to this size, or this share of its batch, is copied out rather than viewed,
+# so that keeping the labels doesn't keep the images.
+_SMALL_FIELD = 64 * 1024
+_SMALL_SHARE = 256
+_ALIGNMENT = 64
+
+Tree = bytes | tuple[int, int]
+"""A batch's pickle, or where in the buffer it starts and stops."""
+
+
+class Arena:
+    """The buffer that one batch is written to, from the front."""
+
+    def __init__(
+        self, buffer: np.ndarray | None = None, grow: Callable[[int], np.ndarray] | None = None
+    ) -> None:
+        """``grow`` gives a new buffer of at least some size. Without it, arrays go on the heap."""
+        self.buffer = buffer
+        self.used = 0
+        self._grow = grow
+
+    def expect(self, size: int) -> None:
+        """Get a larger buffer now, if there is nothing yet to move into it."""
+        if self.used == 0:
+            self.fit(size, 0)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        """An array in the buffer if it fits. If not, ``pack`` moves it there."""
+        size = math.prod(shape) * dtype.itemsize
+        if size > _INLINE_ARRAY and not dtype.hasobject:
+            self.expect(size)
+            if self.buffer is not None and self.used + size <= self.buffer.size:
+                return np.ndarray(shape, dtype, self.buffer, self.claim(size))
+        return np.empty(shape, dtype)
+
+    def claim(self, size: int) -> int:
+        """The offset of ``size`` more bytes, which may lie beyond the buffer until ``fit``."""
+        offset = self.used
+        self.used += size + -size % _ALIGNMENT
+        return offset
+
+    def fit(self, size: int, keep: int) -> None:
+        """Make the buffer hold ``size`` bytes, and keep the first ``keep`` as they are."""
+        old = self.buffer
+        if self._grow is not None and size > (0 if old is None else old.size):
+            self.buffer = self._grow(size)
+            if old is not None:
+                self.buffer[:keep] = old[:keep]
+
+    def offset_of(self, array: np.ndarray) -> int | None:
+        if self.buffer is None or array.base is None or not array.flags.c_contiguous:
+            return None
+        offset = address_of(array) - address_of(self.buffer)
+        return offset if 0 <= offset < self.buffer.size else None
+
+
+def address_of(array: np.ndarray) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def pack(value: Any, known: Mapping[int, int], arena: Arena | None = None) -> Tree:
+    """Write ``value`` to the arena, or without one, wholly into the result.
+
+    ``known`` maps the ids of objects that the reader has already to their numbers.
+    """
+    file = io.BytesIO()
+    packer = _Packer(file, pickle.HIGHEST_PROTOCOL)
+    packer.known, packer.arena, packer.pending = known, arena, []
+    if arena is None:
+        packer.dump(value)
+        return file.getvalue()
+    written = arena.used
+    packer.dump(value)
+    tree: Tree = file.getvalue()
+    if file.tell() > _INLINE_PICKLE:
+        start = arena.claim(file.tell())
+        packer.pending.append((start, np.frombuffer(file.getvalue(), np.uint8)))
+        tree = start, start + file.tell()
+    arena.fit(arena.used, written)
+    for offset, array in packer.pending:
+        np.ndarray(array.shape, array.dtype, arena.buffer, offset)[...] = array
+    return tree
+
+
+def unpack(
+    tree: Tree,
+    known: Sequence[Any],
+    buffer: np.ndarray | None = None,
+    used: int = 0,
+    lease: Callable[[], np.ndarray | None] = lambda: None,
+) -> Any:
+    """Read what ``pack`` wrote. Nothing in the result refers to ``buffer``.
+
+    If there is a large array, ``lease`` is called, once, for the same bytes to make views of.
+    Where it gives None, large arrays are copied like small ones.
+    """
+    small = max(_SMALL_FIELD, used // _SMALL_SHARE)
+    leased: list[np.ndarray | None] = []
+
+    def read_array(where: int | bytearray, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        if not isinstance(where, int):
+            return np.ndarray(shape, dtype, where)
+        array = np.ndarray(shape, dtype, buffer, where)
+        if array.nbytes > small:
+            if not leased:
+                leased.append(lease())
+            if leased[0] is not None:
+                return np.ndarray(shape, dtype, leased[0], where)
+        return array.copy()
+
+    if not isinstance(tree, bytes):
+        assert buffer is not None
+        tree = buffer[tree[0] : tree[1]].tobytes()
+    unpacker = Unpacker(io.BytesIO(tree))
+    unpacker.readers = {"_array": read_array, "_known": known.__getitem__}
+    return unpacker.load()
+
+
+def _array(*description: Any) -> Any:
+    """Stands in the pickle for the function that reads an array."""
+    raise pickle.UnpicklingError("this pickle can only be read with its buffer")
+
+
+def _known(number: int) -> Any:
+    """Stands in the pickle for the function that finds one of the reader's own objects."""
+    raise pickle.UnpicklingError("this pickle can only be read by the process that it is for")
+
+
+class Unpacker(pickle.Unpickler):
+    """Puts ``readers`` in the place of the package's stand-in functions, by name."""
+
+    readers: Mapping[str, Callable[..., Any]]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name in self.readers and module.startswith("aloader."):
+            return self.readers[name]
+        return super().find_class(module, name)
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    known: Mapping[int, int]
+    arena: Arena | None
+    pending: list[tuple[int, np.ndarray]]
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray or kind is np.memmap:
+            return self._reduce_array(value)
+        if value is _array:
+            return NotImplemented
+        if id(value) in self.known:
+            return _known, (self.known[id(value)],)
+        if tensors.is_plain(value):
+            return tensors.from_array, (tensors.to_array(value), tensors.dtype_name(value.dtype))
+        return super().reducer_override(value)
+
+    def _reduce_array(self, array: np.ndarray) -> Any:
+        dtype = array.dtype
+        if dtype.hasobject or dtype.itemsize == 0:
+            return NotImplemented
+        where: int | bytearray | None
+        if self.arena is None or array.nbytes <= _INLINE_ARRAY:
+            where = bytearray(array.tobytes())
+        else:
+            where = self.arena.offset_of(array)
+            if where is None:
+                where = self.arena.claim(array.nbytes)
+                self.pending.append((where, array))
+        # A string is many times quicker to pickle, but describes only NumPy's own plain dtypes.
+        return _array, (where, array.shape, dtype.str if dtype.isbuiltin == 1 else dtype)

@@ -1,0 +1,160 @@
+"""Stacking one field's arrays, numbers or tensors: dtype promotion, shape checks and padding.
+
+No result depends on which sample comes first.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from aloader.batch import tensors
+
+# Below this size a row costs less in NumPy's own loop, with one more copy, than in ours.
+_SMALL_ROW = 4096
+_dtype, _shape = attrgetter("dtype"), attrgetter("shape")
+
+
+class Space:
+    """Where stacked arrays go. This one is the heap; ``staging`` has one that is a slab."""
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    def already_stacked(self, rows: Sequence[Any]) -> Any:
+        """The array or tensor whose rows these are, if they were written into one."""
+        return None
+
+
+class Misfit(Exception):
+    """Why a field can't be collated: a description for each of one or two samples, by place."""
+
+    def __init__(self, found: dict[int, str], advice: str = "") -> None:
+        self.found, self.advice, self.path = found, advice, ""
+
+
+def differing(
+    values: Sequence[Any], key: Callable[[Any], Any], text: Callable[[Any], str], advice: str = ""
+) -> Misfit:
+    """The misfit between the first value and the first one with another ``key``."""
+    other = next(place for place, value in enumerate(values) if key(value) != key(values[0]))
+    return Misfit({0: text(values[0]), other: text(values[other])}, advice)
+
+
+def stack_numbers(numbers: Sequence[Any], kinds: set[type]) -> np.ndarray:
+    """Python's ``bool``, ``int`` and ``float``, as the narrowest of three dtypes for them all."""
+    dtype = number_dtype(kinds)
+    try:
+        return np.array(numbers, dtype)
+    except OverflowError:
+        place = max(range(len(numbers)), key=lambda place: abs(numbers[place] * 2 + 1))
+        raise Misfit({place: f"an integer that doesn't fit in {dtype}"}) from None
+
+
+def number_dtype(kinds: set[type]) -> np.dtype[Any]:
+    if any(issubclass(kind, float) for kind in kinds):
+        return np.dtype(np.float64)
+    return np.dtype(np.bool_ if kinds == {bool} else np.int64)
+
+
+def stack_arrays(
+    arrays: Sequence[np.ndarray], dtype: np.dtype[Any], space: Space, pad: Any = None
+) -> np.ndarray:
+    if arrays[0].nbytes <= _SMALL_ROW and not dtype.hasobject:
+        try:
+            return np.array(arrays, dtype)
+        except ValueError:
+            pass  # The shapes differ.
+    shape, ragged = _common_shape(arrays, pad)
+    out = space.allocate((len(arrays), *shape), dtype)
+    if ragged:
+        out[...] = _padding(pad, dtype)
+        for row, array in zip(out, arrays, strict=True):
+            row[tuple(map(slice, array.shape))] = array
+    else:
+        for place, array in enumerate(arrays):
+            out[place, ...] = array
+    return out
+
+
+def stack_tensors(rows: Sequence[Any], space: Space, pad: Any = None) -> Any:
+    torch = sys.modules["torch"]
+    shape, ragged = _common_shape(rows, pad)
+    if len({row.device for row in rows}) > 1:
+        raise differing(rows, attrgetter("device"), lambda row: f"a tensor on {row.device}")
+    try:
+        dtype = functools.reduce(torch.promote_types, set(map(_dtype, rows)))
+    except RuntimeError:
+        raise differing(rows, _dtype, lambda row: f"dtype {row.dtype}") from None
+    if not ragged and (rows[0].is_sparse or rows[0].nbytes <= _SMALL_ROW):
+        return torch.stack(tuple(rows))
+    if all(map(tensors.is_plain, rows)):
+        block = space.allocate((len(rows), *shape), tensors.carrier(dtype))
+        out = tensors.from_array(block, tensors.dtype_name(dtype))
+    elif ragged:
+        out = rows[0].new_empty((len(rows), *shape), dtype=dtype)
+    else:
+        return torch.stack(tuple(rows))
+    if ragged:
+        exact = np.dtype(float) if dtype.is_floating_point else tensors.carrier(dtype)
+        out.fill_(_padding(pad, exact).item())
+    for place, row in enumerate(rows):
+        out[(place, *map(slice, row.shape))] = row
+    return out
+
+
+def common_dtype(arrays: Sequence[np.ndarray | None]) -> np.dtype[Any]:
+    """NumPy's promotion, except where it would change values. None stands for any dtype."""
+    places = {array.dtype: place for place, array in enumerate(arrays) if array is not None}
+    if len(places) == 1:
+        return next(iter(places))
+    for a, b in itertools.combinations(places, 2):
+        if not _promotable(a, b):
+            raise Misfit({places[a]: f"dtype {a}", places[b]: f"dtype {b}"})
+    return np.result_type(*sorted(places, key=str)) if places else np.dtype(np.int64)
+
+
+def _promotable(a: np.dtype[Any], b: np.dtype[Any]) -> bool:
+    try:
+        result = np.result_type(a, b)
+    except TypeError:
+        return False
+    if result.kind in "SUT":
+        return a.kind in "SUT" and b.kind in "SUT"
+    return not (result.kind == "f" and a.kind in "iu" and b.kind in "iu")
+
+
+def _common_shape(rows: Sequence[Any], pad: Any) -> tuple[tuple[int, ...], bool]:
+    """The shape that holds every row, and whether any row is smaller."""
+    shapes = set(map(_shape, rows))
+    if len(shapes) == 1:
+        return tuple(shapes.pop()), False
+
+    def text(row: Any) -> str:
+        return f"shape {tuple(row.shape)}"
+
+    if len(set(map(len, shapes))) > 1:
+        raise differing(rows, attrgetter("ndim"), text)
+    if pad is None:
+        advice = "Give them one shape, or pass collate=aloader.pad_collate()."
+        raise differing(rows, _shape, text, advice)
+    return tuple(map(max, *shapes)), True
+
+
+def _padding(value: Any, dtype: np.dtype[Any]) -> np.ndarray:
+    if value == 0:
+        return np.zeros((), dtype)  # Also the empty string, and a record of zeros.
+    try:
+        with np.errstate(all="ignore"):
+            padding = np.array(value).astype(dtype)
+        if dtype.kind in "fc" or padding.item() == value:
+            return padding
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise Misfit({0: f"dtype {dtype}"}, f"That can't hold the padding value {value!r}.")

@@ -1,0 +1,85 @@
+"""Which sample is being made, and by which worker: what ``rng`` and ``worker_info`` read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
+
+COLLATING = -1
+"""The place of code that works on the whole batch."""
+
+
+class Job(NamedTuple):
+    """All that a batch depends on. Any worker can run it, at any time, with the same result."""
+
+    indices: Sequence[Any]
+    seed: int
+    epoch: int
+    start: int
+    """The first sample's position in the epoch. The others follow it."""
+    scope: int = 0
+    """0 where all ranks share the positions. Otherwise it tells apart those that count alone."""
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    id: int
+    """From 0 to ``num_workers - 1``."""
+    num_workers: int
+    dataset: Any = field(repr=False)
+    """This worker's own copy."""
+
+
+@dataclass(slots=True)
+class Cursor:
+    worker: WorkerInfo
+    job: Job | None = None
+    place: int = 0
+    """The current sample's place in the job."""
+    generators: dict[int, np.random.Generator] = field(default_factory=dict)
+    """By place. All of a job's cursors share them, so a sample has one from read to transform."""
+
+
+cursor: ContextVar[Cursor | None] = ContextVar("aloader.cursor", default=None)
+_this_worker: WorkerInfo | None = None
+
+
+def become_worker(worker: WorkerInfo) -> None:
+    global _this_worker
+    _this_worker = worker
+
+
+def worker_info() -> WorkerInfo | None:
+    """The worker that runs this code, with ``id``, ``num_workers`` and ``dataset``.
+
+    With ``workers=0``, the loader's own process counts as worker 0 of 1 while it makes samples.
+    Anywhere else the result is None.
+    """
+    current = cursor.get()
+    return _this_worker if current is None else current.worker
+
+
+def rng() -> np.random.Generator:
+    """The current sample's own random generator, keyed by seed, epoch and position.
+
+    It gives the same draws for any number of workers, any concurrency, and after a resume.
+    Outside a loader, as in a plain ``dataset[0]``, each call gives a new unseeded generator.
+    """
+    import numpy as np
+
+    current = cursor.get()
+    if current is None or current.job is None:
+        return np.random.default_rng()
+    job, place = current.job, current.place
+    generator = current.generators.get(place)
+    if generator is None:
+        # This key is a stored format: a saved state must lead to the same draws in any release.
+        key = [job.seed, job.epoch, job.start + max(place, 0), job.scope, place == COLLATING]
+        words = np.array(key, "<u8").view("<u4").astype(np.uint32)
+        generator = current.generators[place] = np.random.Generator(np.random.PCG64(words))
+    return generator

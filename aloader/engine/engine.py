@@ -1,0 +1,169 @@
+"""The engine: an event loop on a thread of its own, which drives the scheduler and the executor.
+
+On its own thread, it keeps loading while the consumer blocks, outlives any one ``asyncio.run``,
+serves sync code in the same way as async code, and closes in one order whoever asks: no one can
+cancel it. It holds no reference to its loader, so dropping the loader can close it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from typing import Any
+
+from aloader.engine import exits
+from aloader.engine.loop import EngineLoop
+from aloader.engine.outbox import Outbox
+from aloader.engine.scheduler import Feed, Scheduler
+from aloader.errors import LoaderError, WorkerDied
+from aloader.threads import call_on, resolve
+from aloader.workers.executor import Executor, Outcome
+from aloader.workers.failures import name_samples
+
+
+class Engine:
+    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
+        self.executor = executor
+        self.inherited = False
+        """Whether this is a forked child's copy, which has no thread and owns nothing."""
+        self.loop = EngineLoop()
+        self.loop.set_debug(False)
+        self.loop.set_exception_handler(self._unexpected)
+        self._scheduler = scheduler
+        self._stop: asyncio.Future[None] = self.loop.create_future()
+        self._stopping = False
+        self._error: Exception | None = None
+        self._outbox = Outbox()  # The one that the scheduler's pass fills.
+        self._newest = self._outbox  # The one that the consumer waits on.
+        self._closed = Outbox()
+        self._poked = False
+        self._thread = threading.Thread(target=self._run, name="aloader-engine", daemon=True)
+
+    # From any thread.
+
+    def start(self) -> None:
+        exits.register(self)
+        self._thread.start()
+
+    def begin(self, feed: Feed) -> Outbox:
+        """Start a pass in place of the last one."""
+        old, outbox = self._newest, Outbox()
+        self._newest = outbox
+        old.end()
+        call_on(self.loop, self._begin, feed, outbox)
+        if self._error is not None:
+            outbox.end(self._error)
+        return outbox
+
+    def poke(self) -> None:
+        """The consumer has taken a batch, so there may be room for another job."""
+        if not self._poked:
+            try:
+                self._poked = True
+                call_on(self.loop, self.advance)
+            except BaseException:  # A Ctrl-C between those two lines must not stall the engine.
+                self._poked = False
+                raise
+
+    def request_close(self) -> None:
+        """Takes no lock and doesn't wait, so that a finaliser may call it."""
+        if not self.inherited:
+            self._stopping = True
+            call_on(self.loop, self.fail, LoaderError("the loader is closed"))
+
+    def join(self) -> None:
+        """Wait until closed. A Ctrl-C meanwhile is raised afterwards."""
+        if self.inherited or self._thread.ident in (None, threading.get_ident()):
+            return
+        try:
+            while not self._closed.ended:
+                self._closed.wait_blocking()
+        finally:
+            self._thread.join()
+
+    async def wait_closed(self) -> None:
+        """Wait until closed. A cancellation meanwhile is raised afterwards."""
+        cancelled = None
+        while not (self._closed.ended or self.inherited):
+            try:
+                await self._closed.wait()
+            except asyncio.CancelledError as error:
+                cancelled = error
+        self.join()
+        if cancelled is not None:
+            raise cancelled
+
+    # On the engine's thread.
+
+    def _run(self) -> None:
+        try:
+            self.loop.run_until_complete(self._main())
+        finally:
+            self.loop.close()
+            exits.unregister(self)
+            self._closed.end()
+
+    async def _main(self) -> None:
+        try:
+            await self.executor.start(self)
+            await self._stop
+        except BaseException as error:
+            self.fail(error if isinstance(error, Exception) else LoaderError(repr(error)))
+        # Closing, in order. Since `fail`, no job has been issued and none is wanted.
+        await self.executor.aclose()
+        await asyncio.sleep(0)  # Transports finish closing in a callback.
+
+    def _begin(self, feed: Feed, outbox: Outbox) -> None:
+        self._outbox.ready.clear()
+        self._outbox = outbox
+        self._scheduler.begin(feed)
+        self.advance()
+
+    def _unexpected(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        # Only a failed callback is ours for certain: the user's async code may run here too.
+        if "handle" not in context or self._error is not None:
+            loop.default_exception_handler(context)
+            return
+        error = LoaderError(f"the loader's engine failed: {context.get('exception')!r}")
+        error.__cause__ = context.get("exception")
+        self.fail(error)
+
+    @property
+    def capacity(self) -> int:
+        return self._scheduler.capacity
+
+    def worker_ready(self, worker: int) -> None:
+        self._scheduler.worker_ready(worker)
+
+    def job_done(self, worker: int, job_id: int, outcome: Outcome) -> None:
+        self._scheduler.job_done(worker, job_id, outcome)
+
+    def worker_lost(self, worker: int, how: str | None) -> None:
+        for job_id, step, was_running in self._scheduler.worker_lost(worker):
+            if how is not None and was_running:
+                error = WorkerDied(f"{how} while it held the batch of {name_samples(step.job)}")
+                self._scheduler.settle(job_id, Outcome(error=error))
+            else:
+                self._scheduler.run_again(job_id)
+
+    def fail(self, error: Exception) -> None:
+        if self._error is None:
+            self._stopping, self._error = True, error
+            self._scheduler.begin(None)
+            self._newest.end(error)
+            resolve(self._stop)
+
+    def advance(self) -> None:
+        self._poked = False
+        if self._stopping:
+            return
+        scheduler, outbox = self._scheduler, self._outbox
+        while scheduler.due:
+            outbox.ready.append(scheduler.due.popleft())
+        for worker, job_id, step in scheduler.assign(len(outbox.ready)):
+            self.executor.run(worker, job_id, step.job)
+        self.executor.flush()
+        if scheduler.drained:
+            outbox.end()
+        elif outbox.ready:
+            outbox.wake()

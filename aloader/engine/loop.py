@@ -1,0 +1,59 @@
+"""The kind of event loop that an engine runs on.
+
+It is asyncio's own, whatever the application uses. uvloop learns of a child's end through a
+process-wide SIGCHLD handler, which torch's DataLoader would replace, and the other way round.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import sys
+import threading
+from typing import Any
+
+if sys.platform == "win32":
+    EngineLoop = asyncio.ProactorEventLoop
+elif sys.version_info >= (3, 14):
+    EngineLoop = asyncio.SelectorEventLoop
+else:
+
+    class EngineLoop(asyncio.SelectorEventLoop):
+        """Waits for its own children, as every loop does from Python 3.14.
+
+        Before that a loop asks the process-wide policy for a child watcher, and uvloop's policy
+        has none. The internals used here are those of releases that no longer change.
+        """
+
+        def __init__(self) -> None:
+            super().__init__()
+            self._reapers: list[threading.Thread] = []
+
+        async def _make_subprocess_transport(
+            self, *args: Any, extra: Any = None, **kwargs: Any
+        ) -> Any:
+            connected = self.create_future()
+            kind = asyncio.unix_events._UnixSubprocessTransport  # type: ignore[attr-defined]
+            transport = kind(self, *args, waiter=connected, extra=extra, **kwargs)
+            reaper = threading.Thread(
+                target=self._reap, args=(transport,), name="aloader-reaper", daemon=True
+            )
+            try:
+                reaper.start()
+            except RuntimeError:  # No new threads, as at interpreter exit.
+                transport.kill()
+                self._reap(transport)
+            else:
+                self._reapers = [*filter(threading.Thread.is_alive, self._reapers), reaper]
+            await connected
+            return transport
+
+        def _reap(self, transport: Any) -> None:
+            code = transport.get_extra_info("subprocess").wait()
+            with contextlib.suppress(RuntimeError):
+                self.call_soon_threadsafe(transport._process_exited, code)
+
+        def close(self) -> None:
+            while self._reapers:
+                self._reapers.pop().join()
+            super().close()

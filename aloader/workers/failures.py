@@ -1,0 +1,129 @@
+"""An error in user code, on its way to the place of its batch in the consumer's loop."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from aloader.batch import layout
+from aloader.context import Job
+from aloader.errors import WorkerError
+
+_MAX_NAMED = 8
+
+
+class RemoteTraceback(Exception):
+    """The cause of an error from a worker process: that process's own traceback, as text."""
+
+
+class Failure(Exception):
+    """``error`` was raised ``where``, which reads like "while reading sample 7"."""
+
+    def __init__(self, error: BaseException, where: str, index: Any = None) -> None:
+        self.error, self.where, self.index = error, where, index
+
+    def for_consumer(self) -> Exception:
+        """The error to raise, where the code ran in the consumer's process."""
+        if _can_be_raised(self.error):
+            assert isinstance(self.error, Exception)
+            return _annotated(self.error, self.where, self.index)
+        error = WorkerError(f"{_summary(self.error)} (raised {self.where})")
+        error.__cause__ = self.error
+        return _annotated(error, self.where, self.index)
+
+    def report(self, worker: int, known: Mapping[int, int], objects: Sequence[Any]) -> Report:
+        """The error, ready to leave a worker process. ``objects`` are what ``known`` numbers."""
+        index = None
+        with contextlib.suppress(Exception):
+            index = layout.pack(self.index, known)
+        return Report(
+            _pickled(self.error, known, objects) if _can_be_raised(self.error) else None,
+            _summary(self.error),
+            "".join(traceback.format_exception(self.error)),
+            f"in worker {worker} {self.where}",
+            index,
+        )
+
+
+class Report(NamedTuple):
+    pickled: layout.Tree | None
+    summary: str
+    traceback: str
+    where: str
+    pickled_sample_index: layout.Tree | None
+
+    def for_consumer(self, known: Sequence[Any]) -> Exception:
+        error = _unpickled(self.pickled, known)
+        if not isinstance(error, Exception):
+            error = WorkerError(f"{self.summary} (raised {self.where})")
+        # Not by assignment, which a frozen dataclass would refuse.
+        object.__setattr__(error, "__cause__", RemoteTraceback(f"\n{self.traceback.rstrip()}"))
+        return _annotated(error, self.where, _unpickled(self.pickled_sample_index, known))
+
+
+def name_samples(job: Job) -> str:
+    names = ", ".join(map(repr, job.indices[:_MAX_NAMED]))
+    more = len(job.indices) - _MAX_NAMED
+    plural = "s" if len(job.indices) > 1 else ""
+    return f"sample{plural} {names}" + (f" and {more} more" if more > 0 else "")
+
+
+def _can_be_raised(error: BaseException) -> bool:
+    """The others would end the consumer's loop, task or program as though nothing were wrong."""
+    stops = (StopIteration, StopAsyncIteration)
+    return isinstance(error, Exception) and not isinstance(error, stops)
+
+
+def _annotated(error: Exception, where: str, index: Any) -> Exception:
+    with contextlib.suppress(Exception):
+        vars(error)["sample_index"] = index
+        note = f"Raised {where}."
+        if note not in (notes := vars(error).setdefault("__notes__", [])):
+            notes.append(note)
+    return error
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _pickled(
+    error: BaseException, known: Mapping[int, int], objects: Sequence[Any]
+) -> layout.Tree | None:
+    """The first form of the error that comes back from a pickle with its type and message."""
+    for form in (error, _WithoutConstructor(error)):
+        with contextlib.suppress(Exception):
+            pickled = layout.pack(form, known)
+            copy = layout.unpack(pickled, objects)
+            if type(copy) is type(error) and _summary(copy) == _summary(error):
+                return pickled
+    return None
+
+
+def _unpickled(pickled: layout.Tree | None, known: Sequence[Any]) -> Any:
+    with contextlib.suppress(Exception):
+        return None if pickled is None else layout.unpack(pickled, known)
+    return None
+
+
+class _WithoutConstructor:
+    """Pickles an exception whose constructor doesn't take its ``args``."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (type(self._error), self._error.args, vars(self._error))
+
+
+def _restore(kind: type[Exception], args: tuple[Any, ...], state: dict[str, Any]) -> Exception:
+    error = kind.__new__(kind)
+    object.__setattr__(error, "args", args)
+    vars(error).update(state)
+    return error

@@ -1,0 +1,211 @@
+"""The loader's own process as its one worker (``workers=0``).
+
+Sync code runs on helper threads. Async code runs on the consumer's loop, where the user's sessions
+and connections belong, or on the engine's loop if the consumer has none. If the consumer's loop
+ends, the jobs on it are run again on its next one.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import threading
+import warnings
+from typing import Any
+
+from aloader.batch.layout import Arena
+from aloader.context import Job, WorkerInfo
+from aloader.threads import Threads, call_on
+from aloader.workers import runner
+from aloader.workers.executor import Executor, Listener, Outcome
+from aloader.workers.failures import Failure
+from aloader.workers.overlap import Overlap
+from aloader.workers.recipe import Recipe, samples_await
+
+# Seconds that closing waits for a sample in this process. A thread can't be killed.
+PATIENCE = 5.0
+
+
+class LocalWorker:
+    """The identity that outlasts executors: ``worker_init`` runs once, whoever comes first."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.info = WorkerInfo(0, 1, recipe.dataset)
+        self.initialised = False
+
+    @property
+    def runs_in_turn(self) -> bool:
+        return self.recipe.concurrency == 1 and not self.recipe.awaits
+
+    def initialise(self) -> None:
+        if not self.initialised:
+            runner.initialise(self.recipe, self.info)
+            self.initialised = True
+
+    def run_job(self, job: Job, stop: threading.Event | None = None) -> Any:
+        return runner.run_job(self.recipe, job, self.info, Arena(), stop)
+
+
+class _LocalExecutor(Executor):
+    def __init__(self, worker: LocalWorker) -> None:
+        self._worker = worker
+        self._threads: Threads | None = None
+
+    async def start(self, listener: Listener) -> None:
+        self._listener, self._loop = listener, asyncio.get_running_loop()
+        recipe = self._worker.recipe
+        count = 1 if samples_await(recipe.dataset, recipe.transform) else recipe.concurrency
+        self._threads = Threads(count, "aloader-sample")
+
+    async def aclose(self) -> None:
+        if self._threads is not None and not self._threads.close(PATIENCE):
+            warnings.warn(
+                f"A sample was still running {PATIENCE:g} s after the loader was closed. With "
+                "workers=0 it can't be stopped, so its thread is left behind.",
+                stacklevel=1,
+            )
+
+    def _ready(self) -> None:
+        self._listener.worker_ready(0)
+        self._listener.advance()
+
+    def _done(self, job_id: int, batch: Any, failure: Failure | None) -> None:
+        self._listener.job_done(0, job_id, Outcome(batch, failure and failure.for_consumer()))
+        self._listener.advance()
+
+
+class OneThread(_LocalExecutor):
+    """Sync code at concurrency 1: whole jobs, in turn, on one thread."""
+
+    def __init__(self, worker: LocalWorker) -> None:
+        super().__init__(worker)
+        self._stop = threading.Event()
+
+    async def start(self, listener: Listener) -> None:
+        await super().start(listener)
+        assert self._threads is not None
+        self._threads.submit(self._initialise)
+
+    def run(self, worker: int, job_id: int, job: Job) -> None:
+        assert self._threads is not None
+        self._threads.submit(functools.partial(self._run, job_id, job))
+
+    async def aclose(self) -> None:
+        self._stop.set()
+        await super().aclose()
+
+    def _initialise(self) -> None:
+        try:
+            self._worker.initialise()
+        except Failure as failure:
+            call_on(self._loop, self._listener.fail, failure.for_consumer())
+        else:
+            call_on(self._loop, self._ready)
+
+    def _run(self, job_id: int, job: Job) -> None:
+        try:
+            if not self._stop.is_set():
+                call_on(self._loop, self._done, job_id, self._worker.run_job(job, self._stop), None)
+        except Failure as failure:
+            call_on(self._loop, self._done, job_id, None, failure)
+
+
+class _Guest:
+    """The jobs' stay on one loop. It ends when that loop cancels it, or when ``stop`` does."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.task: asyncio.Task[None] | None = None
+        self.overlap: Overlap | None = None
+        self.stopped = False
+
+    def stop(self) -> None:
+        if not self.stopped:
+            self.stopped = True
+            if self.task is not None:
+                call_on(self.loop, self.task.cancel)
+
+
+class OnLoop(_LocalExecutor):
+    """Samples that overlap, as tasks on a loop."""
+
+    def __init__(self, worker: LocalWorker) -> None:
+        super().__init__(worker)
+        self._started = threading.Event()
+        self._newest: _Guest | None = None
+        self._serving: _Guest | None = None
+
+    async def start(self, listener: Listener) -> None:
+        await super().start(listener)
+        self._started.set()
+        if self._newest is not None:
+            self._switch(self._newest)
+
+    def attend(self, loop: asyncio.AbstractEventLoop) -> None:
+        """From the consumer's thread, before each batch: run the jobs on ``loop``."""
+        old = self._newest
+        if old is None or old.loop is not loop or (old.task is not None and old.task.cancelling()):
+            self._newest = guest = _Guest(loop)
+            if self._started.is_set():
+                call_on(self._loop, self._switch, guest)
+
+    def run(self, worker: int, job_id: int, job: Job) -> None:
+        guest = self._serving
+        assert guest is not None and guest.overlap is not None
+
+        def done(batch: Any, failure: Failure | None) -> None:
+            self._report(guest, self._done, job_id, batch, failure)
+
+        call_on(guest.loop, guest.overlap.submit, job, Arena(), done)
+
+    async def aclose(self) -> None:
+        self._started.clear()
+        if self._serving is not None:
+            self._serving.stop()
+            await self.settle()
+        await super().aclose()
+
+    async def settle(self) -> None:
+        """After closing, wait for the samples' tasks, if they are on the caller's loop."""
+        guest = self._serving
+        if guest is not None and guest.task and guest.loop is asyncio.get_running_loop():
+            await asyncio.wait([guest.task], timeout=PATIENCE)
+
+    def _switch(self, guest: _Guest) -> None:
+        if guest is self._serving or not self._started.is_set():
+            return
+        if self._serving is not None:
+            self._serving.stop()
+            self._listener.worker_lost(0, None)
+        self._serving = guest
+        call_on(guest.loop, self._arrive, guest)
+
+    def _arrive(self, guest: _Guest) -> None:
+        if not guest.stopped:
+            guest.task = asyncio.create_task(self._serve(guest), context=contextvars.Context())
+
+    async def _serve(self, guest: _Guest) -> None:
+        if guest.stopped:
+            return
+        worker = self._worker
+        guest.overlap = Overlap(worker.recipe, worker.info, self._threads, own_loop=False)
+        try:
+            if not worker.initialised:
+                await guest.overlap.initialise()
+                worker.initialised = True
+        except Failure as failure:
+            self._report(guest, self._listener.fail, failure.for_consumer())
+        else:
+            self._report(guest, self._ready)
+            await guest.overlap.serve()
+
+    def _report(self, guest: _Guest, function: Any, *args: Any) -> None:
+        """Call ``function`` on the engine's loop, unless the jobs have moved on by then."""
+
+        def report() -> None:
+            if not guest.stopped:
+                function(*args)
+
+        call_on(self._loop, report)

@@ -1,0 +1,96 @@
+"""What the parent and a worker say to each other, and how it is framed on their pipes.
+
+A frame is a 4-byte length and a pickled list of messages. A worker's output starts with ``HELLO``:
+whatever comes before it was printed while the interpreter started.
+"""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+HELLO = b"\x00aloader worker\x00"
+_LENGTH = struct.Struct("<I")
+
+
+class Setup(NamedTuple):
+    """The parent's first message."""
+
+    worker: int
+    workers: int
+    parcel: tuple[Any, ...]
+    probe: str | None
+    label: str
+    """With a job's id, the label of a segment that is made for the job."""
+    argv: list[str]
+
+
+class Run(NamedTuple):
+    id: int
+    job: tuple[Any, ...]
+    slab: int | None
+    attach: tuple[str, int] | None
+    """The slab's name and size, if this worker hasn't mapped it yet."""
+
+
+class Settle(NamedTuple):
+    """The parent has mapped a slab that this worker made, so its name is no longer needed."""
+
+    slab: int
+
+
+class Drop(NamedTuple):
+    slab: int
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class Done(NamedTuple):
+    id: int
+    tree: bytes | tuple[int, int]
+    used: int
+    created: tuple[str, int] | None
+    """The name and size of a new slab that holds the batch. It takes the job's id as its own."""
+
+
+class Failed(NamedTuple):
+    id: int | None
+    """None if the worker couldn't start."""
+    report: tuple[Any, ...]
+
+
+Message = Setup | Run | Settle | Drop | Ready | Done | Failed
+# On the wire a message is a number and a plain tuple: its class would double the cost to pickle.
+_KINDS: tuple[Any, ...] = Setup, Run, Settle, Drop, Ready, Done, Failed
+_NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
+
+
+def frame(messages: Iterable[Message]) -> bytes:
+    body = pickle.dumps([(_NUMBERS[type(message)], message[:]) for message in messages])
+    return _LENGTH.pack(len(body)) + body
+
+
+class Parser:
+    """Bytes in, in pieces of any size; whole messages out."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Message]:
+        buffer = self._buffer
+        buffer += data
+        messages: list[Message] = []
+        start = 0
+        while len(buffer) - start >= _LENGTH.size:
+            stop = start + _LENGTH.size + _LENGTH.unpack_from(buffer, start)[0]
+            if stop > len(buffer):
+                break
+            for number, fields in pickle.loads(buffer[start + _LENGTH.size : stop]):
+                messages.append(tuple.__new__(_KINDS[number], fields))
+            start = stop
+        del buffer[:start]
+        return messages

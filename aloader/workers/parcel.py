@@ -1,0 +1,231 @@
+"""The recipe, packed once into shared memory for all workers.
+
+Large arrays and tensors are stored as raw bytes, which each worker maps copy-on-write. Arrays that
+overlap in the parent's memory are stored once and overlap in the worker too. A memory-mapped file
+is opened again by its path. The segment holds those bytes, then the pickle, then where each array
+lies.
+
+Classes and functions that travel by value (from a script or a notebook) are numbered, so that a
+batch can refer to the parent's own and not to a copy.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import mmap
+import os
+import pickle
+import types
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from aloader.batch import tensors
+from aloader.batch.layout import Unpacker, address_of
+from aloader.errors import LoaderError
+from aloader.memory import segments
+from aloader.memory.mapping import Segment
+from aloader.workers.recipe import Recipe
+
+_LARGE = 2048
+_ALIGNMENT = 64
+
+
+class Address(NamedTuple):
+    """How a worker finds the parcel. The descriptor is inherited."""
+
+    descriptor: int
+    pickle_start: int
+    offsets_start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Parcel:
+    address: Address
+    known: list[Any]
+
+    def close(self) -> None:
+        os.close(self.address.descriptor)
+
+
+def pack(recipe: Recipe) -> Parcel:
+    file = io.BytesIO()
+    packer = _Packer(file)
+    try:
+        packer.dump(recipe)
+        packer.dump(packer.known[:])
+    except Exception as error:
+        raise LoaderError(
+            f"{_culprit(recipe)} can't be pickled, so it can't be sent to the workers: {error}. "
+            "Create it on first use or in worker_init, or pass workers=0."
+        ) from error
+    spans, offsets, start = _lay_out(packer.arrays)
+    tail: list[Any] = [file.getbuffer(), pickle.dumps(offsets)]
+    size = start + sum(map(len, tail))
+    address = Address(segments.open_anonymous(size), start, start + len(tail[0]), size)
+    try:
+        segment = Segment(address.descriptor, size)
+        for source, offset, length in spans:
+            ctypes.memmove(segment.address + offset, source, length)  # Releases the GIL.
+        for offset, part in zip(address[1:3], tail, strict=True):
+            segment.view()[offset : offset + len(part)] = np.frombuffer(part, np.uint8)
+    except BaseException:
+        os.close(address.descriptor)
+        raise
+    return Parcel(address, packer.known)
+
+
+def unpack(address: Address) -> tuple[Recipe, list[Any]]:
+    """The recipe, and this process's copies of the parcel's ``known`` objects."""
+    memory = Segment(address.descriptor, address.size, private=True).view()
+    offsets = pickle.loads(memory[address.offsets_start :].data)
+
+    def shared(number: int, *description: Any) -> np.ndarray:
+        return _view(memory, offsets[number], *description)
+
+    unpacker = Unpacker(io.BytesIO(memory[address.pickle_start : address.offsets_start].data))
+    unpacker.readers = {"_shared": shared}
+    return unpacker.load(), unpacker.load()
+
+
+def _shared(number: int, *description: Any) -> Any:
+    """Stands in the pickle for the function that finds an array in the segment."""
+    raise pickle.UnpicklingError("this pickle can only be read with its segment")
+
+
+def _view(
+    memory: np.ndarray, offset: int, shape: Any, strides: Any, dtype: Any, writable: bool
+) -> np.ndarray:
+    array = np.ndarray(shape, dtype, memory, offset, strides)
+    array.flags.writeable = writable
+    return array
+
+
+def _file_view(file: np.memmap[Any, Any], as_memmap: bool, *description: Any) -> np.ndarray:
+    array = _view(file, *description)
+    if as_memmap:
+        array = array.view(np.memmap)
+        vars(array).update(vars(file))
+    return array
+
+
+class _MappedFile:
+    """Pickles as the bytes of a memory-mapped file, opened again."""
+
+    def __init__(self, mapped: np.memmap[Any, Any]) -> None:
+        self.mapped = mapped
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        mapped = self.mapped
+        mode = "r" if mapped.mode == "r" else "r+"
+        return np.memmap, (mapped.filename, np.uint8, mode, mapped.offset, (mapped.nbytes,))
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.arrays: list[np.ndarray] = []
+        self.known: list[Any] = []
+        self._files: dict[int, _MappedFile] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (np.ndarray, np.memmap):
+            return self._reduce_array(value)
+        if tensors.is_plain(value) and value.nbytes >= _LARGE:
+            return tensors.from_array, (tensors.to_array(value), tensors.dtype_name(value.dtype))
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, (type, types.FunctionType)):
+            self.known.append(value)
+        return reduced
+
+    def _reduce_array(self, array: np.ndarray) -> Any:
+        if array.dtype.hasobject or array.size == 0:
+            return NotImplemented
+        description = array.shape, array.strides, array.dtype, array.flags.writeable
+        if (mapped := _mapped_file(array)) is not None:
+            file = self._files.setdefault(id(mapped), _MappedFile(mapped))
+            offset = address_of(array) - address_of(mapped)
+            return _file_view, (file, type(array) is np.memmap, offset, *description)
+        if array.nbytes < _LARGE:
+            return NotImplemented
+        self.arrays.append(array)
+        return _shared, (len(self.arrays) - 1, *description)
+
+
+def _mapped_file(array: np.ndarray) -> np.memmap[Any, Any] | None:
+    """The ``np.memmap`` that ``array`` is a view of, if opening its path gives the same bytes."""
+    root: Any = array
+    while not isinstance(base := getattr(root, "base", None), mmap.mmap):
+        if base is None:
+            return None
+        root = base
+    if not isinstance(root, np.memmap) or root.mode == "c" or root.filename is None:
+        return None
+    try:
+        return root if os.path.getsize(root.filename) >= root.offset + root.nbytes else None
+    except OSError:
+        return None
+
+
+def _lay_out(arrays: list[np.ndarray]) -> tuple[list[tuple[int, int, int]], list[int], int]:
+    """The spans to copy, as (address, offset, length); each array's offset; and the total size."""
+    bounds = []
+    for number, array in enumerate(arrays):
+        reach = [step * (count - 1) for step, count in zip(array.strides, array.shape, strict=True)]
+        low = address_of(array) + sum(step for step in reach if step < 0)
+        bounds.append((low, low + sum(map(abs, reach)) + array.itemsize, number))
+    spans: list[tuple[int, int, int]] = []
+    offsets = [0] * len(arrays)
+    source = offset = length = 0
+    for low, high, number in sorted(bounds):
+        if spans and low <= source + length:
+            length = max(length, high - source)
+            spans.pop()
+        else:
+            offset += length
+            source, offset, length = low, offset + (low - offset) % _ALIGNMENT, high - low
+        spans.append((source, offset, length))
+        offsets[number] = offset + address_of(arrays[number]) - source
+    return spans, offsets, offset + length
+
+
+def _culprit(recipe: Recipe) -> str:
+    """The path to the innermost object that can't be pickled, such as ``dataset.client._lock``."""
+    path, value, seen = "", recipe, {id(recipe)}
+    parts: Any = [(name, getattr(recipe, name)) for name in Recipe.__slots__]
+    while found := next((p for p in parts if id(p[1]) not in seen and not _pickles(p[1])), None):
+        path, value = path + found[0], found[1]
+        seen.add(id(value))
+        parts = _parts(value)
+    return f"{path or 'the dataset'} (a {type(value).__name__})"
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        _Packer(io.BytesIO()).dump(value)
+    except Exception:
+        return False
+    return True
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, types.FunctionType):
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        scope = {name: value.__globals__.get(name) for name in value.__code__.co_names}
+        scope.update((name, cell.cell_contents) for name, cell in cells)
+        yield from ((f" -> {name}", part) for name, part in scope.items())
+    elif isinstance(value, Mapping):
+        yield from ((f"[{key!r}]", part) for key, part in value.items())
+    elif isinstance(value, (list, tuple)):
+        yield from ((f"[{place}]", part) for place, part in enumerate(value))
+    elif isinstance(value, type):
+        members = vars(value).items()
+        yield from ((f".{k}", v) for k, v in members if callable(v) or not k.startswith("_"))
+    elif hasattr(value, "__dict__"):
+        yield from ((f".{name}", part) for name, part in vars(value).items())
+        yield "", type(value)

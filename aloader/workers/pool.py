@@ -1,0 +1,212 @@
+"""Worker processes as an executor: jobs go out with a slab, and batches come back as views of it.
+
+A slab stays with its job until the job's reply or its worker's end, even if no one wants the
+batch any more, so nothing is ever written to a slab that is free or leased.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+
+import numpy as np
+
+from aloader.batch import layout
+from aloader.context import Job
+from aloader.errors import LoaderError, WorkerDied, WorkerError
+from aloader.memory import segments
+from aloader.memory.pool import Slab, SlabPool
+from aloader.workers import parcel
+from aloader.workers.executor import Executor, Listener, Outcome
+from aloader.workers.failures import Report
+from aloader.workers.messages import Done, Drop, Failed, Message, Ready, Run, Settle, Setup
+from aloader.workers.process import Launch, WorkerProcess
+from aloader.workers.recipe import Recipe
+
+# Slabs for the consumer to keep, beyond those that prefetching may fill. After that it gets copies.
+SPARE_SLABS = 4
+# Seconds for a worker to stop by itself: to finish its batch, or only to run its exit hooks.
+_BUSY_GRACE, _IDLE_GRACE = 0.5, 3.0
+# Workers in a row that may die without one job getting done.
+_MAX_IDLE_DEATHS = 8
+
+
+class ProcessPool(Executor):
+    def __init__(self, recipe: Recipe, workers: int) -> None:
+        self._recipe, self._count = recipe, workers
+        self._launch = Launch.here()
+        self._label = os.urandom(5).hex()
+        self._parcel: parcel.Parcel | None = None
+        self._workers: dict[int, WorkerProcess] = {}
+        self._held: dict[int, dict[int, Slab | None]] = {number: {} for number in range(workers)}
+        self._slabs = SlabPool(self._retired)
+        self._restarts: set[asyncio.Task[None]] = set()
+        self._idle_deaths = 0
+        self._closing = False
+
+    async def start(self, listener: Listener) -> None:
+        self._listener = listener
+        self._parcel = parcel.pack(self._recipe)
+        for number in range(self._count):
+            await self._start_worker(number)
+
+    def run(self, worker: int, job_id: int, job: Job) -> None:
+        slab = self._held[worker][job_id] = self._slabs.acquire(worker, self._slab_limit())
+        attach = None
+        if slab is not None and worker not in slab.mapped_by:
+            assert slab.segment.name is not None
+            attach = slab.segment.name, slab.segment.size
+            slab.mapped_by.add(worker)
+        message = Run(job_id, job[:], None if slab is None else slab.id, attach)
+        self._workers[worker].outgoing.append(message)
+
+    def flush(self) -> None:
+        for worker in self._workers.values():
+            worker.flush()
+
+    async def aclose(self) -> None:
+        self._closing = True
+        if self._restarts:
+            await asyncio.wait(self._restarts)
+        await asyncio.gather(*map(self._stop_worker, self._workers.values()))
+        self._slabs.close()
+        if self._parcel is not None:
+            self._parcel.close()
+
+    def before_fork(self) -> None:
+        self._slabs.spend_leases()
+
+    def after_fork(self) -> None:
+        for worker in self._workers.values():
+            worker.after_fork()
+
+    def _slab_limit(self) -> int:
+        return self._listener.capacity + SPARE_SLABS
+
+    async def _start_worker(self, number: int) -> None:
+        assert self._parcel is not None
+        address = self._parcel.address
+        worker = self._workers[number] = WorkerProcess(self._received, self._ended, number)
+        probe = segments.probe_for(address.descriptor)
+        setup = Setup(number, self._count, address[:], probe, self._label, self._launch.argv)
+        try:
+            await worker.start(self._launch, address.descriptor)
+        except OSError as error:
+            raise LoaderError(f"could not start worker {number}: {error}") from error
+        worker.outgoing.append(setup)
+        worker.flush()
+
+    async def _restart_worker(self, number: int) -> None:
+        try:
+            await self._start_worker(number)
+        except Exception as error:
+            self._listener.fail(error)
+
+    async def _stop_worker(self, worker: WorkerProcess) -> None:
+        grace = _BUSY_GRACE if self._held[worker.number] else _IDLE_GRACE
+        await worker.aclose(grace if worker.ready else 0)
+        self._reclaim(worker.number)
+
+    def _received(self, worker: WorkerProcess, received: list[Message]) -> None:
+        assert self._parcel is not None
+        number, listener = worker.number, self._listener
+        for message in received:
+            if type(message) is Done:
+                self._idle_deaths = 0
+                listener.job_done(number, message.id, self._read_batch(worker, message))
+            elif type(message) is Failed:
+                report = Report(*message.report)
+                error = report.for_consumer(self._parcel.known)
+                if message.id is None:
+                    listener.fail(_start_error(error, report, self._recipe))
+                    return
+                if (slab := self._held[number].pop(message.id)) is not None:
+                    self._slabs.release(slab)
+                listener.job_done(number, message.id, Outcome(error=error))
+            elif type(message) is Ready:
+                worker.ready = True
+                listener.worker_ready(number)
+        listener.advance()
+
+    def _read_batch(self, worker: WorkerProcess, done: Done) -> Outcome:
+        assert self._parcel is not None
+        slab = self._held[worker.number].pop(done.id)
+        leased = False
+
+        def lease() -> np.ndarray | None:
+            nonlocal leased
+            view = None if slab is None else self._slabs.lease(slab, self._slab_limit())
+            leased = view is not None
+            return view
+
+        try:
+            if done.created is not None:
+                if slab is not None:
+                    self._slabs.retire(slab)
+                    slab = None
+                slab = self._adopt(worker, done.id, *done.created)
+            if slab is not None:
+                self._slabs.note_use(slab, done.used)
+            buffer = None if slab is None else slab.segment.view()
+            return Outcome(layout.unpack(done.tree, self._parcel.known, buffer, done.used, lease))
+        except LoaderError as error:
+            return Outcome(error=error)
+        except BaseException as cause:
+            failure = WorkerError(f"a batch from worker {worker.number} can't be read: {cause!r}")
+            failure.__cause__ = cause
+            return Outcome(error=failure)
+        finally:
+            if slab is not None and not leased:
+                self._slabs.release(slab)
+
+    def _adopt(self, worker: WorkerProcess, slab_id: int, name: str, size: int) -> Slab:
+        try:
+            segment = segments.attach(name, size)
+        except LoaderError as error:
+            worker.outgoing.append(Drop(slab_id))
+            if isinstance(error.__cause__, (FileNotFoundError, ProcessLookupError)):
+                raise WorkerDied(f"worker {worker.number} died as it handed over a batch") from None
+            raise
+        worker.outgoing.append(Settle(slab_id))
+        return self._slabs.add(slab_id, segment, worker.number)
+
+    def _retired(self, slab: Slab) -> None:
+        for number in slab.mapped_by:
+            self._workers[number].outgoing.append(Drop(slab.id))
+
+    def _ended(self, worker: WorkerProcess) -> None:
+        how = worker.how_it_ended()
+        self._idle_deaths += not self._held[worker.number]
+        self._reclaim(worker.number)
+        if self._closing:
+            return
+        if not worker.ready:
+            self._listener.fail(WorkerDied(f"{how} while it was starting"))
+        elif self._idle_deaths > _MAX_IDLE_DEATHS + self._count:
+            self._listener.fail(WorkerDied(f"{how}, and workers keep dying while idle"))
+        else:
+            restart = asyncio.create_task(self._restart_worker(worker.number))
+            self._restarts.add(restart)
+            restart.add_done_callback(self._restarts.discard)
+            self._listener.worker_lost(worker.number, how)
+            self._listener.advance()
+
+    def _reclaim(self, number: int) -> None:
+        """Take back what a worker held. It must have been reaped."""
+        self._slabs.forget(number)
+        held, self._held[number] = self._held[number], {}
+        for job_id, slab in held.items():
+            segments.sweep(f"{self._label}{job_id:x}")
+            if slab is not None:
+                self._slabs.release(slab)
+
+
+def _start_error(error: Exception, report: Report, recipe: Recipe) -> Exception:
+    if "unpickling" not in report.where:
+        return error
+    failure = WorkerError(
+        f"the dataset (a {type(recipe.dataset).__name__}) or one of its functions can't be "
+        f"unpickled in a worker: {report.summary}"
+    )
+    failure.__cause__ = error.__cause__
+    return failure

@@ -1,0 +1,213 @@
+"""One worker process, seen from the parent: starting it, its pipes, and stopping it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aloader.threads import resolve
+from aloader.workers import lifeline, messages
+from aloader.workers.messages import Message
+
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[3:]; from aloader.workers.child import main; "
+    "main(int(sys.argv[1]), int(sys.argv[2]))"
+)
+_DEFAULT_ENVIRONMENT = {
+    # The workers are the parallelism. Native thread pools would only compete with them.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "NUMEXPR_NUM_THREADS": "1",
+    "VECLIB_MAXIMUM_THREADS": "1",
+    "OPENCV_FOR_THREADS_NUM": "1",
+    "RAYON_NUM_THREADS": "1",
+    # The order of a set of strings must not depend on which worker made the sample.
+    "PYTHONHASHSEED": "0",
+}
+# How long a process and its pipe may outlast each other before the other is ended too.
+_LINGER = 0.5
+_READ_SIZE = 1 << 15
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The surroundings that every worker of one loader starts in, replacements included."""
+
+    path: list[str]
+    folder: str | None
+    environment: dict[str, str]
+    argv: list[str]
+
+    @classmethod
+    def here(cls) -> Launch:
+        try:
+            folder = os.getcwd()
+        except FileNotFoundError:
+            folder = None
+        # The package itself may have been found by an import hook that the child won't have.
+        home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        path = [entry for entry in sys.path if isinstance(entry, str)]
+        environment = _DEFAULT_ENVIRONMENT | dict(os.environ)
+        return cls([*path, home], folder, environment, [str(word) for word in sys.argv])
+
+
+class WorkerProcess(asyncio.SubprocessProtocol):
+    def __init__(
+        self,
+        on_messages: Callable[[WorkerProcess, list[Message]], None],
+        on_end: Callable[[WorkerProcess], None],
+        number: int,
+    ) -> None:
+        """``on_end`` is called once the process has been reaped and its last reply handled."""
+        self.number = number
+        self.ready = False
+        self.outgoing: list[Message] = []
+        self.pid = 0
+        self._on_messages, self._on_end = on_messages, on_end
+        self._loop = asyncio.get_running_loop()
+        self._exited: asyncio.Future[None] = self._loop.create_future()
+        self._transport: asyncio.SubprocessTransport | None = None
+        self._pipes: list[Any] = []
+        self._descriptors: list[int] = []
+        self._lifeline: int | None = None
+        self._preamble: bytes | None = b""
+        self._parser = messages.Parser()
+        self._output_closed = self._ended = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._fault: str | None = None
+
+    async def start(self, launch: Launch, parcel: int) -> None:
+        with contextlib.ExitStack() as stack:
+            childs_end, self._lifeline = os.pipe()
+            stack.callback(os.close, childs_end)
+            stdout = _copy_of_stdout()
+            stack.callback(os.close, stdout)
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, lifeline.SHRUGGED_OFF)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+            await self._loop.subprocess_exec(
+                lambda: self,
+                *[sys.executable, *flags, "-c", _BOOT, str(childs_end), str(stdout), *launch.path],
+                stderr=None,
+                pass_fds=(childs_end, stdout, parcel),
+                cwd=launch.folder,
+                env=launch.environment,
+            )
+
+    def flush(self) -> None:
+        if self.outgoing:
+            if not self._pipes[0].is_closing():
+                self._pipes[0].write(messages.frame(self.outgoing))
+            self.outgoing.clear()
+
+    def kill(self, fault: str | None = None) -> None:
+        """``fault`` is what the worker did to deserve it. Nothing more is read from it."""
+        self._fault = self._fault or fault
+        if self._transport is not None and not self._exited.done():
+            with contextlib.suppress(ProcessLookupError):
+                self._transport.kill()
+
+    def how_it_ended(self) -> str:
+        assert self._transport is not None
+        code = self._transport.get_returncode() or 0
+        how = f"exited with status {code}"
+        if code < 0:
+            names = {number.value: number.name for number in signal.Signals}
+            how = f"was killed by {names.get(-code, f'signal {-code}')}"
+        if code == -signal.SIGKILL and self._fault:
+            how = self._fault
+        return f"worker {self.number} (process {self.pid}) {how}"
+
+    async def aclose(self, grace: float) -> None:
+        """Ask by closing the pipes, wait for ``grace`` seconds, kill, and always reap."""
+        self._ended = True
+        if self._transport is not None:
+            self._close_pipes()
+            await asyncio.wait([self._exited], timeout=grace)
+            self.kill()
+            await self._exited
+        self._release()
+
+    def after_fork(self) -> None:
+        for descriptor in [*self._descriptors, self._lifeline]:
+            if descriptor is not None:
+                lifeline.sever(descriptor)
+
+    # What asyncio calls.
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport, self.pid = transport, transport.get_pid()
+        self._pipes = [transport.get_pipe_transport(0), transport.get_pipe_transport(1)]
+        pipes = [pipe.get_extra_info("pipe") for pipe in self._pipes]
+        self._descriptors = [pipe.fileno() for pipe in pipes if not pipe.closed]
+        # Each read allocates this much. asyncio's own size is large enough to need a system call.
+        self._pipes[1].max_size = _READ_SIZE
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if self._ended or self._fault:
+            return
+        if self._preamble is not None:
+            printed, hello, data = (self._preamble + data).partition(messages.HELLO)
+            self._preamble = None if hello else printed
+            if hello and printed:
+                with contextlib.suppress(OSError):
+                    os.write(1, printed)
+        try:
+            received = self._parser.feed(data)
+        except Exception:
+            self.kill("sent a reply that makes no sense")
+        else:
+            self._on_messages(self, received)
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        self._descriptors = []
+        if fd == 1:
+            self._output_closed = True
+            self._half_gone(self.kill, "closed its pipe")
+
+    def process_exited(self) -> None:
+        resolve(self._exited)
+        self._half_gone(self._end)  # A child of its own may be holding the pipe open.
+
+    def _half_gone(self, otherwise: Callable[..., None], *args: str) -> None:
+        if self._output_closed and self._exited.done():
+            self._end()
+        elif not self._ended:
+            self._timer = self._loop.call_later(_LINGER, otherwise, *args)
+
+    def _end(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self._close_pipes()
+            self._release()
+            self._on_end(self)
+
+    def _close_pipes(self) -> None:
+        self._descriptors = []
+        if not self._pipes[0].is_closing() or self._pipes[0].get_write_buffer_size():
+            self._pipes[0].abort()
+        self._pipes[1].close()
+
+    def _release(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._transport is not None:
+            self._transport.close()
+        descriptor, self._lifeline = self._lifeline, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _copy_of_stdout() -> int:
+    try:
+        return os.dup(1)
+    except OSError:
+        return os.open(os.devnull, os.O_WRONLY)
