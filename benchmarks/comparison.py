@@ -65,6 +65,12 @@ def judge(workload: str, rows: Sequence[Row]) -> list[Check]:
     if peers := [row for row in rows if CONTENDERS[row.contender].peer]:
         fastest = max(peers, key=lambda row: row.rate)
         check("peer", f"against the best peer ({fastest.title})", fastest.rate)
+        # On cheap samples the best peer may be a loop in the consumer's own thread, which cannot
+        # overlap a training step. Show the like-for-like figure too.
+        remote = [row for row in peers if CONTENDERS[row.contender].runner.endswith(".processes")]
+        if remote and fastest not in remote:
+            rival = max(remote, key=lambda row: row.rate)
+            check("workers", f"against the best peer with workers ({rival.title})", rival.rate)
     if "limit" in best:
         check("limit", "share of the limit", best["limit"].rate, "{:.1%}")
     if chosen.in_flight:

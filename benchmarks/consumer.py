@@ -15,14 +15,15 @@ from benchmarks.workloads import Workload
 
 WARM_UP_SECONDS = 0.3
 WARM_UP_ROUNDS = 8  # Enough for a loader that reuses buffers to have touched them all.
+MAX_WARM_UP_SECONDS = 1.0
 
 
 class Stopwatch:
     """Measures samples per second in the steady state.
 
-    The warm-up starts at the first batch, and lasts both `WARM_UP_SECONDS` and `WARM_UP_ROUNDS`.
-    A round is the batches that are made side by side. Only whole rounds are timed, since part of
-    a burst would count samples without the time that they took.
+    The warm-up starts at the first batch, and lasts both `WARM_UP_SECONDS` and `WARM_UP_ROUNDS`,
+    up to `MAX_WARM_UP_SECONDS`. A round is the batches that are made side by side. Only whole
+    rounds are timed, since part of a burst would count samples without the time that they took.
     """
 
     def __init__(self, workload: Workload, seconds: float) -> None:
@@ -45,7 +46,8 @@ class Stopwatch:
         if self._warm:
             self.rate = self._batches * self._batch_size / elapsed
             return elapsed >= self._seconds
-        if elapsed >= WARM_UP_SECONDS and self._batches >= WARM_UP_ROUNDS * self._round:
+        enough_rounds = self._batches >= WARM_UP_ROUNDS * self._round
+        if elapsed >= (WARM_UP_SECONDS if enough_rounds else MAX_WARM_UP_SECONDS):
             self._warm, self._batches, self._start = True, 0, self._start + elapsed
         return False
 
