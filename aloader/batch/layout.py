@@ -34,9 +34,11 @@ class Arena:
     """The buffer that one batch is written to, from the front."""
 
     def __init__(
-        self, buffer: np.ndarray | None = None, grow: Callable[[int], np.ndarray] | None = None
+        self,
+        buffer: np.ndarray | None = None,
+        grow: Callable[[int], np.ndarray | None] = lambda size: None,
     ) -> None:
-        """``grow`` gives a new buffer of at least some size. Without it, arrays go on the heap."""
+        """``grow`` gives a new buffer of at least some size, if it can. The heap stands in."""
         self.buffer = buffer
         self.used = 0
         self._grow = grow
@@ -61,13 +63,16 @@ class Arena:
         self.used += size + -size % _ALIGNMENT
         return offset
 
-    def fit(self, size: int, keep: int) -> None:
-        """Make the buffer hold ``size`` bytes, and keep the first ``keep`` as they are."""
+    def fit(self, size: int, keep: int) -> bool:
+        """Try to make the buffer hold ``size`` bytes, with the first ``keep`` as they are."""
         old = self.buffer
-        if self._grow is not None and size > (0 if old is None else old.size):
-            self.buffer = self._grow(size)
+        if size > (0 if old is None else old.size):
+            if (new := self._grow(size)) is None:
+                return False
             if old is not None:
-                self.buffer[:keep] = old[:keep]
+                new[:keep] = old[:keep]
+            self.buffer = new
+        return True
 
     def offset_of(self, array: np.ndarray) -> int | None:
         if self.buffer is None or array.base is None or not array.flags.c_contiguous:
@@ -81,7 +86,7 @@ def address_of(array: np.ndarray) -> int:
 
 
 def pack(value: Any, known: Mapping[int, int], arena: Arena | None = None) -> Tree:
-    """Write ``value`` to the arena, or without one, wholly into the result.
+    """Write ``value`` to the arena or, where there is none or no room, wholly into the result.
 
     ``known`` maps the ids of objects that the reader has already to their numbers.
     """
@@ -98,7 +103,8 @@ def pack(value: Any, known: Mapping[int, int], arena: Arena | None = None) -> Tr
         start = arena.claim(file.tell())
         packer.pending.append((start, np.frombuffer(file.getvalue(), np.uint8)))
         tree = start, start + file.tell()
-    arena.fit(arena.used, written)
+    if not arena.fit(arena.used, written):
+        return pack(value, known)
     for offset, array in packer.pending:
         np.ndarray(array.shape, array.dtype, arena.buffer, offset)[...] = array
     return tree

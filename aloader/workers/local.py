@@ -118,6 +118,7 @@ class _Guest:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.task: asyncio.Task[None] | None = None
+        self.admitted = asyncio.Event()
         self.overlap: Overlap | None = None
         self.stopped = False
 
@@ -133,13 +134,13 @@ class OnLoop(_LocalExecutor):
 
     def __init__(self, worker: LocalWorker) -> None:
         super().__init__(worker)
-        self._started = threading.Event()
+        self._started = self._closed = False
         self._newest: _Guest | None = None
         self._serving: _Guest | None = None
 
     async def start(self, listener: Listener) -> None:
         await super().start(listener)
-        self._started.set()
+        self._started = True
         if self._newest is not None:
             self._switch(self._newest)
 
@@ -148,7 +149,16 @@ class OnLoop(_LocalExecutor):
         old = self._newest
         if old is None or old.loop is not loop or (old.task is not None and old.task.cancelling()):
             self._newest = guest = _Guest(loop)
-            if self._started.is_set():
+            if asyncio._get_running_loop() is loop:
+                # At once: a task made after `asyncio.run` has cancelled the others would never end.
+                self._arrive(guest)
+            else:
+                call_on(loop, self._arrive, guest)
+            if old is not None:
+                old.stop()
+            if self._closed:
+                guest.stop()
+            elif self._started:
                 call_on(self._loop, self._switch, guest)
 
     def run(self, worker: int, job_id: int, job: Job) -> None:
@@ -161,26 +171,25 @@ class OnLoop(_LocalExecutor):
         call_on(guest.loop, guest.overlap.submit, job, Arena(), done)
 
     async def aclose(self) -> None:
-        self._started.clear()
-        if self._serving is not None:
-            self._serving.stop()
+        self._closed = True
+        if self._newest is not None:
+            self._newest.stop()
             await self.settle()
         await super().aclose()
 
     async def settle(self) -> None:
         """After closing, wait for the samples' tasks, if they are on the caller's loop."""
-        guest = self._serving
+        guest = self._newest
         if guest is not None and guest.task and guest.loop is asyncio.get_running_loop():
             await asyncio.wait([guest.task], timeout=PATIENCE)
 
     def _switch(self, guest: _Guest) -> None:
-        if guest is self._serving or not self._started.is_set():
+        if guest is self._serving or guest.stopped:
             return
         if self._serving is not None:
-            self._serving.stop()
             self._listener.worker_lost(0, None)
         self._serving = guest
-        call_on(guest.loop, self._arrive, guest)
+        call_on(guest.loop, guest.admitted.set)
 
     def _arrive(self, guest: _Guest) -> None:
         if not guest.stopped:
@@ -189,6 +198,7 @@ class OnLoop(_LocalExecutor):
     async def _serve(self, guest: _Guest) -> None:
         if guest.stopped:
             return
+        await guest.admitted.wait()
         worker = self._worker
         guest.overlap = Overlap(worker.recipe, worker.info, self._threads, own_loop=False)
         try:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import ctypes
 import io
+import marshal
 import mmap
 import os
 import pickle
@@ -136,6 +137,9 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (np.ndarray, np.memmap):
             return self._reduce_array(value)
+        if type(value) is types.CodeType:
+            # cloudpickle would drop the file name, and with it the lines of a traceback.
+            return marshal.loads, (marshal.dumps(value),)
         if tensors.is_plain(value) and value.nbytes >= _LARGE:
             return tensors.from_array, (tensors.to_array(value), tensors.dtype_name(value.dtype))
         reduced = super().reducer_override(value)

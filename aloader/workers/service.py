@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from aloader.workers.child import Channel
 
 _SLAB_UNIT = 64 * 1024
+# A new slab holds a descriptor until the parent has it. When more jobs than this finish at once,
+# the rest go through the pipe, and the pool grows over their next turns.
+_MAX_UNSETTLED = 32
 
 
 def serve(channel: Channel) -> None:
@@ -160,8 +163,10 @@ class Service:
             self._drop(message.slab)
         return None
 
-    def make_slab(self, job_id: int, size: int) -> np.ndarray:
+    def make_slab(self, job_id: int, size: int) -> np.ndarray | None:
         self._drop(job_id)
+        if sum(slab.name is not None for slab in self._slabs.values()) >= _MAX_UNSETTLED:
+            return None
         size += size // 8 + _SLAB_UNIT  # Room for the small fields, and for a larger batch.
         label = f"{self._setup.label}{job_id:x}"
         slab = self._slabs[job_id] = self._segments.create(size - size % _SLAB_UNIT, label)

@@ -1,0 +1,50 @@
+"""Running a user's script in a process of its own."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+_IMPORTS = """\
+import asyncio, gc, os, signal, sys, time
+import numpy as np
+import aloader
+from tests.support import *
+from {} import run
+"""
+
+
+@contextlib.contextmanager
+def started(folder, source, loop_module="asyncio", *, env=None, prefix=()):
+    """The script, leading a new process group, with every warning an error."""
+    path = Path(folder) / "script.py"
+    path.write_text(_IMPORTS.format(loop_module) + textwrap.dedent(source))
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    with subprocess.Popen(
+        [*prefix, sys.executable, "-W", "error", path],
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_script(folder, source, loop_module="asyncio", *, quiet=True, **options):
+    """The script's stdout and stderr. They close only when its workers have ended too."""
+    with started(folder, source, loop_module, **options) as process:
+        out, err = process.communicate(timeout=120)
+    assert process.returncode == 0, err
+    assert not (quiet and err), err
+    return out, err
