@@ -17,17 +17,17 @@ lint: .venv/.test .venv/.lint
 install-check: .venv/.lint
 	bash .ci/install-check .venv/bin/python
 
-bench: .venv/.bench
-	.venv/bin/python -m benchmarks.throughput --chart docs/throughput.svg $(ARGS)
-	.venv/bin/python -m benchmarks.latency
+bench: .venv-bench/.bench
+	.venv-bench/bin/python -m benchmarks.throughput --chart docs/throughput.svg $(ARGS)
+	.venv-bench/bin/python -m benchmarks.latency
 
-# The demo has an environment of its own, so that it doesn't wait for torch.
+# The demo has an environment of its own so that it doesn't wait for torch, and the benchmarks
+# have one because a peer imports every framework that it finds.
+install = test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D); \
+	$(@D)/bin/python -m pip install --quiet $(1) --editable ".[$(subst .,,$(@F))]" && touch $@
+
 .venv-demo/.demo: pyproject.toml
-	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/python -m pip install --quiet --editable ".[demo]"
-	touch $@
+	$(call install)
 
-.venv/.%: pyproject.toml
-	test -x .venv/bin/python || $(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet $(TORCH) --editable ".[$*]"
-	touch $@
+.venv/.test .venv/.lint .venv-bench/.bench: pyproject.toml
+	$(call install,$(TORCH))

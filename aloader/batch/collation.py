@@ -92,8 +92,8 @@ class Collator:
             return stacking.stack_numbers(values, types)
         if types == {np.ndarray}:
             return self._arrays(values, space)
-        if types == {dict}:
-            return self._containers(values, values, space)
+        if types == {dict} or types == {tuple}:
+            return self._containers(values, types, space)
         if type(None) in types:
             return list(values)
 
@@ -112,22 +112,11 @@ class Collator:
             return self._tensors(values, space)
         if kind is not _Kind.MAPPING and len(types) > 1:
             raise differing(values, type, _type_text)
-        return self._containers(values, [tree.children(value) for value in values], space)
+        return self._containers(values, types, space)
 
-    def _containers(
-        self, values: Sequence[Any], children: Sequence[Mapping[Any, Any]], space: Space
-    ) -> Any:
-        first = children[0]
-        # Equal sizes and every lookup working prove equal keys, unless a lookup makes up a value.
-        suspect = len(set(map(len, children))) > 1 or children is not values
-        if suspect and any(child.keys() != first.keys() for child in children):
-            raise _different_keys(values)
+    def _containers(self, values: Sequence[Any], types: set[type], space: Space) -> Any:
         batch = {}
-        for key in first:
-            try:
-                column = [child[key] for child in children]
-            except KeyError:
-                raise _different_keys(values) from None
+        for key, column in _columns(values, types):
             try:
                 batch[key] = self._field(column, space)
             except Misfit as misfit:
@@ -217,7 +206,19 @@ def _type_text(value: Any) -> str:
     return f"type {type(value).__name__}"
 
 
-def _different_keys(values: Sequence[Any]) -> Misfit:
-    if isinstance(values[0], Mapping):
-        return differing(values, set, lambda value: f"keys {list(value)}")
-    return differing(values, len, lambda value: f"{len(value)} items")
+def _columns(values: Sequence[Any], types: set[type]) -> list[tuple[Any, Sequence[Any]]]:
+    """Each key of the containers, with its value in every one."""
+    if isinstance(values[0], (tuple, list)):
+        if len(set(map(len, values))) > 1:
+            raise differing(values, len, lambda value: f"{len(value)} items")
+        return list(enumerate(zip(*values)))  # noqa: B905
+    if types == {dict}:
+        try:  # In plain dicts, equal sizes and every lookup working prove equal keys.
+            if len(set(map(len, values))) == 1:
+                return [(key, [value[key] for value in values]) for key in values[0]]
+        except KeyError:
+            pass
+    children = [tree.children(value) for value in values]
+    if any(set(child) != set(children[0]) for child in children):
+        raise differing(children, set, lambda child: f"keys {list(child)}")
+    return [(key, [child[key] for child in children]) for key in children[0]]

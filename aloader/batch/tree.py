@@ -27,6 +27,8 @@ def rebuild(like: Any, values: dict[Any, Any]) -> Any:
     kind = type(like)
     if kind is dict:
         return values
+    if kind is tuple:
+        return tuple(values.values())
     if isinstance(like, Mapping):
         return _rebuild_mapping(like, values)
     if isinstance(like, (tuple, list)):

@@ -37,6 +37,7 @@ class Engine:
         self._newest = self._outbox  # The one that the consumer waits on.
         self._closed = Outbox()
         self._poked = False
+        self._stall: asyncio.TimerHandle | None = None
         self._thread = threading.Thread(target=self._run, name="aloader-engine", daemon=True)
 
     # From any thread.
@@ -119,6 +120,12 @@ class Engine:
         self._scheduler.begin(feed)
         self.advance()
 
+    def _widen(self) -> None:
+        """A worker has idled for longer than it costs to give it room."""
+        self._stall = None
+        self._scheduler.widen()
+        self.advance()
+
     def _unexpected(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         # Only a failed callback is ours for certain: the user's async code may run here too.
         if "handle" not in context or self._error is not None:
@@ -163,6 +170,13 @@ class Engine:
         for worker, job_id, step in scheduler.assign(len(outbox.ready)):
             self.executor.run(worker, job_id, step.job)
         self.executor.flush()
+        if scheduler.stocked:
+            self._poked = True  # The next reply is soon enough to see what the consumer has taken.
+        if scheduler.stalled and self._stall is None:
+            self._stall = self.loop.call_later(self.executor.cost_of_room(), self._widen)
+        elif self._stall is not None and not scheduler.stalled:
+            self._stall.cancel()
+            self._stall = None
         if scheduler.drained:
             outbox.end()
         elif outbox.ready:

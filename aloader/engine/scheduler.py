@@ -2,8 +2,8 @@
 
 - A worker holds at most ``depth`` jobs. A job goes to the worker that holds fewest.
 - At most ``workers * depth`` batches are undelivered, so a slow consumer stops the workers.
-- While the consumer has nothing to take, because the batch that is due is slow, a worker that
-  would otherwise idle gets more, up to ``STRETCH`` times that many.
+- One slow batch can leave the consumer with nothing to take and other workers with nothing to do.
+  Each ``widen`` allows more undelivered batches in that state, up to ``STRETCH`` times as many.
 - Every job of the current pass falls due exactly once, and in order if ``ordered``.
 - The jobs of a replaced pass still take up their workers' room until they end, and never fall due.
 """
@@ -33,8 +33,11 @@ class Scheduler:
     def __init__(self, workers: int, prefetch: int, concurrency: int, ordered: bool) -> None:
         self.due: deque[tuple[Step, Any]] = deque()
         """Steps and their outcomes, for the caller to take."""
+        self.stalled = False
+        """Whether the last ``assign`` left a worker idle that ``widen`` would give a job."""
         self._workers, self._concurrency, self._ordered = workers, concurrency, ordered
         self._depth = prefetch
+        self._slack = 0
         self._busy = 1  # How many jobs keep a worker's concurrency filled.
         self._feed: Feed | None = None
         self._held: dict[int, list[int]] = {}  # By ready worker, oldest first.
@@ -53,6 +56,11 @@ class Scheduler:
     def drained(self) -> bool:
         """Whether every job of the current pass has fallen due."""
         return self._feed is not None and self._feed.exhausted and not self._steps
+
+    @property
+    def stocked(self) -> bool:
+        """Whether every worker will still have work after its next job ends."""
+        return bool(self._held) and min(map(len, self._held.values())) > self._busy
 
     def begin(self, feed: Feed | None) -> None:
         self._feed, self._next_due = feed, self._next_id
@@ -73,6 +81,9 @@ class Scheduler:
             for place, job_id in enumerate(held)
             if job_id in self._steps
         ]
+
+    def widen(self) -> None:
+        self._slack += max(1, self._workers - 1)
 
     def run_again(self, job_id: int) -> None:
         heapq.heappush(self._again, job_id)
@@ -98,13 +109,14 @@ class Scheduler:
         """
         assigned: list[tuple[int, int, Step]] = []
         waiting += len(self.due)
+        self.stalled = False
         while self._held:
             worker, held = min(self._held.items(), key=_load)
             if len(held) >= self._depth:
                 break
             if self._again:
                 job_id = heapq.heappop(self._again)
-            elif self._has_room(waiting, len(held)) and self._take_step():
+            elif self._has_more() and self._has_room(waiting, len(held)) and self._take_step():
                 job_id = self._next_id - 1
             else:
                 break
@@ -112,14 +124,21 @@ class Scheduler:
             assigned.append((worker, job_id, self._steps[job_id]))
         return assigned
 
+    def _has_more(self) -> bool:
+        return self._feed is not None and not self._feed.exhausted
+
     def _has_room(self, waiting: int, held: int) -> bool:
-        if len(self._steps) + waiting < self._workers * self._depth:
+        undelivered, window = len(self._steps) + waiting, self._workers * self._depth
+        if undelivered < window:
             return True
-        return not waiting and held < self._busy and len(self._steps) < self.capacity
+        if waiting or held >= self._busy or undelivered >= self.capacity:
+            return False
+        self.stalled = undelivered >= window + self._slack
+        return not self.stalled
 
     def _take_step(self) -> bool:
-        feed = self._feed
-        if feed is None or feed.exhausted or (step := feed.next_step()) is None:
+        assert self._feed is not None
+        if (step := self._feed.next_step()) is None:
             return False
         self._steps[self._next_id] = step
         self._next_id += 1

@@ -71,6 +71,7 @@ def main(lifeline_descriptor: int, parents_stdout: int) -> None:
         with contextlib.suppress(Exception):
             faulthandler.enable()
         _keep_freed_memory()
+        _yield_to_the_parent()
 
         from aloader.workers.service import serve
 
@@ -89,6 +90,14 @@ def _keep_freed_memory() -> None:
     if mallopt is not None and not any(name.startswith("MALLOC_") for name in os.environ):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def _yield_to_the_parent() -> None:
+    """Keep the same share of the CPU, but don't preempt the thread that has just sent a job."""
+    if hasattr(os, "SCHED_BATCH"):
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _exit(status: int) -> None:

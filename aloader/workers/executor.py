@@ -46,6 +46,10 @@ class Executor(abc.ABC):
     def flush(self) -> None:  # noqa: B027
         pass
 
+    def cost_of_room(self) -> float:
+        """Roughly the seconds that it takes to make room for one more undelivered batch."""
+        return 0.005
+
     @abc.abstractmethod
     async def aclose(self) -> None:
         """Stop the workers and release everything, however far ``start`` came."""

@@ -27,6 +27,9 @@ from aloader.workers.recipe import Recipe
 SPARE_SLABS = 4
 # Seconds for a worker to stop by itself: to finish its batch, or only to run its exit hooks.
 _BUSY_GRACE, _IDLE_GRACE = 0.5, 3.0
+# Set well above what new pages cost. A worker that is making a slab looks like a slow batch, and
+# answering that with another slab would grow the pool to its limit.
+_SECONDS_PER_NEW_BYTE = 5e-9
 # Workers in a row that may die without one job getting done.
 _MAX_IDLE_DEATHS = 8
 
@@ -41,7 +44,7 @@ class ProcessPool(Executor):
         self._held: dict[int, dict[int, Slab | None]] = {number: {} for number in range(workers)}
         self._slabs = SlabPool(self._retired)
         self._restarts: set[asyncio.Task[None]] = set()
-        self._idle_deaths = 0
+        self._idle_deaths = self._largest = 0
         self._closing = False
 
     async def start(self, listener: Listener) -> None:
@@ -63,6 +66,9 @@ class ProcessPool(Executor):
     def flush(self) -> None:
         for worker in self._workers.values():
             worker.flush()
+
+    def cost_of_room(self) -> float:
+        return super().cost_of_room() + self._largest * _SECONDS_PER_NEW_BYTE
 
     async def aclose(self) -> None:
         self._closing = True
@@ -168,6 +174,7 @@ class ProcessPool(Executor):
                 raise WorkerDied(f"worker {worker.number} died as it handed over a batch") from None
             raise
         worker.outgoing.append(Settle(slab_id))
+        self._largest = max(self._largest, size)
         return self._slabs.add(slab_id, segment, worker.number)
 
     def _retired(self, slab: Slab) -> None:

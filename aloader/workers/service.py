@@ -167,7 +167,7 @@ class Service:
         self._drop(job_id)
         if sum(slab.name is not None for slab in self._slabs.values()) >= _MAX_UNSETTLED:
             return None
-        size += size // 8 + _SLAB_UNIT  # Room for the small fields, and for a larger batch.
+        size += size // 16 + _SLAB_UNIT  # Room for the small fields, and for a larger batch.
         label = f"{self._setup.label}{job_id:x}"
         slab = self._slabs[job_id] = self._segments.create(size - size % _SLAB_UNIT, label)
         return slab.view()

@@ -47,7 +47,7 @@ CONTENDERS = {
     "aloader": Contender(
         "aloader",
         "with_aloader.processes",
-        {"prefetch": [1, 2, 4, 16, 32]},
+        {"prefetch": [2, 3, 4, 32]},
         {"prefetch": [2, 8, 16], "concurrency": [128]},
         peer=False,
     ),

@@ -61,6 +61,14 @@ class Scheduling(RuleBasedStateMachine):
         self.delivered.append(outcome // 2)
         self.advance()
 
+    @precondition(lambda self: self.scheduler.stalled)
+    @rule()
+    def a_stall_lasts(self):
+        issued = len(self.issued)
+        self.scheduler.widen()
+        self.advance()
+        assert len(self.issued) > issued or self.scheduler.stalled
+
     def advance(self):
         while self.scheduler.due:
             self.waiting.append(self.scheduler.due.popleft())
