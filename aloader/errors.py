@@ -26,6 +26,32 @@ class DataError(LoaderError):
     """A file or folder doesn't hold the data that it should."""
 
 
+def can_be_raised(error: BaseException) -> bool:
+    """False for those that would end a loop, task or program as though nothing were wrong."""
+    stops = (StopIteration, StopAsyncIteration)
+    return isinstance(error, Exception) and not isinstance(error, stops)
+
+
+def summary(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def deliverable(error: BaseException, where: str) -> Exception:
+    """``error`` as the consumer gets it. ``where`` reads like "while making sample 7"."""
+    if not (isinstance(error, Exception) and can_be_raised(error)):
+        cause, error = error, WorkerError(f"{summary(error)} (raised {where})")
+        error.__cause__ = cause
+    # Not by add_note, which a frozen dataclass would refuse.
+    notes, note = vars(error).setdefault("__notes__", []), f"Raised {where}."
+    if isinstance(notes, list) and note not in notes:
+        notes.append(note)
+    return error
+
+
 def require(module: str, package: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

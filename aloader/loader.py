@@ -6,6 +6,8 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Self
 
+from aloader.devices.choice import choose_device
+from aloader.devices.copier import Copier
 from aloader.engine.engine import Engine
 from aloader.engine.passes import END, EnginePass, OnDemandPass
 from aloader.engine.scheduler import Scheduler
@@ -36,6 +38,8 @@ class Loader:
             threads for sync code (1 by default).
         prefetch: Batches ahead for each worker, raised as far as ``concurrency`` needs.
         ordered: With False, batches are delivered as they finish.
+        device: Where batches are delivered: a torch device or its name, a JAX device or sharding,
+            a PyOpenCL context or an ``aloader.devices.Device``. By default, the host.
         worker_init: Called with the worker's number when it starts.
     """
 
@@ -53,6 +57,7 @@ class Loader:
         concurrency: int | None = None,
         prefetch: int = 2,
         ordered: bool = True,
+        device: Any = None,
         worker_init: Callable[[int], Any] | None = None,
     ) -> None:
         length = check_indexed(dataset)
@@ -78,6 +83,7 @@ class Loader:
             worker_init=worker_init,
         )
         self._local = None if self._options.workers else LocalWorker(self._options.recipe)
+        self._device = None if device is None else choose_device(device)
         self._engine: Engine | None = None
         self._closed = False
 
@@ -135,11 +141,13 @@ class Loader:
             await engine.wait_closed()
             if isinstance(engine.executor, OnLoop):
                 await engine.executor.settle()
+            engine.issue_warnings(2)
 
     def close(self) -> None:
         """``aclose`` for sync code."""
         if (engine := self._request_close()) is not None:
             engine.join()
+            engine.issue_warnings(2)
 
     def _request_close(self) -> Engine | None:
         self._closed = True
@@ -156,14 +164,15 @@ class Loader:
     def _begin(self) -> EnginePass:
         self._check_open()
         walk = self._sampler._begin(ordered=self._options.ordered)
-        return EnginePass(self._engine or self._start(), walk, self._check_open)
+        return EnginePass(self._engine or self._start(), walk, self._check_open, walk)
 
     def _begin_blocking(self) -> EnginePass | OnDemandPass:
         if self._local is None or not self._local.runs_in_turn:
             return self._begin()
         self._check_open()
         walk = self._sampler._begin(ordered=self._options.ordered)
-        return OnDemandPass(self._local, walk, self._check_open)
+        engine = None if self._device is None else self._engine or self._start()
+        return OnDemandPass(self._local, walk, self._check_open, engine)
 
     def _start(self) -> Engine:
         options, recipe = self._options, self._options.recipe
@@ -177,8 +186,9 @@ class Loader:
         scheduler = Scheduler(
             options.workers or 1, options.prefetch, recipe.concurrency, options.ordered
         )
-        engine = self._engine = Engine(executor, scheduler)
-        weakref.finalize(self, engine.request_close).atexit = False
+        copier = None if self._device is None else Copier(self._device._settled())
+        engine = self._engine = Engine(executor, scheduler, copier)
+        weakref.finalize(self, engine.abandon).atexit = False
         engine.start()
         if self._closed:  # By another thread, just now.
             engine.request_close()

@@ -8,22 +8,34 @@ cancel it. It holds no reference to its loader, so dropping the loader can close
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 import threading
+import warnings
+from collections import deque
 from typing import Any
 
+from aloader.devices.copier import Copier, Copy
 from aloader.engine import exits
 from aloader.engine.loop import EngineLoop
 from aloader.engine.outbox import Outbox
 from aloader.engine.scheduler import Feed, Scheduler
 from aloader.errors import LoaderError, WorkerDied
+from aloader.memory.mapping import Segment
+from aloader.order.sampler import Step
 from aloader.threads import call_on, resolve
 from aloader.workers.executor import Executor, Outcome
 from aloader.workers.failures import name_samples
 
+# Batches that are on the device or on their way there, and not yet delivered.
+COPIES_AHEAD = 3
+
 
 class Engine:
-    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
-        self.executor = executor
+    def __init__(self, executor: Executor, scheduler: Scheduler, copier: Copier | None) -> None:
+        self.executor, self.copier = executor, copier
+        self.warnings: deque[str] = deque()
+        """For the consumer to issue: its filters may turn one into an exception."""
         self.inherited = False
         """Whether this is a forked child's copy, which has no thread and owns nothing."""
         self.loop = EngineLoop()
@@ -31,7 +43,7 @@ class Engine:
         self.loop.set_exception_handler(self._unexpected)
         self._scheduler = scheduler
         self._stop: asyncio.Future[None] = self.loop.create_future()
-        self._stopping = False
+        self._running = self._stopping = self._unattended = False
         self._error: Exception | None = None
         self._outbox = Outbox()  # The one that the scheduler's pass fills.
         self._newest = self._outbox  # The one that the consumer waits on.
@@ -46,8 +58,8 @@ class Engine:
         exits.register(self)
         self._thread.start()
 
-    def begin(self, feed: Feed) -> Outbox:
-        """Start a pass in place of the last one."""
+    def begin(self, feed: Feed | None) -> Outbox:
+        """Start a pass in place of the last one. Without a feed, its batches come by ``offer``."""
         old, outbox = self._newest, Outbox()
         self._newest = outbox
         old.end()
@@ -55,6 +67,10 @@ class Engine:
         if self._error is not None:
             outbox.end(self._error)
         return outbox
+
+    def offer(self, step: Step, outcome: Outcome) -> None:
+        """Take a batch that the consumer made itself, to copy it to the device."""
+        call_on(self.loop, self._offered, step, outcome)
 
     def poke(self) -> None:
         """The consumer has taken a batch, so there may be room for another job."""
@@ -71,6 +87,16 @@ class Engine:
         if not self.inherited:
             self._stopping = True
             call_on(self.loop, self.fail, LoaderError("the loader is closed"))
+
+    def abandon(self) -> None:
+        """``request_close``, where no one will wait for it or issue its warnings."""
+        self._unattended = True
+        self.request_close()
+
+    def issue_warnings(self, stacklevel: int) -> None:
+        while self.warnings:
+            with contextlib.suppress(IndexError):
+                warnings.warn(self.warnings.popleft(), stacklevel=stacklevel + 1)
 
     def join(self) -> None:
         """Wait until closed. A Ctrl-C meanwhile is raised afterwards."""
@@ -101,23 +127,54 @@ class Engine:
             self.loop.run_until_complete(self._main())
         finally:
             self.loop.close()
+            if self._unattended:
+                with contextlib.suppress(Warning):
+                    self.issue_warnings(1)
             exits.unregister(self)
             self._closed.end()
 
     async def _main(self) -> None:
         try:
-            await self.executor.start(self)
+            if self.copier is not None:
+                opening = self.copier.open(self.warn)
+                await asyncio.wait([opening, self._stop], return_when=asyncio.FIRST_COMPLETED)
+                if opening.done():
+                    opening.result()
+                    exits.register(self)  # Again, to go before the hooks of what has just opened.
+            if not self._stopping:
+                self._running = True
+                await self.executor.start(self)
+                self.advance()
             await self._stop
         except BaseException as error:
             self.fail(error if isinstance(error, Exception) else LoaderError(repr(error)))
         # Closing, in order. Since `fail`, no job has been issued and none is wanted.
+        if self.copier is not None:
+            self._outbox.ready.clear()
+            await self.copier.aclose()
         await self.executor.aclose()
         await asyncio.sleep(0)  # Transports finish closing in a callback.
 
-    def _begin(self, feed: Feed, outbox: Outbox) -> None:
+    def _begin(self, feed: Feed | None, outbox: Outbox) -> None:
         self._outbox.ready.clear()
         self._outbox = outbox
         self._scheduler.begin(feed)
+        self.advance()
+
+    def _offered(self, step: Step, outcome: Outcome) -> None:
+        self._scheduler.due.append((step, outcome))
+        self.advance()
+
+    def _start_copies(self, copier: Copier) -> None:
+        due, outbox = self._scheduler.due, self._outbox
+        while due and copier.in_flight + len(outbox.ready) < COPIES_AHEAD:
+            step, outcome = due.popleft()
+            copy = Copy(outcome.batch, outcome.slab, outcome.error)
+            copier.start(copy, functools.partial(self._copied, outbox, step, copy))
+
+    def _copied(self, outbox: Outbox, step: Step, copy: Copy) -> None:
+        if outbox is self._outbox and not self._stopping:
+            outbox.ready.append((step, Outcome(copy.batch, copy.error)))
         self.advance()
 
     def _widen(self) -> None:
@@ -153,6 +210,13 @@ class Engine:
             else:
                 self._scheduler.run_again(job_id)
 
+    def slab_retired(self, slab: Segment) -> None:
+        if self.copier is not None:
+            self.copier.retire(slab)
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
     def fail(self, error: Exception) -> None:
         if self._error is None:
             self._stopping, self._error = True, error
@@ -162,22 +226,25 @@ class Engine:
 
     def advance(self) -> None:
         self._poked = False
-        if self._stopping:
+        if self._stopping or not self._running:
             return
-        scheduler, outbox = self._scheduler, self._outbox
-        while scheduler.due:
-            outbox.ready.append(scheduler.due.popleft())
-        for worker, job_id, step in scheduler.assign(len(outbox.ready)):
+        scheduler, outbox, copier = self._scheduler, self._outbox, self.copier
+        if copier is not None:
+            self._start_copies(copier)  # These no longer count against prefetching.
+        else:
+            while scheduler.due:
+                outbox.ready.append(scheduler.due.popleft())
+        for worker, job_id, step in scheduler.assign(0 if copier else len(outbox.ready)):
             self.executor.run(worker, job_id, step.job)
         self.executor.flush()
-        if scheduler.stocked:
+        if scheduler.stocked and copier is None:
             self._poked = True  # The next reply is soon enough to see what the consumer has taken.
         if scheduler.stalled and self._stall is None:
             self._stall = self.loop.call_later(self.executor.cost_of_room(), self._widen)
         elif self._stall is not None and not scheduler.stalled:
             self._stall.cancel()
             self._stall = None
-        if scheduler.drained:
+        if scheduler.drained and not (copier and (copier.in_flight or scheduler.due)):
             outbox.end()
         elif outbox.ready:
             outbox.wake()

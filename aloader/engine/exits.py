@@ -26,7 +26,7 @@ def unregister(engine: Engine) -> None:
 def _close_all() -> None:
     engines = [engine for engine in _running.copy() if not engine.inherited]
     for engine in engines:
-        engine.request_close()
+        engine.abandon()
     for engine in engines:
         engine.join()
 

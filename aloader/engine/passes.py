@@ -10,7 +10,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from aloader.devices.copier import Released
 from aloader.engine.engine import Engine
+from aloader.engine.scheduler import Feed
+from aloader.errors import deliverable
 from aloader.order.sampler import Step, Walk
 from aloader.workers.executor import Outcome
 from aloader.workers.failures import Failure
@@ -24,10 +27,12 @@ _TURN = 0.001
 
 
 class EnginePass:
-    def __init__(self, engine: Engine, walk: Walk, check_open: Callable[[], None]) -> None:
+    def __init__(
+        self, engine: Engine, walk: Walk, check_open: Callable[[], None], feed: Feed | None
+    ) -> None:
         self._engine, self._walk, self._check_open = engine, walk, check_open
         self._on_loop = engine.executor if isinstance(engine.executor, OnLoop) else None
-        self._outbox = engine.begin(walk)
+        self._outbox = engine.begin(feed)
         self._turn_ends = 0.0
 
     async def next_async(self) -> Any:
@@ -49,14 +54,15 @@ class EnginePass:
         return batch
 
     def _take(self) -> Any:
+        engine, outbox = self._engine, self._outbox
         self._check_open()
         self._walk.check_current()
-        outbox = self._outbox
+        if engine.warnings:
+            engine.issue_warnings(4)
         ended = outbox.ended  # Read first: once it is true, `ready` has all that it ever will.
-        if outbox.ready:
-            step, outcome = outbox.ready.popleft()
-            self._engine.poke()
-            return _deliver(self._walk, step, outcome)
+        if outbox.ready and (taken := self._hand_over()) is not None:
+            engine.poke()
+            return _deliver(self._walk, *taken)
         if not ended:
             return _NOT_YET
         if outbox.error is not None:
@@ -64,24 +70,58 @@ class EnginePass:
         self._walk.finish()
         return END
 
+    def _hand_over(self) -> tuple[Step, Outcome] | None:
+        try:
+            step, outcome = taken = self._outbox.ready.popleft()
+        except IndexError:
+            return None
+        if self._engine.copier is None or outcome.error is not None:
+            return taken
+        try:
+            return step, Outcome(self._engine.copier.hand_over(outcome.batch))
+        except Released:
+            return None
+        except Exception as error:
+            return step, Outcome(error=deliverable(error, "while handing the batch over"))
+        except BaseException:
+            self._outbox.ready.appendleft(taken)
+            raise
+
 
 class OnDemandPass:
-    """Sync ``for`` over sync code with ``workers=0``: each batch is made when it is asked for."""
+    """Sync ``for`` over sync code with ``workers=0``: batches are made on the caller's thread.
 
-    def __init__(self, worker: LocalWorker, walk: Walk, check_open: Callable[[], None]) -> None:
+    With a device, one batch is made ahead, so that its copy overlaps the consumer's step.
+    """
+
+    def __init__(
+        self, worker: LocalWorker, walk: Walk, check_open: Callable[[], None], engine: Engine | None
+    ) -> None:
         self._worker, self._walk, self._check_open = worker, walk, check_open
+        self._engine = engine
+        self._copies = None if engine is None else EnginePass(engine, walk, check_open, None)
         self._step: Step | None = None
 
     def next_blocking(self) -> Any:
         self._check_open()
         self._walk.check_current()
+        if self._engine is None or self._copies is None:
+            if (made := self._make()) is not None:
+                return _deliver(self._walk, *made)
+        else:
+            while self._walk.undelivered - (self._step is not None) < 2 and (made := self._make()):
+                self._engine.offer(*made)
+            if self._walk.undelivered:
+                return self._copies.next_blocking()
+        self._walk.finish()
+        return END
+
+    def _make(self) -> tuple[Step, Outcome] | None:
         if self._step is None and not self._walk.exhausted:
             self._step = self._walk.next_step()
         if self._step is None:
-            self._walk.finish()
-            return END
+            return None
         try:
-            self._worker.initialise()
             outcome = Outcome(self._worker.run_job(self._step.job))
         except Failure as failure:
             if isinstance(failure.error, KeyboardInterrupt):
@@ -90,7 +130,7 @@ class OnDemandPass:
         if outcome.error is not None and not self._worker.initialised:
             raise outcome.error
         step, self._step = self._step, None
-        return _deliver(self._walk, step, outcome)
+        return step, outcome
 
 
 def _deliver(walk: Walk, step: Step, outcome: Outcome) -> Any:

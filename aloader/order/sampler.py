@@ -55,6 +55,10 @@ class Walk:
         self._taken = self._delivered = 0
         self._complete = False
 
+    @property
+    def undelivered(self) -> int:
+        return self._taken - self._delivered
+
     def next_step(self) -> Step | None:
         step = next(self._steps, None)
         self._taken += step is not None

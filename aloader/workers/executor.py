@@ -6,11 +6,14 @@ import abc
 from typing import Any, NamedTuple, Protocol
 
 from aloader.context import Job
+from aloader.memory.mapping import Segment
 
 
 class Outcome(NamedTuple):
     batch: Any = None
     error: Exception | None = None
+    slab: Segment | None = None
+    """What the batch's large arrays are views of."""
 
 
 class Listener(Protocol):
@@ -26,6 +29,10 @@ class Listener(Protocol):
 
     def worker_lost(self, worker: int, how: str | None) -> None:
         """``how`` it died, or None if its jobs are not to blame."""
+
+    def slab_retired(self, slab: Segment) -> None: ...
+
+    def warn(self, message: str) -> None: ...
 
     def fail(self, error: Exception) -> None:
         """Nothing more can be run."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from aloader.batch import layout
 from aloader.context import Job
-from aloader.errors import WorkerError
+from aloader.errors import WorkerError, can_be_raised, deliverable, summary
 
 _MAX_NAMED = 8
 
@@ -26,12 +26,7 @@ class Failure(Exception):
 
     def for_consumer(self) -> Exception:
         """The error to raise, where the code ran in the consumer's process."""
-        if _can_be_raised(self.error):
-            assert isinstance(self.error, Exception)
-            return _annotated(self.error, self.where, self.index)
-        error = WorkerError(f"{_summary(self.error)} (raised {self.where})")
-        error.__cause__ = self.error
-        return _annotated(error, self.where, self.index)
+        return _annotated(self.error, self.where, self.index)
 
     def report(self, worker: int, known: Mapping[int, int], objects: Sequence[Any]) -> Report:
         """The error, ready to leave a worker process. ``objects`` are what ``known`` numbers."""
@@ -39,8 +34,8 @@ class Failure(Exception):
         with contextlib.suppress(Exception):
             index = layout.pack(self.index, known)
         return Report(
-            _pickled(self.error, known, objects) if _can_be_raised(self.error) else None,
-            _summary(self.error),
+            _pickled(self.error, known, objects) if can_be_raised(self.error) else None,
+            summary(self.error),
             "".join(traceback.format_exception(self.error)),
             f"in worker {worker} {self.where}",
             index,
@@ -70,27 +65,10 @@ def name_samples(job: Job) -> str:
     return f"sample{plural} {names}" + (f" and {more} more" if more > 0 else "")
 
 
-def _can_be_raised(error: BaseException) -> bool:
-    """The others would end the consumer's loop, task or program as though nothing were wrong."""
-    stops = (StopIteration, StopAsyncIteration)
-    return isinstance(error, Exception) and not isinstance(error, stops)
-
-
-def _annotated(error: Exception, where: str, index: Any) -> Exception:
-    with contextlib.suppress(Exception):
-        vars(error)["sample_index"] = index
-        note = f"Raised {where}."
-        if note not in (notes := vars(error).setdefault("__notes__", [])):
-            notes.append(note)
+def _annotated(error: BaseException, where: str, index: Any) -> Exception:
+    error = deliverable(error, where)
+    vars(error)["sample_index"] = index
     return error
-
-
-def _summary(error: BaseException) -> str:
-    try:
-        text = str(error)
-    except Exception:
-        text = ""
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def _pickled(
@@ -101,7 +79,7 @@ def _pickled(
         with contextlib.suppress(Exception):
             pickled = layout.pack(form, known)
             copy = layout.unpack(pickled, objects)
-            if type(copy) is type(error) and _summary(copy) == _summary(error):
+            if type(copy) is type(error) and summary(copy) == summary(error):
                 return pickled
     return None
 

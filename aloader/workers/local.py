@@ -11,7 +11,6 @@ import asyncio
 import contextvars
 import functools
 import threading
-import warnings
 from typing import Any
 
 from aloader.batch.layout import Arena
@@ -34,18 +33,19 @@ class LocalWorker:
         self.recipe = recipe
         self.info = WorkerInfo(0, 1, recipe.dataset)
         self.initialised = False
+        self._turn = threading.RLock()
 
     @property
     def runs_in_turn(self) -> bool:
         return self.recipe.concurrency == 1 and not self.recipe.awaits
 
-    def initialise(self) -> None:
-        if not self.initialised:
-            runner.initialise(self.recipe, self.info)
-            self.initialised = True
-
     def run_job(self, job: Job, stop: threading.Event | None = None) -> Any:
-        return runner.run_job(self.recipe, job, self.info, Arena(), stop)
+        # The caller's thread may get here while a helper thread has an abandoned pass's job.
+        with self._turn:
+            if not self.initialised:
+                runner.initialise(self.recipe, self.info)
+                self.initialised = True
+            return runner.run_job(self.recipe, job, self.info, Arena(), stop)
 
 
 class _LocalExecutor(Executor):
@@ -61,10 +61,9 @@ class _LocalExecutor(Executor):
 
     async def aclose(self) -> None:
         if self._threads is not None and not self._threads.close(PATIENCE):
-            warnings.warn(
+            self._listener.warn(
                 f"A sample was still running {PATIENCE:g} s after the loader was closed. With "
-                "workers=0 it can't be stopped, so its thread is left behind.",
-                stacklevel=1,
+                "workers=0 it can't be stopped, so its thread is left behind."
             )
 
     def _ready(self) -> None:
@@ -85,8 +84,7 @@ class OneThread(_LocalExecutor):
 
     async def start(self, listener: Listener) -> None:
         await super().start(listener)
-        assert self._threads is not None
-        self._threads.submit(self._initialise)
+        self._ready()
 
     def run(self, worker: int, job_id: int, job: Job) -> None:
         assert self._threads is not None
@@ -96,20 +94,16 @@ class OneThread(_LocalExecutor):
         self._stop.set()
         await super().aclose()
 
-    def _initialise(self) -> None:
-        try:
-            self._worker.initialise()
-        except Failure as failure:
-            call_on(self._loop, self._listener.fail, failure.for_consumer())
-        else:
-            call_on(self._loop, self._ready)
-
     def _run(self, job_id: int, job: Job) -> None:
         try:
             if not self._stop.is_set():
                 call_on(self._loop, self._done, job_id, self._worker.run_job(job, self._stop), None)
         except Failure as failure:
-            call_on(self._loop, self._done, job_id, None, failure)
+            if self._worker.initialised:
+                call_on(self._loop, self._done, job_id, None, failure)
+            else:
+                self._stop.set()
+                call_on(self._loop, self._listener.fail, failure.for_consumer())
 
 
 class _Guest:

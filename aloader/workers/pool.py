@@ -154,7 +154,8 @@ class ProcessPool(Executor):
             if slab is not None:
                 self._slabs.note_use(slab, done.used)
             buffer = None if slab is None else slab.segment.view()
-            return Outcome(layout.unpack(done.tree, self._parcel.known, buffer, done.used, lease))
+            batch = layout.unpack(done.tree, self._parcel.known, buffer, done.used, lease)
+            return Outcome(batch, None, slab.segment if slab is not None and leased else None)
         except LoaderError as error:
             return Outcome(error=error)
         except BaseException as cause:
@@ -178,6 +179,7 @@ class ProcessPool(Executor):
         return self._slabs.add(slab_id, segment, worker.number)
 
     def _retired(self, slab: Slab) -> None:
+        self._listener.slab_retired(slab.segment)
         for number in slab.mapped_by:
             self._workers[number].outgoing.append(Drop(slab.id))
 
