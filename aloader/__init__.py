@@ -8,20 +8,23 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from aloader.errors import CollateError, DataError, LoaderError, WorkerDied, WorkerError
+from aloader.errors import CollateError, DataError, LoaderError, StateError, WorkerDied, WorkerError
 
 if TYPE_CHECKING:
     from aloader.batch.collation import collate, pad_collate
     from aloader.context import rng, worker_info
     from aloader.data.image_folder import ImageFolder
     from aloader.loader import Loader
+    from aloader.order.batch_sampler import BatchSampler
 
 __all__ = [
+    "BatchSampler",
     "CollateError",
     "DataError",
     "ImageFolder",
     "Loader",
     "LoaderError",
+    "StateError",
     "WorkerDied",
     "WorkerError",
     "collate",
@@ -31,6 +34,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "BatchSampler": "order.batch_sampler",
     "ImageFolder": "data.image_folder",
     "Loader": "loader",
     "collate": "batch.collation",

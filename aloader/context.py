@@ -64,6 +64,12 @@ def worker_info() -> WorkerInfo | None:
     return _this_worker if current is None else current.worker
 
 
+def current_epoch() -> int:
+    """The epoch of the job that runs this code, or 0 outside a loader."""
+    current = cursor.get()
+    return 0 if current is None or current.job is None else current.job.epoch
+
+
 def rng() -> np.random.Generator:
     """The current sample's own random generator, keyed by seed, epoch and position.
 

@@ -22,6 +22,10 @@ class WorkerDied(LoaderError):
     """A worker process ended while it held this batch."""
 
 
+class StateError(LoaderError):
+    """A state can't be saved now, or doesn't fit this loader."""
+
+
 class DataError(LoaderError):
     """A file or folder doesn't hold the data that it should."""
 

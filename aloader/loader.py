@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from aloader.devices.choice import choose_device
 from aloader.devices.copier import Copier
 from aloader.engine.engine import Engine
 from aloader.engine.passes import END, EnginePass, OnDemandPass
+from aloader.engine.read_ahead import ReadAhead
 from aloader.engine.scheduler import Scheduler
 from aloader.errors import LoaderError
-from aloader.options import check_indexed, check_options
-from aloader.order.batch_sampler import BatchSampler
+from aloader.options import check_options
+from aloader.order.ranks import Placement
+from aloader.order.sampler import Sampler
+from aloader.ordering import choose_sampler
 from aloader.workers.executor import Executor
 from aloader.workers.local import LocalWorker, OneThread, OnLoop
 
@@ -27,10 +30,16 @@ class Loader:
     Args:
         dataset: Has ``__len__`` and a sync or async ``__getitem__``. ``__getitems__`` is used
             where there is one.
-        batch_size: Samples in a batch. None if each sample is already a batch.
+        batch_size: Samples in a batch, for each rank. None if each sample is already a batch.
         shuffle: A new order in each epoch, which depends only on the seed and the epoch.
         seed: For the order, ``aloader.rng()`` and the workers' global generators.
         drop_last: Leave out an epoch's last batch if it is short.
+        sampler: Your own iterable of indices. It is used as it is, and not split by rank.
+        batch_sampler: The same for lists of indices, or a ``BatchSampler`` or ``TokenBatches``.
+        distributed: Split the data among the ranks of ``torch.distributed``, or else those that
+            ``RANK`` and ``WORLD_SIZE`` name.
+        rank: With ``world_size``, split the data among ranks that you name.
+        even: Give every rank the same number of steps. With False, each sample exactly once.
         transform: From sample to sample, sync or async. It runs in the worker.
         collate: From a list of samples to a batch. By default, ``aloader.collate``.
         workers: Processes. By default the usable CPUs, at most 8. With 0, this process.
@@ -51,6 +60,12 @@ class Loader:
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
+        distributed: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        even: bool = True,
         transform: Callable[[Any], Any] | None = None,
         collate: Callable[[Any], Any] | None = None,
         workers: int | None = None,
@@ -60,17 +75,19 @@ class Loader:
         device: Any = None,
         worker_init: Callable[[int], Any] | None = None,
     ) -> None:
-        length = check_indexed(dataset)
-        if batch_size is None and drop_last:
-            raise ValueError("drop_last has no meaning with batch_size=None")
-        self._sampler = BatchSampler(
-            length,
-            1 if batch_size is None else batch_size,
+        self._sampler = choose_sampler(
+            dataset,
+            batch_size,
+            Placement(distributed, rank, world_size),
             shuffle=shuffle,
             seed=seed,
             drop_last=drop_last,
+            even=even,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
         )
-        self._batch_size = None if batch_size is None else int(batch_size)
+        unsized = batch_size is None or batch_sampler is not None
+        self._batch_size = None if unsized else int(batch_size or 0)
         self._options = check_options(
             dataset,
             batched=batch_size is not None,
@@ -96,7 +113,7 @@ class Loader:
         return self._batch_size
 
     @property
-    def sampler(self) -> BatchSampler:
+    def sampler(self) -> Sampler:
         """What holds the order and the position."""
         return self._sampler
 
@@ -108,6 +125,17 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass."""
         self._sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was delivered. Prefetching doesn't move it."""
+        return self._sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from ``state``, with its seed.
+
+        A state that doesn't fit raises ``StateError`` and leaves the loader as it was.
+        """
+        self._sampler.load_state_dict(state)
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
@@ -164,7 +192,9 @@ class Loader:
     def _begin(self) -> EnginePass:
         self._check_open()
         walk = self._sampler._begin(ordered=self._options.ordered)
-        return EnginePass(self._engine or self._start(), walk, self._check_open, walk)
+        engine = self._engine or self._start()
+        feed = ReadAhead(walk, engine) if self._sampler._may_block else walk
+        return EnginePass(engine, walk, self._check_open, feed)
 
     def _begin_blocking(self) -> EnginePass | OnDemandPass:
         if self._local is None or not self._local.runs_in_turn:

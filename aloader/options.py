@@ -55,19 +55,3 @@ def check_options(
         checks.integer("prefetch", prefetch, 1),
         checks.boolean("ordered", ordered),
     )
-
-
-def check_indexed(dataset: Any) -> int:
-    """The dataset's length."""
-    # Some iterable datasets have a __getitem__ too, which doesn't do what the name says.
-    iterable = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())
-    kind = type(dataset)
-    if isinstance(dataset, (str, bytes)):
-        raise TypeError(f"dataset must be a dataset, not {dataset!r}. See aloader.ImageFolder.")
-    if isinstance(dataset, iterable) or not (
-        hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
-    ):
-        raise TypeError(
-            f"dataset must be indexed, with __len__ and __getitem__, and {kind.__name__} is not"
-        )
-    return len(dataset)

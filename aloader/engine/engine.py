@@ -23,7 +23,7 @@ from aloader.engine.scheduler import Feed, Scheduler
 from aloader.errors import LoaderError, WorkerDied
 from aloader.memory.mapping import Segment
 from aloader.order.sampler import Step
-from aloader.threads import call_on, resolve
+from aloader.threads import PATIENCE, Threads, call_on, resolve
 from aloader.workers.executor import Executor, Outcome
 from aloader.workers.failures import name_samples
 
@@ -48,6 +48,8 @@ class Engine:
         self._outbox = Outbox()  # The one that the scheduler's pass fills.
         self._newest = self._outbox  # The one that the consumer waits on.
         self._closed = Outbox()
+        self._feed: Feed | None = None
+        self._reader: Threads | None = None
         self._poked = False
         self._stall: asyncio.TimerHandle | None = None
         self._thread = threading.Thread(target=self._run, name="aloader-engine", daemon=True)
@@ -61,7 +63,7 @@ class Engine:
     def begin(self, feed: Feed | None) -> Outbox:
         """Start a pass in place of the last one. Without a feed, its batches come by ``offer``."""
         old, outbox = self._newest, Outbox()
-        self._newest = outbox
+        self._newest, self._feed = outbox, feed
         old.end()
         call_on(self.loop, self._begin, feed, outbox)
         if self._error is not None:
@@ -81,6 +83,13 @@ class Engine:
             except BaseException:  # A Ctrl-C between those two lines must not stall the engine.
                 self._poked = False
                 raise
+
+    def wake(self) -> None:
+        """The feed has something new."""
+        call_on(self.loop, self.advance)
+
+    def wants(self, feed: Feed) -> bool:
+        return feed is self._feed and not self._stopping
 
     def request_close(self) -> None:
         """Takes no lock and doesn't wait, so that a finaliser may call it."""
@@ -122,6 +131,12 @@ class Engine:
 
     # On the engine's thread.
 
+    def reader(self) -> Threads:
+        """The one thread for feeds' blocking code, so that two passes never run it at once."""
+        if self._reader is None:
+            self._reader = Threads(1, "aloader-reader")
+        return self._reader
+
     def _run(self) -> None:
         try:
             self.loop.run_until_complete(self._main())
@@ -153,6 +168,8 @@ class Engine:
             self._outbox.ready.clear()
             await self.copier.aclose()
         await self.executor.aclose()
+        if self._reader is not None and not self._reader.close(PATIENCE):
+            self.warn(f"The sampler was still running {PATIENCE:g} s after the loader was closed.")
         await asyncio.sleep(0)  # Transports finish closing in a callback.
 
     def _begin(self, feed: Feed | None, outbox: Outbox) -> None:

@@ -143,7 +143,7 @@ class Scheduler:
         self._steps[self._next_id] = step
         self._next_id += 1
         # A short last batch says nothing about the size of the others.
-        if self._concurrency > 1 and step.after is not None:
+        if self._concurrency > 1 and step.after.epoch == step.job.epoch:
             self._busy = max(self._busy, -(-self._concurrency // max(1, len(step.job.indices))))
             self._depth = max(self._depth, self._busy + 1)
         return True

@@ -1,22 +1,72 @@
-"""The standard order: an epoch's positions cut into steps, and each step shared among the ranks."""
+"""The standard order: an epoch's positions cut into steps, and each step shared among the ranks.
+
+Step ``k`` is positions ``[k * G, (k + 1) * G)`` of one order that all ranks share, where ``G`` is
+``batch_size * world_size``. After a resume the steps count from the saved position. Rank ``r``
+takes the ``r``th slice of each. A short last step is split as evenly as it goes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from aloader import checks
 from aloader.context import Job
+from aloader.order import state as states
 from aloader.order.permutation import Permutation, derive_key
 from aloader.order.position import Point
+from aloader.order.ranks import Placement, Ranks
 from aloader.order.sampler import Sampler, Step
 
-# Indices are computed for about this many samples at a time, to spread NumPy's cost per call.
+# Indices are computed for up to this many samples at a time, to spread NumPy's cost per call.
 _CHUNK = 4096
 
 
-class BatchSampler(Sampler):
+class SplitSampler(Sampler):
+    """A sampler of aloader's own: it splits one order among the ranks, and can be iterated."""
+
+    def __init__(
+        self,
+        length: int,
+        *,
+        shuffle: bool,
+        seed: int,
+        drop_last: bool,
+        rank: int,
+        world_size: int,
+        even: bool,
+    ) -> None:
+        self._length = checks.integer("length", length, 0, checks.MAX_COUNT)
+        super().__init__(seed, Placement(None, rank, world_size))
+        self._shuffle = checks.boolean("shuffle", shuffle)
+        self._drop_last = checks.boolean("drop_last", drop_last)
+        self._even = checks.boolean("even", even)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """One pass over this rank's batches of indices. Each one moves the position."""
+        walk = self._begin()
+        while not walk.exhausted and (step := walk.next_step()) is not None:
+            walk.delivered(step)
+            yield list(step.job.indices)
+            walk.check_current()
+        walk.finish()
+
+
+class BatchSampler(SplitSampler):
+    """This rank's batches of indices into ``range(length)``, in constant memory.
+
+    It is what a ``Loader`` uses by default, and it also serves as a torch ``batch_sampler``.
+    Each pass is one epoch. The state loads under any batch size and number of ranks.
+
+    Args:
+        even: Give every rank the same number of steps. Only where the last step has fewer samples
+            than ranks does that repeat any. With False, each sample comes exactly once.
+    """
+
+    _kind = "indexed"
+
     def __init__(
         self,
         length: int,
@@ -25,26 +75,71 @@ class BatchSampler(Sampler):
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
+        rank: int = 0,
+        world_size: int = 1,
+        even: bool = True,
     ) -> None:
-        super().__init__()
-        self._length = checks.integer("length", length, 0, checks.MAX_COUNT)
         self._batch_size = checks.integer("batch_size", batch_size, 1, checks.MAX_COUNT)
-        self._shuffle = checks.boolean("shuffle", shuffle)
-        self._seed = checks.seed(seed)
-        self._drop_last = checks.boolean("drop_last", drop_last)
+        super().__init__(
+            length,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            rank=rank,
+            world_size=world_size,
+            even=even,
+        )
 
     def __len__(self) -> int:
-        full, rest = divmod(self._length, self._batch_size)
-        return full + (rest > 0 and not self._drop_last)
+        full, last = self._plan(0, self._placement.get())
+        return full + bool(last)
 
-    def _steps(self, start: Point) -> Iterator[Step]:
+    def _plan(self, offset: int, ranks: Ranks) -> tuple[int, range]:
+        """From ``offset``: the number of full steps, and this rank's positions in a short one."""
+        rank, world_size = ranks
+        full, rest = divmod(self._length - offset, self._batch_size * world_size)
+        if self._drop_last or rest == 0:
+            return full, range(0)
+        start = self._length - rest
+        if rest < world_size and self._even:
+            return full, range(start + rank % rest, start + rank % rest + 1)
+        share, extra = divmod(rest, world_size)
+        start += rank * share + min(rank, extra)
+        return full, range(start, start + share + (rank < extra))
+
+    def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]:
         size, seed, epoch = self._batch_size, self._seed, start.epoch
+        stride = size * ranks.world_size
+        full, last = self._plan(start.offset, ranks)
         order = Permutation(self._length, derive_key(seed, epoch)) if self._shuffle else None
-        stop = min(len(self) * size, self._length)
-        chunk = max(1, _CHUNK // size) * size
-        for base in range(start.offset, stop, chunk):
-            positions = np.arange(base, min(base + chunk, stop))
-            indices = (positions if order is None else order(positions)).tolist()
-            for at in range(0, len(indices), size):
-                after = Point(epoch, base + at + size) if base + at + size < stop else None
-                yield Step(Job(indices[at : at + size], seed, epoch, base + at), after)
+
+        def indices_at(positions: np.ndarray) -> Any:
+            flat = positions.ravel()
+            return (flat if order is None else order(flat)).reshape(positions.shape).tolist()
+
+        done, count = 0, 1  # The first batch doesn't wait for the indices of later ones.
+        while (count := min(count, full - done)) > 0:
+            bases = range(start.offset + done * stride, self._length, stride)[:count]
+            firsts = np.array(bases) + ranks.rank * size
+            rows = indices_at(firsts[:, None] + np.arange(size))
+            for base, indices in zip(bases, rows, strict=True):
+                done += 1
+                after = Point(epoch, base + stride) if done < full or last else Point(epoch + 1)
+                yield Step(Job(indices, seed, epoch, base + ranks.rank * size), after)
+            count = max(1, min(8 * count, _CHUNK // size))
+        if last:
+            indices = indices_at(np.arange(last.start, last.stop))
+            yield Step(Job(indices, seed, epoch, last.start), Point(epoch + 1))
+
+    def _describe(self, point: Point) -> dict[str, Any]:
+        return {"length": self._length, "shuffle": self._shuffle}
+
+    def _restore(self, state: Mapping[str, Any]) -> Point:
+        epoch, offset = state["epoch"], state["offset"]
+        states.require_same(state, {"length": self._length})
+        if offset == 0:
+            return Point(epoch)
+        states.require_same(state, {"shuffle": self._shuffle})
+        if self._drop_last and self._plan(offset, self._placement.get())[0] == 0:
+            return Point(epoch + 1)  # What is left makes no step of this size.
+        return Point(epoch, offset)

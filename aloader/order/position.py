@@ -40,7 +40,12 @@ class Position:
                 f"{loaded.epoch}. To resume, loop over range(loader.epoch, epochs).",
                 stacklevel=4,
             )
-        self._choose(loaded if loaded is not None and loaded.epoch == epoch else Point(epoch))
+        if loaded is not None and loaded.epoch == epoch:
+            self._choose(loaded)
+        elif self.point[:2] == (epoch, 0) and not self.scattered:
+            self._choose(self.point)  # With its detail.
+        else:
+            self._choose(Point(epoch))
 
     def load(self, point: Point) -> None:
         self._loaded = point
@@ -68,10 +73,10 @@ class Position:
     def advance(self, point: Point, *, in_order: bool = True) -> None:
         self.point, self.scattered, self._midway = point, not in_order, True
 
-    def complete(self, epoch: int) -> None:
-        if self._loaded is not None and self._loaded.epoch == epoch:
+    def complete(self, next_epoch: Point) -> None:
+        if self._loaded is not None and self._loaded.epoch == next_epoch.epoch - 1:
             self._loaded = None
-        self.point, self.scattered, self._midway = Point(epoch + 1), False, False
+        self.point, self.scattered, self._midway = next_epoch, False, False
 
     def _choose(self, point: Point) -> None:
         self.point = self._chosen = point

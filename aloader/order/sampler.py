@@ -1,25 +1,34 @@
-"""What all samplers share: one position, and passes over an epoch's steps that move it."""
+"""What all samplers share: one position, its saved state, and passes that move it."""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 from aloader import checks
 from aloader.context import Job
-from aloader.errors import LoaderError
+from aloader.errors import LoaderError, StateError, deliverable
+from aloader.order import state as states
 from aloader.order.position import Point, Position
+from aloader.order.ranks import Placement, Ranks
 
 
 class Step(NamedTuple):
     job: Job
-    after: Point | None
-    """The position once this step is delivered. None for the epoch's last step."""
+    after: Point
+    """The position once this step is delivered: after an epoch's last, the next epoch's start."""
 
 
 class Sampler(abc.ABC):
-    def __init__(self) -> None:
+    _kind: str
+    """What its states call this kind of order."""
+    _may_block: ClassVar[bool] = False
+    """Whether taking a step runs the user's code."""
+
+    def __init__(self, seed: int, placement: Placement) -> None:
+        self._seed = checks.seed(seed)
+        self._placement = placement
         self._position = Position()
 
     @property
@@ -31,16 +40,47 @@ class Sampler(abc.ABC):
         """Choose the epoch of the next pass."""
         self._position.set_epoch(checks.integer("epoch", epoch, 0, checks.MAX_COUNT))
 
-    def _begin(self, *, ordered: bool = True) -> Walk:
-        start = self._position.begin(self._several_ranks())
-        return Walk(self._position, start.epoch, self._steps(start), ordered)
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was delivered."""
+        if self._position.scattered:
+            raise StateError(
+                "with ordered=False there is a state only between epochs, and part of epoch "
+                f"{self.epoch} has been delivered"
+            )
+        point = self._position.point
+        fields = {"seed": self._seed, "epoch": point.epoch, "offset": point.offset}
+        return states.seal(self._kind, fields | self._describe(point))
 
-    def _several_ranks(self) -> bool:
-        return False
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from ``state``, with its seed. A failure changes nothing."""
+        state = states.unseal(state, self._kind)
+        point = self._restore(state)
+        self._seed = state["seed"]
+        self._position.load(point)
 
     @abc.abstractmethod
-    def _steps(self, start: Point) -> Iterator[Step]:
+    def __len__(self) -> int:
+        """This rank's steps in a whole epoch."""
+
+    def _begin(self, *, ordered: bool = True) -> Walk:
+        ranks = self._ranks_for_pass()
+        start = self._position.begin(ranks.world_size > 1)
+        return Walk(self._position, start.epoch, self._steps(start, ranks), ordered)
+
+    def _ranks_for_pass(self) -> Ranks:
+        return self._placement.settle()
+
+    @abc.abstractmethod
+    def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]:
         """This rank's steps from ``start`` to the end of its epoch."""
+
+    @abc.abstractmethod
+    def _describe(self, point: Point) -> dict[str, Any]:
+        """What a state holds besides the seed, the epoch and the offset."""
+
+    @abc.abstractmethod
+    def _restore(self, state: Mapping[str, Any]) -> Point:
+        """Where an undamaged state goes on from, or ``StateError`` if it doesn't fit."""
 
 
 class Walk:
@@ -53,16 +93,28 @@ class Walk:
         self._position, self._epoch, self._steps, self._ordered = position, epoch, steps, ordered
         self._number = position.passes
         self._taken = self._delivered = 0
-        self._complete = False
+        self._end: Point | None = None
+        self._error: Exception | None = None
+        self._finished = False
 
     @property
     def undelivered(self) -> int:
         return self._taken - self._delivered
 
     def next_step(self) -> Step | None:
-        step = next(self._steps, None)
-        self._taken += step is not None
-        self.exhausted = step is None or step.after is None
+        """None after the last. If the steps end in an error, ``finish`` raises it."""
+        try:
+            step = next(self._steps, None)
+        except BaseException as error:
+            step, self._error = None, deliverable(error, "while choosing the next batch")
+            if isinstance(error, KeyboardInterrupt):
+                self.exhausted = True
+                raise
+        if step is not None:
+            self._taken += 1
+            if step.after.epoch != self._epoch:
+                self._end = step.after
+        self.exhausted = step is None or self._end is not None
         return step
 
     def check_current(self) -> None:
@@ -74,16 +126,22 @@ class Walk:
 
     def delivered(self, step: Step) -> None:
         self._delivered += 1
-        if self.exhausted and self._delivered == self._taken:
+        if self._end is not None and self._delivered == self._taken:
             self.finish()
         elif self._ordered:
-            assert step.after is not None
             self._position.advance(step.after)
         else:
             self._position.advance(Point(self._epoch), in_order=False)
 
     def finish(self) -> None:
         """Every step has been delivered, if there were any."""
-        if not self._complete:
-            self._complete = True
-            self._position.complete(self._epoch)
+        if self._finished:
+            return
+        self._finished = True
+        if self._error is None:
+            self._position.complete(self._end or Point(self._epoch + 1))
+            return
+        try:
+            raise self._error
+        finally:
+            self._error = None  # Its traceback holds this walk, and the loader with it.

@@ -15,15 +15,12 @@ from typing import Any
 
 from aloader.batch.layout import Arena
 from aloader.context import Job, WorkerInfo
-from aloader.threads import Threads, call_on
+from aloader.threads import PATIENCE, Threads, call_on
 from aloader.workers import runner
 from aloader.workers.executor import Executor, Listener, Outcome
 from aloader.workers.failures import Failure
 from aloader.workers.overlap import Overlap
 from aloader.workers.recipe import Recipe, samples_await
-
-# Seconds that closing waits for a sample in this process. A thread can't be killed.
-PATIENCE = 5.0
 
 
 class LocalWorker:

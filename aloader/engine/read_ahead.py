@@ -1,0 +1,44 @@
+"""A feed whose steps come from code that may block, such as the user's own sampler.
+
+That code runs on a helper thread, a few steps ahead, so that it stalls neither loop.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+from aloader.engine.scheduler import Feed
+from aloader.order.sampler import Step
+
+if TYPE_CHECKING:
+    from aloader.engine.engine import Engine
+
+_AHEAD = 8
+
+
+class ReadAhead:
+    def __init__(self, feed: Feed, engine: Engine) -> None:
+        self._feed, self._engine = feed, engine
+        self._steps: deque[Step] = deque()
+        self._reading = self._ended = False
+
+    @property
+    def exhausted(self) -> bool:
+        return self._ended and not self._steps
+
+    def next_step(self) -> Step | None:
+        step = self._steps.popleft() if self._steps else None
+        if len(self._steps) <= _AHEAD // 2 and not (self._reading or self._ended):
+            self._reading = True
+            self._engine.reader().submit(self._read)
+        return step
+
+    def _read(self) -> None:
+        while len(self._steps) < _AHEAD and not self._ended and self._engine.wants(self):
+            if (step := self._feed.next_step()) is not None:
+                self._steps.append(step)
+            self._ended = self._feed.exhausted
+            self._engine.wake()
+        self._reading = False
+        self._engine.wake()

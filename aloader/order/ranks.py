@@ -1,0 +1,84 @@
+"""Which rank this process is, and of how many."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+from aloader import checks
+
+
+class Ranks(NamedTuple):
+    rank: int
+    world_size: int
+
+
+ALONE = Ranks(0, 1)
+
+
+def check_ranks(rank: Any, world_size: Any) -> Ranks:
+    world_size = checks.integer("world_size", world_size, 1, 2**31)
+    return Ranks(checks.integer("rank", rank, 0, world_size - 1), world_size)
+
+
+def launched() -> Ranks | None:
+    """The ranks of ``torch.distributed`` if it is running, or else those in the environment."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return Ranks(distributed.get_rank(), distributed.get_world_size())
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if not rank and world_size in ("", "1"):
+        return None
+    try:
+        return check_ranks(int(rank), int(world_size))
+    except ValueError:
+        raise ValueError(
+            f"RANK={rank!r} and WORLD_SIZE={world_size!r} in the environment don't name a rank"
+        ) from None
+
+
+class Placement:
+    """The ranks that data is split among, found when first needed and then fixed."""
+
+    def __init__(self, distributed: Any, rank: Any, world_size: Any) -> None:
+        if distributed is not None:
+            distributed = checks.boolean("distributed", distributed)
+        if (rank is None) != (world_size is None):
+            raise ValueError("rank and world_size must be given together")
+        self._ranks = None if rank is None else check_ranks(rank, world_size)
+        if distributed is False and self._ranks not in (None, ALONE):
+            raise ValueError("distributed=False contradicts rank and world_size")
+        self._distributed = distributed
+        self._chosen = distributed is not None or self._ranks is not None
+
+    @property
+    def asks_for_split(self) -> bool:
+        return bool(self._distributed) or self._ranks not in (None, ALONE)
+
+    def get(self) -> Ranks:
+        if self._ranks is None and self._distributed:
+            self._ranks = launched()  # If nothing is launched yet, look again next time.
+        return self._ranks or ALONE
+
+    def settle(self) -> Ranks:
+        """``get``, for the start of a pass."""
+        if not self._chosen and self.identity().world_size > 1:
+            self._chosen = True
+            warnings.warn(
+                "This process is one of several ranks, and each will get the same batches. Pass "
+                "distributed=True to split the data, or distributed=False to keep it this way.",
+                stacklevel=6,
+            )
+        self._ranks = self.get()
+        return self._ranks
+
+    def identity(self) -> Ranks:
+        """Which rank this is, whether or not the loader splits the data."""
+        if self._chosen:
+            return self.get()
+        try:
+            return launched() or ALONE
+        except ValueError:  # No one asked us to read these variables.
+            return ALONE

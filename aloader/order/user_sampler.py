@@ -1,0 +1,244 @@
+"""The user's own ``sampler`` or ``batch_sampler``, with a position.
+
+It is used as it is, and never split by rank. To resume, its own state is restored if it has one.
+Otherwise the indices already delivered are drawn again and compared with their saved checksum.
+It runs ahead of delivery, so what a resume needs is noted with each step, as that step is drawn.
+"""
+
+from __future__ import annotations
+
+import base64
+import copy
+import itertools
+import operator
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aloader.context import Job
+from aloader.errors import LoaderError, StateError
+from aloader.order import state as states
+from aloader.order.position import Point
+from aloader.order.ranks import Placement, Ranks
+from aloader.order.sampler import Sampler, Step, Walk
+
+_SKIP_CHUNK = 4096
+
+
+class _Note(NamedTuple):
+    """A point's detail."""
+
+    drawn: int = 0
+    """The checksum of the epoch's indices so far."""
+    generator: str | None = None
+    """The state of the sampler's ``torch.Generator`` at the start of the epoch."""
+    own: dict[str, Any] | None = None
+    """The ``state_dict`` of the sampler, under "sampler", and of its iterator, under "iterator"."""
+
+
+class UserSampler(Sampler):
+    _may_block = True
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int | None,
+        *,
+        drop_last: bool,
+        length: int | None,
+        seed: int,
+        placement: Placement,
+    ) -> None:
+        """``source`` gives indices, or without a ``batch_size``, lists of them."""
+        super().__init__(seed, placement)
+        self._source, self._batch_size, self._drop_last = source, batch_size, drop_last
+        self._kind = "batch_sampler" if batch_size is None else "sampler"
+        self._length = length
+        # torch's BatchSampler keeps its epoch and its generator in the sampler that it wraps.
+        self._parts = [source, *([source.sampler] if hasattr(source, "sampler") else [])]
+        self._told = 0
+        self._used_up = False
+
+    def __len__(self) -> int:
+        if not hasattr(self._source, "__len__"):
+            raise TypeError(f"the loader has no length, because its {self._kind} has none")
+        full, rest = divmod(len(self._source), self._batch_size or 1)
+        return full + (rest > 0 and not self._drop_last)
+
+    def _ranks_for_pass(self) -> Ranks:
+        return self._placement.identity()
+
+    def _begin(self, *, ordered: bool = True) -> Walk:
+        teller = self._part_with("set_epoch")
+        theirs = getattr(teller, "epoch", None)
+        if type(theirs) is int and theirs != self._told:
+            self.set_epoch(theirs)  # The user has told the sampler directly, as torch requires.
+        walk = super()._begin(ordered=ordered)
+        if teller is not None:
+            teller.set_epoch(self.epoch)
+            self._told = getattr(teller, "epoch", 0)
+        return walk
+
+    def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]:
+        epoch, offset, seed = start.epoch, start.offset, self._seed
+        scope = ranks.rank + 1 if ranks.world_size > 1 else 0
+        note: _Note = start.detail if offset else _Note(generator=self._generator_state())
+        iterator = self._resume(note, offset) if offset else self._open()
+        batches = self._batches(iterator)
+        indices = next(batches, None)
+        if indices is None and not offset and start.detail is not None and start.detail.own:
+            # Its state was saved when it had run out, and some samplers take that literally.
+            batches = self._batches(iterator := self._open())
+            indices = next(batches, None)
+        while indices is not None:
+            job = Job(indices, seed, epoch, offset, scope)
+            offset += len(indices)
+            note = _Note(_checksum(indices, note.drawn), note.generator, self._own(iterator))
+            after = Point(epoch, offset, note)
+            try:
+                indices = next(batches, None)  # One ahead, to know which batch ends the epoch.
+            except Exception:
+                yield Step(job, after)
+                raise
+            if indices is None:
+                after = Point(epoch + 1, 0, _Note(0, self._generator_state(), self._own(None)))
+            yield Step(job, after)
+
+    def _open(self) -> Iterator[Any]:
+        iterator: Iterator[Any] = iter(self._source)
+        if iterator is self._source and self._used_up:
+            first = list(itertools.islice(iterator, 1))
+            if not first:
+                raise LoaderError(
+                    f"the {self._kind} is an iterator, and is used up. For more than one epoch, "
+                    "pass something that can be iterated again."
+                )
+            return itertools.chain(first, iterator)
+        return iterator
+
+    def _batches(self, iterator: Iterator[Any]) -> Iterator[list[Any]]:
+        size = self._batch_size
+        if size is None:
+            yield from map(_batch_of, iterator)
+        else:
+            while len(batch := _plain(itertools.islice(iterator, size))) == size:
+                yield batch
+            if batch and not self._drop_last:
+                yield batch
+        self._used_up = True
+
+    def _resume(self, note: _Note, offset: int) -> Iterator[Any]:
+        self._load_own(note)
+        iterator = self._open()
+        if note.own is not None:
+            if "iterator" in note.own:
+                iterator.load_state_dict(copy.deepcopy(note.own["iterator"]))  # type: ignore[attr-defined]
+            return iterator
+        count = drawn = 0
+        while count < offset:
+            if self._batch_size is None:
+                indices = _plain(next(iterator, ()))
+            else:
+                indices = _plain(itertools.islice(iterator, min(_SKIP_CHUNK, offset - count)))
+            if not indices:
+                break
+            count, drawn = count + len(indices), _checksum(indices, drawn)
+        if (count, drawn) != (offset, note.drawn):
+            raise StateError(
+                f"the {self._kind} didn't repeat the {offset} indices that were delivered before "
+                "the state was saved. Seed it, or give it state_dict and load_state_dict. If it "
+                "differs from rank to rank, save and load each rank's own state."
+            )
+        return iterator
+
+    def _describe(self, point: Point) -> dict[str, Any]:
+        note = point.detail or _Note()
+        return {
+            "length": self._length,
+            "drawn": note.drawn,
+            "generator": note.generator,
+            states.FOREIGN: copy.deepcopy(note.own),
+        }
+
+    def _restore(self, state: Mapping[str, Any]) -> Point:
+        states.require_same(state, {"length": self._length})
+        own = copy.deepcopy(state.get(states.FOREIGN, ()))
+        if own is not None and not (isinstance(own, dict) and own):
+            raise StateError(f"the state is damaged: its {states.FOREIGN!r} is missing or changed")
+        if own and "sampler" in own and not hasattr(self._source, "load_state_dict"):
+            raise StateError(
+                f"the state is of a {self._kind} with load_state_dict, unlike this one"
+            )
+        if state["generator"] is not None and self._generator() is None:
+            raise StateError(f"the state is of a {self._kind} with a generator, unlike this one")
+        note = _Note(state["drawn"], state["generator"], own)
+        if state["offset"] == 0:
+            self._load_own(note)  # Now, so that what the user does to it before the epoch counts.
+        return Point(state["epoch"], state["offset"], note)
+
+    def _own(self, iterator: Any) -> dict[str, Any] | None:
+        holders = {"sampler": self._source, "iterator": iterator}
+        if iterator is self._source:
+            del holders["iterator"]
+        own = {
+            name: copy.deepcopy(holder.state_dict())
+            for name, holder in holders.items()
+            if hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
+        }
+        return own or None
+
+    def _load_own(self, note: _Note) -> None:
+        try:
+            if note.own is not None and "sampler" in note.own:
+                self._source.load_state_dict(copy.deepcopy(note.own["sampler"]))
+            if note.generator is not None:
+                state = np.frombuffer(base64.b64decode(note.generator), np.uint8)
+                self._generator().set_state(sys.modules["torch"].tensor(state))
+        except Exception as error:
+            raise StateError(f"the {self._kind} refused its saved state: {error!r}") from error
+
+    def _generator(self) -> Any:
+        generator = getattr(self._part_with("generator"), "generator", None)
+        kind = getattr(sys.modules.get("torch"), "Generator", ())
+        return generator if isinstance(generator, kind) else None
+
+    def _generator_state(self) -> str | None:
+        """torch's samplers go on drawing from one generator, so its seed repeats only epoch 0."""
+        generator = self._generator()
+        if generator is None:
+            return None
+        return base64.b64encode(generator.get_state().numpy().tobytes()).decode()
+
+    def _part_with(self, attribute: str) -> Any:
+        return next((part for part in self._parts if hasattr(part, attribute)), None)
+
+
+def _batch_of(item: Any) -> list[Any]:
+    if isinstance(item, (str, bytes)) or not hasattr(item, "__iter__"):
+        raise TypeError(f"batch_sampler must give lists of indices, but gave {item!r}")
+    if not (indices := _plain(item)):
+        raise ValueError("batch_sampler gave an empty batch")
+    return indices
+
+
+def _plain(indices: Any) -> list[Any]:
+    """With NumPy's and torch's integers as Python's. Any other key is the dataset's business."""
+    return [index if type(index) is int else _plain_index(index) for index in indices]
+
+
+def _plain_index(index: Any) -> Any:
+    if getattr(index, "ndim", None) == 0:
+        try:
+            return operator.index(index)
+        except TypeError:
+            pass
+    return index
+
+
+def _checksum(indices: list[Any], so_far: int) -> int:
+    """It doesn't depend on how the indices are cut into batches."""
+    texts = (repr(index.tolist() if hasattr(index, "tolist") else index) for index in indices)
+    return zlib.crc32(",".join([*texts, ""]).encode(errors="replace"), so_far)
