@@ -1,0 +1,107 @@
+"""torch accelerators that have streams: each loader copies on a side stream of its own.
+
+torch keeps a current device and stream for each thread. They are set only on the loader's threads,
+and every call in the consumer's thread that could touch a device names it.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import torch
+
+from aloader.devices._torch import TorchDevice, TorchStream
+from aloader.devices.base import Event, Stream
+
+
+class AcceleratorDevice(TorchDevice):
+    def bind(self) -> None:
+        torch.accelerator.set_device_index(self._index)
+
+    def open_stream(self) -> Stream:
+        return SideStream(self._at(self._index).device)
+
+    def indexed_if_initialised(self) -> Self:
+        """With no index, the calling thread's current device, if asking would start nothing."""
+        module = torch.get_device_module(self.device.type)
+        if self.device.index is None and getattr(module, "is_initialized", lambda: True)():
+            return self._at(self._current_index())
+        return self
+
+    def _settled(self) -> Self:
+        return self._at(self.indexed_if_initialised()._index)
+
+    @property
+    def _index(self) -> int:
+        # Selecting a device initialises the accelerator, so until then the current one is 0.
+        return self.device.index or 0
+
+    def _at(self, index: int) -> Self:
+        return type(self)(torch.device(self.device.type, index))
+
+    def _current_index(self) -> int:
+        return torch.accelerator.current_device_index()
+
+
+class SideStream(TorchStream):
+    """It is the current stream of the thread that opens it, which is the one that copies.
+
+    So a copy's block comes from the caching allocator's pool for this stream, where none of the
+    consumer's kernels can still be using it, provided that ``hand_over`` has told the allocator.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._default = self._api.current_stream(device)
+        self._side = self._new_stream()
+        self._api.set_stream(self._side)
+
+    def record(self) -> Event:
+        event = self._new_event()
+        event.record(self._side)
+        return _Recorded(event)
+
+    def hand_over(self, device_array: torch.Tensor) -> torch.Tensor:
+        # The copy has ended, but a batch may be dropped while kernels that read it are queued.
+        if _is_dense(device_array):
+            device_array.record_stream(self._api.current_stream(self._device))
+        return device_array
+
+    def close(self) -> None:
+        self._api.set_stream(self._default)  # The side stream belongs to a pool of torch's.
+
+    def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+        if _is_dense(tensor):
+            return tensor.to(self._device, non_blocking=True)
+        # record_stream refuses these, so they are allocated where a plain `to` would put them.
+        self._api.set_stream(self._default)
+        try:
+            return tensor.to(self._device)
+        finally:
+            self._api.set_stream(self._side)
+
+    @property
+    def _api(self) -> Any:
+        """The module with ``current_stream`` and ``set_stream`` for this family of streams."""
+        return torch.accelerator
+
+    def _new_stream(self) -> Any:
+        return torch.Stream(self._device)
+
+    def _new_event(self) -> Any:
+        return torch.Event(self._device)
+
+
+class _Recorded(Event):
+    def __init__(self, event: Any) -> None:
+        self._event = event
+
+    def done(self) -> bool:
+        return bool(self._event.query())
+
+    def wait(self) -> None:
+        self._event.synchronize()
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
