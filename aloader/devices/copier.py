@@ -147,11 +147,11 @@ class Copier:
             await self._enqueuer.run(self._enqueue, copy)
             await self._waiter.run(self._wait, copy)
         except asyncio.CancelledError:  # Only at the deadline.
-            _keep_for_ever(copy)
+            keep_for_ever(copy)
             raise
 
     def _leak(self, why: str) -> None:
-        _keep_for_ever(self)
+        keep_for_ever(self)
         self._warn(f"{why}. Its stream and the memory that it reads are left allocated.")
 
     # On the helper threads.
@@ -210,7 +210,7 @@ class Copier:
             and stream is not None
             and not self._attempt("unpin", stream.unpin, buffer)
         ):
-            _keep_for_ever(buffer)  # The driver still takes these addresses for its own.
+            keep_for_ever(buffer)  # The driver still takes these addresses for its own.
 
     def _attempt(self, what: str, function: Callable[..., None], *args: Any) -> bool:
         try:
@@ -227,6 +227,6 @@ def _fail(copy: Copy, error: BaseException) -> None:
         copy.error = deliverable(error, "while copying the batch to the device")
 
 
-def _keep_for_ever(value: object) -> None:
+def keep_for_ever(value: object) -> None:
     """Not even interpreter exit frees it: dropping a pending event can block, or unmap a source."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
