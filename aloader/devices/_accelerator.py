@@ -19,7 +19,12 @@ class AcceleratorDevice(TorchDevice):
         torch.accelerator.set_device_index(self._index)
 
     def open_stream(self) -> Stream:
-        return SideStream(self._at(self._index).device)
+        device = self._at(self._index).device
+        try:
+            torch.ones(1, device=device).record_stream(torch.accelerator.current_stream(device))
+        except NotImplementedError:  # Its allocator can't share a block between two streams.
+            return TorchStream(device)
+        return SideStream(device)
 
     def indexed_if_initialised(self) -> Self:
         """With no index, the calling thread's current device, if asking would start nothing."""
@@ -44,9 +49,9 @@ class AcceleratorDevice(TorchDevice):
 
 
 class SideStream(TorchStream):
-    """It is the current stream of the thread that opens it, which is the one that copies.
+    """It is the current stream during each copy. torch pools streams, so none is destroyed.
 
-    So a copy's block comes from the caching allocator's pool for this stream, where none of the
+    A copy's block comes from the caching allocator's pool for this stream, where none of the
     consumer's kernels can still be using it, provided that ``hand_over`` has told the allocator.
     """
 
@@ -54,7 +59,6 @@ class SideStream(TorchStream):
         super().__init__(device)
         self._default = self._api.current_stream(device)
         self._side = self._new_stream()
-        self._api.set_stream(self._side)
 
     def record(self) -> Event:
         event = self._new_event()
@@ -67,18 +71,15 @@ class SideStream(TorchStream):
             device_array.record_stream(self._api.current_stream(self._device))
         return device_array
 
-    def close(self) -> None:
-        self._api.set_stream(self._default)  # The side stream belongs to a pool of torch's.
-
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
-        if _is_dense(tensor):
-            return tensor.to(self._device, non_blocking=True)
-        # record_stream refuses these, so they are allocated where a plain `to` would put them.
-        self._api.set_stream(self._default)
+        if not _is_dense(tensor):
+            # record_stream refuses it, so it is allocated where a plain `to` would put it.
+            return super()._move(tensor)
+        self._api.set_stream(self._side)
         try:
-            return tensor.to(self._device)
+            return tensor.to(self._device, non_blocking=True)
         finally:
-            self._api.set_stream(self._side)
+            self._api.set_stream(self._default)
 
     @property
     def _api(self) -> Any:

@@ -38,7 +38,7 @@ class JaxDevice(Device):
 class JaxStream(Stream):
     def __init__(self, sharding: Sharding) -> None:
         self._sharding = sharding
-        self._arrays: list[jax.Array] = []
+        self._arrays: list[Any] = []
         self._last: _Ready | None = None
         self._warned = False
 
@@ -78,7 +78,7 @@ class JaxStream(Stream):
 class _Ready(Event):
     """JAX has no queue to order transfers, so each event also covers the one before it."""
 
-    def __init__(self, arrays: list[jax.Array], previous: _Ready | None) -> None:
+    def __init__(self, arrays: list[Any], previous: _Ready | None) -> None:
         self._arrays, self._previous = arrays, previous
 
     def done(self) -> bool:
@@ -142,20 +142,20 @@ def _parts(sharding: NamedSharding, axes: Any) -> int:
 
 
 def _with_spec(sharding: NamedSharding, spec: tuple[Any, ...]) -> NamedSharding:
-    return NamedSharding(sharding.mesh, PartitionSpec(*spec), memory_kind=sharding.memory_kind)
+    partition = PartitionSpec(*spec)  # type: ignore[no-untyped-call]
+    return NamedSharding(sharding.mesh, partition, memory_kind=sharding.memory_kind)
 
 
-def _join_processes(array: np.ndarray, sharding: Sharding) -> jax.Array:
+def _join_processes(array: np.ndarray, sharding: Sharding) -> Any:
     """The global array of which this process has ``array``.
 
     An axis that doesn't divide can't be replicated here: the other processes have the rest of it.
     """
     try:
-        result: jax.Array = jax.make_array_from_process_local_data(sharding, array)
+        return jax.make_array_from_process_local_data(sharding, array)  # type: ignore[no-untyped-call]
     except ValueError as error:
         error.add_note(
             f"This process's part, of shape {array.shape}, must divide among its devices. "
             "Use a batch_size that does, with drop_last=True."
         )
         raise
-    return result

@@ -35,7 +35,7 @@ class OpenCLStream(Stream):
 
     def copy(self, array: np.ndarray) -> Array:
         result = Array(self._consumers_queue, array.shape, array.dtype)
-        if result.base_data is not None:  # OpenCL has no empty buffers.
+        if isinstance(result.base_data, cl.Buffer):  # An empty array has none.
             source = array.reshape(-1).view(np.uint8)  # bfloat16 has no buffer format.
             write = cl.enqueue_copy(self.queue, result.base_data, source, is_blocking=False)
             self._writes.append(write)
