@@ -1,0 +1,145 @@
+"""The CUDA back end on a real device."""
+
+import asyncio
+import gc
+
+import numpy as np
+import pytest
+import torch
+
+from aloader import Loader
+from aloader.devices.choice import choose_device
+from aloader.testing import check_device
+from tests.scripts import run_script
+from tests.support import Made, assert_whole, collect, outcomes, picture
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+SLOW = 200_000_000  # Clock cycles: about a tenth of a second.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _the_driver_has_opened_what_it_keeps():
+    for index in range(torch.cuda.device_count()):
+        with Loader(Made(4, picture), 4, workers=1, device=f"cuda:{index}") as loader:
+            for batch in loader:
+                batch["image"].sum().item()
+
+
+def indices(batches):
+    for batch in batches:
+        assert all(tensor.is_cuda for tensor in batch.values())
+        assert_whole({name: tensor.cpu() for name, tensor in batch.items()})
+    return [index for batch in batches for index in batch["index"].tolist()]
+
+
+def test_it_passes_the_conformance_check():
+    check_device(choose_device("cuda:0"))
+
+
+async def test_kept_batches_are_right_and_outlive_the_loader(workers):
+    async with Loader(Made(402, picture), 4, workers=workers, device="cuda") as loader:
+        batches = await collect(loader)
+    gc.collect()
+    assert indices(batches) == [*range(402)]
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_slow_kernel_still_reads_a_batch_that_was_dropped(own_stream):
+    sums = []
+    with (
+        torch.cuda.stream(torch.cuda.Stream() if own_stream else None),
+        Loader(Made(80, picture), 4, workers=1, device="cuda") as loader,
+    ):
+        for batch in loader:
+            torch.cuda._sleep(SLOW)
+            sums.append(batch["image"].sum(dim=(1, 2)))
+            del batch  # Without record_stream, its block would now take a later batch.
+    torch.cuda.synchronize()
+    assert torch.cat(sums).tolist() == [index * 200 * 100 for index in range(80)]
+
+
+def test_a_buffer_is_pinned_in_place_and_a_failed_pin_leaves_no_error():
+    stream = choose_device("cuda:0").open_stream()
+    buffer = np.ones(1 << 22, np.uint8)
+    try:
+        stream.pin(buffer)
+        assert torch.from_numpy(buffer).is_pinned()
+        with pytest.raises(RuntimeError, match="cudaHostRegister failed"):
+            stream.pin(buffer)
+        arrived = stream.copy(buffer)
+        stream.record().wait()
+        assert stream.hand_over(arrived).sum().item() == len(buffer)
+        assert torch.ones(1, device="cuda:0").item() == 1
+        stream.unpin(buffer)
+        assert not torch.from_numpy(buffer).is_pinned()
+    finally:
+        stream.close()
+
+
+async def test_out_of_memory_fails_only_its_batch():
+    too_many = torch.cuda.get_device_properties(0).total_memory * 2
+    huge = torch.zeros(1, dtype=torch.uint8).expand(too_many)
+    dataset = [torch.ones(2), huge, torch.ones(2)]
+    async with Loader(dataset, None, workers=0, device="cuda:0") as loader:
+        before, error, after = await outcomes(loader)
+    assert isinstance(error, torch.OutOfMemoryError)
+    assert before.tolist() == after.tolist() == [1, 1]
+
+
+async def test_bfloat16_empty_sparse_and_device_tensors_arrive():
+    given = (
+        torch.tensor([1.5], dtype=torch.bfloat16),
+        torch.zeros(0, 3),
+        torch.tensor(2),
+        torch.eye(2).to_sparse(),
+        torch.ones(2, device="cuda"),
+    )
+    async with Loader([given], None, workers=0, device="cuda") as loader:
+        [batch] = await collect(loader)
+    for new, old in zip(batch, given, strict=True):
+        assert (new.is_cuda, new.dtype) == (True, old.dtype)
+        assert torch.equal(new.cpu().to_dense(), old.cpu().to_dense())
+
+
+async def test_two_loaders_leave_the_callers_device_and_stream_alone():
+    before = torch.cuda.current_device(), torch.cuda.current_stream()
+    last = torch.cuda.device_count() - 1
+    async with (
+        Loader(Made(40, picture), 4, workers=1, device="cuda:0") as one,
+        Loader(Made(40, picture), 4, workers=1, device=f"cuda:{last}") as two,
+    ):
+        both = await asyncio.gather(collect(one), collect(two))
+    assert [indices(batches) for batches in both] == [[*range(40)]] * 2
+    assert [batches[0]["image"].device.index for batches in both] == [0, last]
+    assert (torch.cuda.current_device(), torch.cuda.current_stream()) == before
+
+
+def test_only_the_loaders_device_gets_a_context_and_a_script_may_just_end(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import torch
+
+        last = torch.cuda.device_count() - 1
+        loader = aloader.Loader(Made(400, picture), 4, workers=2, device=f"cuda:{last}")
+        assert not torch.cuda.is_initialized()
+        batch = next(iter(loader))
+        assert [i for i in range(last + 1) if torch._C._cuda_hasPrimaryContext(i)] == [last]
+        """,
+    )
+
+
+def test_a_graph_can_be_captured_while_batches_are_copied():
+    with Loader(Made(400, picture), 4, workers=1, device="cuda") as loader:
+        batches = iter(loader)
+        static = next(batches)["image"].clone()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            doubled = static * 2
+        for batch in batches:
+            static.copy_(batch["image"])
+            graph.replay()
+            assert torch.equal(doubled, batch["image"] * 2)
