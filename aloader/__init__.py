@@ -12,10 +12,13 @@ from aloader.errors import CollateError, DataError, LoaderError, StateError, Wor
 
 if TYPE_CHECKING:
     from aloader.batch.collation import collate, pad_collate
+    from aloader.checkpoint import load_state, save_state
     from aloader.context import rng, worker_info
     from aloader.data.image_folder import ImageFolder
+    from aloader.data.mix import mix
     from aloader.loader import Loader
     from aloader.order.batch_sampler import BatchSampler
+    from aloader.order.token_batches import TokenBatches
 
 __all__ = [
     "BatchSampler",
@@ -25,11 +28,15 @@ __all__ = [
     "Loader",
     "LoaderError",
     "StateError",
+    "TokenBatches",
     "WorkerDied",
     "WorkerError",
     "collate",
+    "load_state",
+    "mix",
     "pad_collate",
     "rng",
+    "save_state",
     "worker_info",
 ]
 
@@ -37,9 +44,13 @@ _HOMES = {
     "BatchSampler": "order.batch_sampler",
     "ImageFolder": "data.image_folder",
     "Loader": "loader",
+    "TokenBatches": "order.token_batches",
     "collate": "batch.collation",
+    "load_state": "checkpoint",
+    "mix": "data.mix",
     "pad_collate": "batch.collation",
     "rng": "context",
+    "save_state": "checkpoint",
     "worker_info": "context",
 }
 

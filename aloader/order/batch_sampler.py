@@ -28,20 +28,11 @@ class SplitSampler(Sampler):
     """A sampler of aloader's own: it splits one order among the ranks, and can be iterated."""
 
     def __init__(
-        self,
-        length: int,
-        *,
-        shuffle: bool,
-        seed: int,
-        drop_last: bool,
-        rank: int,
-        world_size: int,
-        even: bool,
+        self, length: int, placement: Placement, *, shuffle: bool, seed: int, even: bool
     ) -> None:
         self._length = checks.integer("length", length, 0, checks.MAX_COUNT)
-        super().__init__(seed, Placement(None, rank, world_size))
+        super().__init__(seed, placement)
         self._shuffle = checks.boolean("shuffle", shuffle)
-        self._drop_last = checks.boolean("drop_last", drop_last)
         self._even = checks.boolean("even", even)
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -61,6 +52,7 @@ class BatchSampler(SplitSampler):
     Each pass is one epoch. The state loads under any batch size and number of ranks.
 
     Args:
+        distributed: With ``rank`` and ``world_size``, as for ``Loader``.
         even: Give every rank the same number of steps. Only where the last step has fewer samples
             than ranks does that repeat any. With False, each sample comes exactly once.
     """
@@ -75,20 +67,15 @@ class BatchSampler(SplitSampler):
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
-        rank: int = 0,
-        world_size: int = 1,
+        distributed: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
         even: bool = True,
     ) -> None:
         self._batch_size = checks.integer("batch_size", batch_size, 1, checks.MAX_COUNT)
-        super().__init__(
-            length,
-            shuffle=shuffle,
-            seed=seed,
-            drop_last=drop_last,
-            rank=rank,
-            world_size=world_size,
-            even=even,
-        )
+        self._drop_last = checks.boolean("drop_last", drop_last)
+        placement = Placement(distributed, rank, world_size)
+        super().__init__(length, placement, shuffle=shuffle, seed=seed, even=even)
 
     def __len__(self) -> int:
         full, last = self._plan(0, self._placement.get())

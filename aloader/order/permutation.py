@@ -65,6 +65,22 @@ class Permutation:
             values[outside] = self._network(values[outside])
         return values.astype(np.int64)
 
+    def at(self, position: int) -> int:
+        """The index at one position. For so little work, plain integers beat NumPy tenfold."""
+        if self._table is not None:
+            return int(self._table[position])
+        side, other_side = map(int, self._sides)
+        while True:
+            half, other_half = divmod(position, other_side)
+            for key in self._keys:
+                mixed = (other_half * _GAMMA + key) & _MASK
+                mixed = ((mixed ^ (mixed >> 30)) * _FIRST) & _MASK
+                mixed = ((mixed ^ (mixed >> 27)) * _SECOND) & _MASK
+                half = (half + (((mixed ^ (mixed >> 31)) >> 32) * side >> 32)) % side
+                half, other_half, side, other_side = other_half, half, other_side, side
+            if (position := half * other_side + other_half) < self._length:
+                return position
+
     def _network(self, values: np.ndarray) -> np.ndarray:
         side, other_side = self._sides
         half, other_half = np.divmod(values, other_side)

@@ -9,8 +9,9 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, NamedTuple
+
+from aloader.order.warn import warn
 
 
 class Point(NamedTuple):
@@ -35,17 +36,11 @@ class Position:
     def set_epoch(self, epoch: int) -> None:
         loaded = self._loaded
         if loaded is not None and epoch < loaded.epoch:
-            warnings.warn(
+            warn(
                 f"set_epoch({epoch}) goes back before the loaded state, which is in epoch "
-                f"{loaded.epoch}. To resume, loop over range(loader.epoch, epochs).",
-                stacklevel=4,
+                f"{loaded.epoch}. To resume, loop over range(loader.epoch, epochs)."
             )
-        if loaded is not None and loaded.epoch == epoch:
-            self._choose(loaded)
-        elif self.point[:2] == (epoch, 0) and not self.scattered:
-            self._choose(self.point)  # With its detail.
-        else:
-            self._choose(Point(epoch))
+        self._aim(epoch)
 
     def load(self, point: Point) -> None:
         self._loaded = point
@@ -58,10 +53,9 @@ class Position:
             resumed = self._loaded is not None and self._loaded.epoch == self.point.epoch
             if (resumed or several_ranks) and not self._warned:
                 self._warned = True
-                warnings.warn(
+                warn(
                     f"A new loop leaves the rest of epoch {self.point.epoch} unread and starts the "
-                    "next. Keep the iterator to go on, or call set_epoch to choose the epoch.",
-                    stacklevel=5,
+                    "next. Keep the iterator to go on, or call set_epoch to choose the epoch."
                 )
             self._choose(Point(self.point.epoch + 1))
         elif self._chosen is not None:
@@ -77,6 +71,16 @@ class Position:
         if self._loaded is not None and self._loaded.epoch == next_epoch.epoch - 1:
             self._loaded = None
         self.point, self.scattered, self._midway = next_epoch, False, False
+        if self._chosen is not None:  # During the pass. A state saved now must lead there too.
+            self._aim(self._chosen.epoch)
+
+    def _aim(self, epoch: int) -> None:
+        if self._loaded is not None and self._loaded.epoch == epoch:
+            self._choose(self._loaded)
+        elif self.point[:2] == (epoch, 0) and not self.scattered:
+            self._choose(self.point)  # With its detail.
+        else:
+            self._choose(Point(epoch))
 
     def _choose(self, point: Point) -> None:
         self.point = self._chosen = point

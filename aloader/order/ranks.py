@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from typing import Any, NamedTuple
 
 from aloader import checks
+from aloader.order.warn import warn
 
 
 class Ranks(NamedTuple):
@@ -66,10 +66,9 @@ class Placement:
         """``get``, for the start of a pass."""
         if not self._chosen and self.identity().world_size > 1:
             self._chosen = True
-            warnings.warn(
+            warn(
                 "This process is one of several ranks, and each will get the same batches. Pass "
-                "distributed=True to split the data, or distributed=False to keep it this way.",
-                stacklevel=6,
+                "distributed=True to split the data, or distributed=False to keep it this way."
             )
         self._ranks = self.get()
         return self._ranks

@@ -8,6 +8,7 @@ It runs ahead of delivery, so what a resume needs is noted with each step, as th
 from __future__ import annotations
 
 import base64
+import contextlib
 import copy
 import itertools
 import operator
@@ -36,7 +37,10 @@ class _Note(NamedTuple):
     generator: str | None = None
     """The state of the sampler's ``torch.Generator`` at the start of the epoch."""
     own: dict[str, Any] | None = None
-    """The ``state_dict`` of the sampler, under "sampler", and of its iterator, under "iterator"."""
+    """The ``state_dict`` of the "sampler" and of its "iterator", where they have one.
+
+    Between epochs, that of the sampler it has "wrapped" too. Within one, that may be far ahead.
+    """
 
 
 class UserSampler(Sampler):
@@ -59,8 +63,12 @@ class UserSampler(Sampler):
         self._length = length
         # torch's BatchSampler keeps its epoch and its generator in the sampler that it wraps.
         self._parts = [source, *([source.sampler] if hasattr(source, "sampler") else [])]
-        self._told = 0
+        self._told: int | None = 0
         self._used_up = False
+        self._midway = False
+        """Whether the source is part of the way through an epoch."""
+        self._stands_at: _Note | None = None
+        """The note from between epochs that the source hasn't been drawn from since."""
 
     def __len__(self) -> int:
         if not hasattr(self._source, "__len__"):
@@ -68,44 +76,82 @@ class UserSampler(Sampler):
         full, rest = divmod(len(self._source), self._batch_size or 1)
         return full + (rest > 0 and not self._drop_last)
 
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._told = self._their_epoch()  # This choice is later than any made on the source.
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._told = self._their_epoch()
+
     def _ranks_for_pass(self) -> Ranks:
         return self._placement.identity()
 
     def _begin(self, *, ordered: bool = True) -> Walk:
-        teller = self._part_with("set_epoch")
-        theirs = getattr(teller, "epoch", None)
-        if type(theirs) is int and theirs != self._told:
+        if (theirs := self._their_epoch()) not in (None, self._told):
             self.set_epoch(theirs)  # The user has told the sampler directly, as torch requires.
         walk = super()._begin(ordered=ordered)
-        if teller is not None:
-            teller.set_epoch(self.epoch)
-            self._told = getattr(teller, "epoch", 0)
+        self._tell(self.epoch)
+        if self._position.point.detail is None:  # Noted now, for a save before the first batch.
+            note = self._stands_at = self._note_start()
+            self._position.point = self._position.point._replace(detail=note)
         return walk
+
+    def _their_epoch(self) -> Any:
+        epoch = getattr(self._part_with("set_epoch"), "epoch", None)
+        return epoch if type(epoch) is int else None
+
+    def _tell(self, epoch: int) -> None:
+        if (part := self._part_with("set_epoch")) is not None:
+            part.set_epoch(epoch)
+            self._told = self._their_epoch()
+
+    def _note_start(self) -> _Note:
+        """The source as it is now, as the start of an epoch."""
+        own = None if self._midway else self._own(None)
+        return _Note(0, self._generator_state(), own)
 
     def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]:
         epoch, offset, seed = start.epoch, start.offset, self._seed
         scope = ranks.rank + 1 if ranks.world_size > 1 else 0
-        note: _Note = start.detail if offset else _Note(generator=self._generator_state())
+        note: _Note = start.detail
+        if not offset:
+            if note is not None and note is not self._stands_at:
+                self._load_own(note)  # A replaced pass has drawn from it since.
+                self._tell(epoch)
+            note = _Note(generator=self._generator_state())
+        self._midway, self._stands_at = True, None
         iterator = self._resume(note, offset) if offset else self._open()
         batches = self._batches(iterator)
-        indices = next(batches, None)
-        if indices is None and not offset and start.detail is not None and start.detail.own:
+        indices = self._draw(batches)
+        if indices is None and not offset and self._part_with("load_state_dict") is not None:
             # Its state was saved when it had run out, and some samplers take that literally.
             batches = self._batches(iterator := self._open())
-            indices = next(batches, None)
+            indices = self._draw(batches)
         while indices is not None:
             job = Job(indices, seed, epoch, offset, scope)
             offset += len(indices)
             note = _Note(_checksum(indices, note.drawn), note.generator, self._own(iterator))
             after = Point(epoch, offset, note)
             try:
-                indices = next(batches, None)  # One ahead, to know which batch ends the epoch.
+                indices = self._draw(batches)  # One ahead, to know which batch ends the epoch.
             except Exception:
                 yield Step(job, after)
                 raise
             if indices is None:
-                after = Point(epoch + 1, 0, _Note(0, self._generator_state(), self._own(None)))
+                after = self._end_of(epoch)
             yield Step(job, after)
+
+    def _draw(self, batches: Iterator[list[Any]]) -> list[Any] | None:
+        try:
+            return next(batches, None)
+        finally:
+            self._stands_at = None  # Afterwards, since another thread may load a state meanwhile.
+
+    def _end_of(self, epoch: int) -> Point:
+        self._midway = False
+        note = self._stands_at = self._note_start()
+        return Point(epoch + 1, 0, note)
 
     def _open(self) -> Iterator[Any]:
         iterator: Iterator[Any] = iter(self._source)
@@ -135,7 +181,9 @@ class UserSampler(Sampler):
         iterator = self._open()
         if note.own is not None:
             if "iterator" in note.own:
-                iterator.load_state_dict(copy.deepcopy(note.own["iterator"]))  # type: ignore[attr-defined]
+                with self._refusals():
+                    holder: Any = iterator
+                    holder.load_state_dict(copy.deepcopy(note.own["iterator"]))
             return iterator
         count = drawn = 0
         while count < offset:
@@ -155,7 +203,7 @@ class UserSampler(Sampler):
         return iterator
 
     def _describe(self, point: Point) -> dict[str, Any]:
-        note = point.detail or _Note()
+        note = point.detail or self._note_start()
         return {
             "length": self._length,
             "drawn": note.drawn,
@@ -175,14 +223,28 @@ class UserSampler(Sampler):
         if state["generator"] is not None and self._generator() is None:
             raise StateError(f"the state is of a {self._kind} with a generator, unlike this one")
         note = _Note(state["drawn"], state["generator"], own)
-        if state["offset"] == 0:
+        epoch, offset = state["epoch"], state["offset"]
+        if offset == 0:
+            self._stands_at = note
             self._load_own(note)  # Now, so that what the user does to it before the epoch counts.
-        return Point(state["epoch"], state["offset"], note)
+        elif self._drop_last and self._fills_no_batch(offset):
+            # The rest is drawn and dropped, as in an unbroken run, for the next epoch's sake.
+            self._tell(epoch)
+            self._stands_at = None
+            list(self._resume(note, offset))
+            return self._end_of(epoch)
+        return Point(epoch, offset, note)
+
+    def _fills_no_batch(self, offset: int) -> bool:
+        sized = hasattr(self._source, "__len__")
+        return sized and len(self._source) - offset < (self._batch_size or 0)
 
     def _own(self, iterator: Any) -> dict[str, Any] | None:
         holders = {"sampler": self._source, "iterator": iterator}
         if iterator is self._source:
             del holders["iterator"]
+        if iterator is None and not hasattr(self._source, "state_dict"):
+            holders["wrapped"] = self._parts[-1]
         own = {
             name: copy.deepcopy(holder.state_dict())
             for name, holder in holders.items()
@@ -191,12 +253,18 @@ class UserSampler(Sampler):
         return own or None
 
     def _load_own(self, note: _Note) -> None:
-        try:
-            if note.own is not None and "sampler" in note.own:
-                self._source.load_state_dict(copy.deepcopy(note.own["sampler"]))
+        with self._refusals():
+            for name, holder in ("sampler", self._source), ("wrapped", self._parts[-1]):
+                if note.own is not None and name in note.own:
+                    holder.load_state_dict(copy.deepcopy(note.own[name]))
             if note.generator is not None:
                 state = np.frombuffer(base64.b64decode(note.generator), np.uint8)
                 self._generator().set_state(sys.modules["torch"].tensor(state))
+
+    @contextlib.contextmanager
+    def _refusals(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             raise StateError(f"the {self._kind} refused its saved state: {error!r}") from error
 
