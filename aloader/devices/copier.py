@@ -2,15 +2,23 @@
 
 - A batch's host memory is kept, and so its slab stays leased, until its event is done.
 - Batches come out in the order in which they went in, errors included.
+- At most ``AHEAD`` batches are on the device or on their way there, and not yet delivered.
 - Closing waits for every copy, then unpins, then releases the stream. Whatever a copy may still be
   reading after the deadline is never unpinned, unmapped or freed.
+
+Under a consumer that runs Python, every thread that wakes waits 5 ms for the GIL. So the way from
+a batch being taken to the next copy being enqueued doesn't pass through the engine's loop: batches
+queue here, and the consumer wakes the enqueuing thread itself.
 """
 
 from __future__ import annotations
 
 import asyncio
 import ctypes
+import functools
 import threading
+import traceback
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,10 +27,11 @@ import numpy as np
 
 from aloader.batch import tree
 from aloader.devices.base import STAYS, Device, Event, Stream
-from aloader.errors import LoaderError, deliverable
+from aloader.errors import LoaderError, deliverable, summary
 from aloader.memory.mapping import Segment
-from aloader.threads import Threads
+from aloader.threads import Threads, call_on, resolve
 
+AHEAD = 3
 DEADLINE = 30.0
 """Seconds that closing waits for the device."""
 
@@ -31,7 +40,7 @@ class Released(Exception):
     """The stream was released before the batch could be handed over."""
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Copy:
     """One batch on its way."""
 
@@ -58,6 +67,8 @@ class Copier:
         self._stream: Stream | None = None
         self._threads: list[Threads] = []
         self._tasks: set[asyncio.Task[None]] = set()
+        self._queued: deque[tuple[Copy, asyncio.Future[None]]] = deque()
+        self._in_flight: set[Copy] = set()
         self._handing_over = threading.RLock()
         self._released = False
         # These belong to the thread that enqueues.
@@ -66,12 +77,17 @@ class Copier:
         self._unfenced: list[Any] = []  # What copies may be reading that no event covers yet.
 
     @property
-    def in_flight(self) -> int:
+    def pending(self) -> int:
+        """Batches that are queued or in flight."""
         return len(self._tasks)
 
-    def open(self, warn: Callable[[str], None]) -> asyncio.Task[None]:
-        """Begin opening the stream. ``warn`` may be called on any thread."""
-        self._warn = warn
+    def open(self, warn: Callable[[str], None], arrived: Callable[[], int]) -> asyncio.Task[None]:
+        """Begin opening the stream. Both functions may be called on any thread.
+
+        ``arrived`` counts the batches that have been copied and wait for the consumer.
+        """
+        self._warn, self._arrived = warn, arrived
+        self._loop = asyncio.get_running_loop()
         self._threads.append(Threads(1, "aloader-copy"))
         self._threads.append(Threads(1, "aloader-event"))
         self._enqueuer, self._waiter = self._threads
@@ -79,8 +95,21 @@ class Copier:
         return self._opening
 
     def start(self, copy: Copy, done: Callable[[], None]) -> None:
-        """Call ``done`` once ``copy`` has arrived or failed. The stream must be open."""
-        self._tasks.add(asyncio.create_task(self._transfer(copy, done)))
+        """Call ``done`` once ``copy`` has arrived, failed or been withdrawn, on an open stream."""
+        ended = self._loop.create_future()
+        self._tasks.add(asyncio.create_task(self._await_end(copy, ended, done)))
+        self._queued.append((copy, ended))
+        self.admit()
+
+    def admit(self) -> None:
+        """From any thread: there may be room for another batch on the device."""
+        if self._queued and self._has_room():
+            self._enqueuer.submit(self._enqueue_while_room)
+
+    def withdraw(self) -> None:
+        """No one wants the batches so far, so copy none that hasn't begun."""
+        while (queued := self._next_queued()) is not None:
+            resolve(queued[1])
 
     def retire(self, slab: Segment) -> None:
         """The slab is no longer in use, so no copy from it is in flight."""
@@ -102,10 +131,12 @@ class Copier:
             self._released = True
         if not self._threads:
             return
+        self.withdraw()
         closing = asyncio.create_task(self._close())
         finished, _ = await asyncio.wait([closing], timeout=DEADLINE)
         if not finished:
-            self._leak(f"A copy to the device had not ended {DEADLINE:g} s after closing began")
+            what = "copy" if self._in_flight else "call"
+            self._leak(f"A {what} to the device had not ended {DEADLINE:g} s after closing began")
             unfinished = [closing, self._opening, *self._tasks]
             for task in unfinished:
                 task.cancel()
@@ -118,15 +149,24 @@ class Copier:
             await self._waiter.run(self._device.bind)
             await self._enqueuer.run(self._device.bind)
             self._stream = await self._enqueuer.run(self._device.open_stream)
-        except Exception as error:
-            raise LoaderError(f"could not open the device {self._device!r}: {error}") from error
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # A SystemExit would stop the loop, with nothing closed.
+            message = f"could not open the device {self._device!r}: {summary(error)}"
+            raise LoaderError(message) from error
+
+    async def _drain(self) -> None:
+        await asyncio.wait([self._opening, *self._tasks])
 
     async def _close(self) -> None:
-        await asyncio.wait([self._opening, *self._tasks])
+        await self._drain()
         if self._opening.exception() is not None or (stream := self._stream) is None:
             return
         if self._unfenced:
-            await self._copy(Copy(None, None, None))
+            self._in_flight.add(fence := Copy(None, None, None))
+            await self._enqueuer.run(self._record, stream, fence)
+            await self._waiter.run(self._wait, fence)
+            self._in_flight.remove(fence)
         if self._unfenced:
             self._leak("The device could not tell whether its last copies had ended")
             return
@@ -135,26 +175,38 @@ class Copier:
         await self._enqueuer.run(self._attempt, "release its stream", stream.close)
         self._stream = None
 
-    async def _transfer(self, copy: Copy, done: Callable[[], None]) -> None:
-        try:
-            await self._copy(copy)
-        finally:
-            self._tasks.discard(asyncio.current_task())
+    async def _await_end(
+        self, copy: Copy, ended: asyncio.Future[None], done: Callable[[], None]
+    ) -> None:
+        await ended  # Cancelled only at the deadline, which leaves the copy in flight for good.
+        self._tasks.discard(asyncio.current_task())
         done()
+        # An error's traceback reaches `copy`, and later the loader, which a cycle would keep open.
+        copy.batch = copy.error = None
+        self._in_flight.discard(copy)
+        self.admit()
 
-    async def _copy(self, copy: Copy) -> None:
+    def _has_room(self) -> bool:
+        # A batch counts as arrived before it stops being in flight, so this order misses none.
+        return len(self._in_flight) + self._arrived() < AHEAD
+
+    def _next_queued(self) -> tuple[Copy, asyncio.Future[None]] | None:
         try:
-            await self._enqueuer.run(self._enqueue, copy)
-            await self._waiter.run(self._wait, copy)
-        except asyncio.CancelledError:  # Only at the deadline.
-            keep_for_ever(copy)
-            raise
+            return self._queued.popleft()
+        except IndexError:
+            return None
 
     def _leak(self, why: str) -> None:
         keep_for_ever(self)
         self._warn(f"{why}. Its stream and the memory that it reads are left allocated.")
 
     # On the helper threads.
+
+    def _enqueue_while_room(self) -> None:
+        while self._has_room() and (queued := self._next_queued()) is not None:
+            self._in_flight.add(queued[0])
+            self._enqueue(queued[0])
+            self._waiter.submit(functools.partial(self._wait_and_report, *queued))
 
     def _enqueue(self, copy: Copy) -> None:
         stream = self._stream
@@ -170,16 +222,25 @@ class Copier:
             return _Arrived(moved)
 
         try:
+            if sources:  # A stream that can't record takes no more copies, which would pile up.
+                sources.append(stream.record())
             self._pin(stream, copy.slab)
             copy.batch = tree.map_leaves(move, copy.batch)
         except BaseException as error:
             _fail(copy, error)
+        self._record(stream, copy)
+
+    def _record(self, stream: Stream, copy: Copy) -> None:
         try:
             copy.event = stream.record()
         except BaseException as error:
             _fail(copy, error)
         else:
-            copy.sources, self._unfenced = sources, []
+            copy.sources, self._unfenced = self._unfenced, []
+
+    def _wait_and_report(self, copy: Copy, ended: asyncio.Future[None]) -> None:
+        self._wait(copy)
+        call_on(self._loop, resolve, ended)
 
     def _wait(self, copy: Copy) -> None:
         try:
@@ -187,6 +248,9 @@ class Copier:
                 copy.event.wait()
         except BaseException as error:
             _fail(copy, error)
+        if copy.event is not None and copy.error is not None:
+            # A consumer that keeps the error must not keep the batch's device memory with it.
+            traceback.clear_frames(copy.error.__traceback__)
         copy.event = copy.slab = None
         copy.sources.clear()
 

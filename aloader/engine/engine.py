@@ -15,7 +15,7 @@ import warnings
 from collections import deque
 from typing import Any
 
-from aloader.devices.copier import Copier, Copy
+from aloader.devices.copier import AHEAD, Copier, Copy
 from aloader.engine import exits
 from aloader.engine.loop import EngineLoop
 from aloader.engine.outbox import Outbox
@@ -26,9 +26,6 @@ from aloader.order.sampler import Step
 from aloader.threads import PATIENCE, Threads, call_on, resolve
 from aloader.workers.executor import Executor, Outcome
 from aloader.workers.failures import name_samples
-
-# Batches that are on the device or on their way there, and not yet delivered.
-COPIES_AHEAD = 3
 
 
 class Engine:
@@ -76,6 +73,8 @@ class Engine:
 
     def poke(self) -> None:
         """The consumer has taken a batch, so there may be room for another job."""
+        if self.copier is not None:
+            self.copier.admit()
         if not self._poked:
             try:
                 self._poked = True
@@ -151,7 +150,7 @@ class Engine:
     async def _main(self) -> None:
         try:
             if self.copier is not None:
-                opening = self.copier.open(self.warn)
+                opening = self.copier.open(self.warn, lambda: len(self._outbox.ready))
                 await asyncio.wait([opening, self._stop], return_when=asyncio.FIRST_COMPLETED)
                 if opening.done():
                     opening.result()
@@ -173,6 +172,8 @@ class Engine:
         await asyncio.sleep(0)  # Transports finish closing in a callback.
 
     def _begin(self, feed: Feed | None, outbox: Outbox) -> None:
+        if self.copier is not None:
+            self.copier.withdraw()
         self._outbox.ready.clear()
         self._outbox = outbox
         self._scheduler.begin(feed)
@@ -184,7 +185,7 @@ class Engine:
 
     def _start_copies(self, copier: Copier) -> None:
         due, outbox = self._scheduler.due, self._outbox
-        while due and copier.in_flight + len(outbox.ready) < COPIES_AHEAD:
+        while due:
             step, outcome = due.popleft()
             copy = Copy(outcome.batch, outcome.slab, outcome.error)
             copier.start(copy, functools.partial(self._copied, outbox, step, copy))
@@ -247,11 +248,14 @@ class Engine:
             return
         scheduler, outbox, copier = self._scheduler, self._outbox, self.copier
         if copier is not None:
-            self._start_copies(copier)  # These no longer count against prefetching.
+            self._start_copies(copier)
         else:
             while scheduler.due:
                 outbox.ready.append(scheduler.due.popleft())
-        for worker, job_id, step in scheduler.assign(0 if copier else len(outbox.ready)):
+        waiting = len(outbox.ready)
+        if copier is not None:  # Those that the device has room for don't count against prefetch.
+            waiting = max(0, waiting + copier.pending - AHEAD)
+        for worker, job_id, step in scheduler.assign(waiting):
             self.executor.run(worker, job_id, step.job)
         self.executor.flush()
         if scheduler.stocked and copier is None:
@@ -261,7 +265,7 @@ class Engine:
         elif self._stall is not None and not scheduler.stalled:
             self._stall.cancel()
             self._stall = None
-        if scheduler.drained and not (copier and (copier.in_flight or scheduler.due)):
+        if scheduler.drained and not (copier and copier.pending):
             outbox.end()
         elif outbox.ready:
             outbox.wake()

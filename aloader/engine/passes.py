@@ -62,7 +62,10 @@ class EnginePass:
         ended = outbox.ended  # Read first: once it is true, `ready` has all that it ever will.
         if outbox.ready and (taken := self._hand_over()) is not None:
             engine.poke()
-            return _deliver(self._walk, *taken)
+            try:
+                return _deliver(self._walk, *taken)
+            finally:
+                del taken  # As in `_deliver`.
         if not ended:
             return _NOT_YET
         if outbox.error is not None:

@@ -33,6 +33,7 @@ T = TypeVar("T")
 _ROWS = 240  # A sharding over any likely number of devices divides it.
 _SHAPES = [(_ROWS, 4), (_ROWS, 4, 2, 3), (_ROWS,), (0, 4), (_ROWS, 0), ()]
 _LARGE = (_ROWS, 4096)  # Copying a few of these outlasts a switch of threads.
+_LETTING_GO = 5.0  # Seconds for a framework's own threads to drop what they refer to.
 _REQUIRED = ["bool", "uint8", "int8", "int16", "int32", "int64", "float32"]
 _OPTIONAL = ["uint16", "uint32", "uint64", "float16", "float64", "complex64", "complex128"]
 _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
@@ -198,7 +199,7 @@ class _Check:
     def _sources_are_let_go(self) -> None:
         for sent in self._sent:
             sent.array = None
-        deadline = time.monotonic() + copier.DEADLINE
+        deadline = time.monotonic() + _LETTING_GO
         while any(sent.slab.lease() is not None for sent in self._sent):
             if time.monotonic() > deadline:
                 raise AssertionError("a source is still referred to after its device array is gone")

@@ -116,16 +116,21 @@ class SimulatedDevice(Device):
 
     def _called(self, call: str) -> None:
         self._calls.append(call)
-        due = []
+        if errors := self._errors_due(call):
+            del errors[1:]
+            raise errors.pop().with_traceback(None)  # Left in no variable, which would be a cycle.
+
+    def _errors_due(self, call: str) -> list[BaseException]:
+        errors = []
         for fault in self._faults:
             if fault.call == call:
-                fault.after -= 1
-                if fault.after < 0:
+                if fault.after > 0:
+                    fault.after -= 1
+                elif fault.times > 0:
                     fault.times -= 1
-                    due += [fault.error] if fault.times >= 0 else []
+                    errors.append(fault.error)
         self._faults = [fault for fault in self._faults if fault.times > 0]
-        if due:
-            raise due.pop(0).with_traceback(None)
+        return errors
 
     def _check_thread(self, call: str) -> None:
         if not getattr(self._thread, "bound", False):
