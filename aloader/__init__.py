@@ -8,10 +8,20 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from aloader.errors import CollateError, DataError, LoaderError, StateError, WorkerDied, WorkerError
+from aloader.errors import (
+    CollateError,
+    DataError,
+    LoaderError,
+    Overloaded,
+    StateError,
+    WorkerDied,
+    WorkerError,
+    WorkerTimeout,
+)
 
 if TYPE_CHECKING:
     from aloader.batch.collation import collate, pad_collate
+    from aloader.batcher import Batcher
     from aloader.checkpoint import load_state, save_state
     from aloader.context import rng, worker_info
     from aloader.data.image_folder import ImageFolder
@@ -19,18 +29,23 @@ if TYPE_CHECKING:
     from aloader.loader import Loader
     from aloader.order.batch_sampler import BatchSampler
     from aloader.order.token_batches import TokenBatches
+    from aloader.sources import Shards
 
 __all__ = [
     "BatchSampler",
+    "Batcher",
     "CollateError",
     "DataError",
     "ImageFolder",
     "Loader",
     "LoaderError",
+    "Overloaded",
+    "Shards",
     "StateError",
     "TokenBatches",
     "WorkerDied",
     "WorkerError",
+    "WorkerTimeout",
     "collate",
     "load_state",
     "mix",
@@ -42,8 +57,10 @@ __all__ = [
 
 _HOMES = {
     "BatchSampler": "order.batch_sampler",
+    "Batcher": "batcher",
     "ImageFolder": "data.image_folder",
     "Loader": "loader",
+    "Shards": "sources",
     "TokenBatches": "order.token_batches",
     "collate": "batch.collation",
     "load_state": "checkpoint",

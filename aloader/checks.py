@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import operator
 from typing import Any
 
@@ -24,6 +26,14 @@ def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
 
 def seed(value: Any) -> int:
     return integer("seed", value, 0, 2**64 - 1)
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value!r}")
+    return float(value)
 
 
 def boolean(name: str, value: Any) -> bool:

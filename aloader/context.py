@@ -24,6 +24,8 @@ class Job(NamedTuple):
     """The first sample's position in the epoch. The others follow it."""
     scope: int = 0
     """0 where all ranks share the positions. Otherwise it tells apart those that count alone."""
+    cargo: Any = None
+    """The samples themselves, or the lane to read them from. ``indices`` then only number them."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,9 @@ class WorkerInfo:
     """From 0 to ``num_workers - 1``."""
     num_workers: int
     dataset: Any = field(repr=False)
-    """This worker's own copy."""
+    """This worker's own copy. None for a live source, which stays with the consumer."""
+    _asked: set[str] = field(default_factory=set, repr=False, compare=False)
+    """Not empty once the user's code has asked which worker it is in."""
 
 
 @dataclass(slots=True)
@@ -61,7 +65,10 @@ def worker_info() -> WorkerInfo | None:
     Anywhere else the result is None.
     """
     current = cursor.get()
-    return _this_worker if current is None else current.worker
+    worker = _this_worker if current is None else current.worker
+    if worker is not None:
+        worker._asked.add("worker_info")
+    return worker
 
 
 def current_epoch() -> int:

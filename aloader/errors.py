@@ -22,6 +22,14 @@ class WorkerDied(LoaderError):
     """A worker process ended while it held this batch."""
 
 
+class WorkerTimeout(LoaderError):
+    """A worker took longer than ``timeout``."""
+
+
+class Overloaded(LoaderError):
+    """A batcher already has ``max_pending`` unanswered requests."""
+
+
 class StateError(LoaderError):
     """A state can't be saved now, or doesn't fit this loader."""
 

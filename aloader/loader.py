@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from aloader.devices.choice import choose_device
-from aloader.devices.copier import Copier
+from aloader.engine.assembly import assemble
 from aloader.engine.engine import Engine
+from aloader.engine.live_feed import LiveFeed
 from aloader.engine.passes import END, EnginePass, OnDemandPass
 from aloader.engine.read_ahead import ReadAhead
-from aloader.engine.scheduler import Scheduler
 from aloader.errors import LoaderError
 from aloader.options import check_options
-from aloader.order.ranks import Placement
-from aloader.order.sampler import Sampler
+from aloader.order.feed import Feed
+from aloader.order.ranks import Placement, launched
+from aloader.order.sampler import Sampler, Walk
+from aloader.order.streams import LiveOrder
 from aloader.ordering import choose_sampler
-from aloader.workers.executor import Executor
-from aloader.workers.local import LocalWorker, OneThread, OnLoop
+from aloader.sources import Kind, kind_of
+from aloader.workers.local import LocalWorker
 
 
 class Loader:
@@ -28,8 +31,8 @@ class Loader:
     loader is closed, by ``async with``, ``with``, ``aclose``, ``close`` or being dropped.
 
     Args:
-        dataset: Has ``__len__`` and a sync or async ``__getitem__``. ``__getitems__`` is used
-            where there is one.
+        dataset: Indexed, with ``__len__`` and a sync or async ``__getitem__``; or ``Shards``; or a
+            torch ``IterableDataset``; or a live source, which is any other sync or async iterable.
         batch_size: Samples in a batch, for each rank. None if each sample is already a batch.
         shuffle: A new order in each epoch, which depends only on the seed and the epoch.
         seed: For the order, ``aloader.rng()`` and the workers' global generators.
@@ -47,10 +50,16 @@ class Loader:
             threads for sync code (1 by default).
         prefetch: Batches ahead for each worker, raised as far as ``concurrency`` needs.
         ordered: With False, batches are delivered as they finish.
+        max_wait: For a live source, the seconds after a batch's first item at which it leaves,
+            full or not.
         device: Where batches are delivered: a torch device or its name, a JAX device or sharding,
             a PyOpenCL context or an ``aloader.devices.Device``. By default, the host.
         worker_init: Called with the worker's number when it starts.
     """
+
+    _engine: Engine | None = None
+    _local: LocalWorker | None = None
+    _live: LiveFeed | None = None
 
     def __init__(
         self,
@@ -72,23 +81,14 @@ class Loader:
         concurrency: int | None = None,
         prefetch: int = 2,
         ordered: bool = True,
+        max_wait: float | None = None,
         device: Any = None,
         worker_init: Callable[[int], Any] | None = None,
     ) -> None:
-        self._sampler = choose_sampler(
-            dataset,
-            batch_size,
-            Placement(distributed, rank, world_size),
-            shuffle=shuffle,
-            seed=seed,
-            drop_last=drop_last,
-            even=even,
-            sampler=sampler,
-            batch_sampler=batch_sampler,
-        )
-        unsized = batch_size is None or batch_sampler is not None
-        self._batch_size = None if unsized else int(batch_size or 0)
+        kind = kind_of(dataset, has_sampler=sampler is not None or batch_sampler is not None)
+        self._dataset = dataset
         self._options = check_options(
+            kind,
             dataset,
             batched=batch_size is not None,
             transform=transform,
@@ -99,14 +99,33 @@ class Loader:
             ordered=ordered,
             worker_init=worker_init,
         )
-        self._local = None if self._options.workers else LocalWorker(self._options.recipe)
+        self._sampler = choose_sampler(
+            kind,
+            dataset,
+            batch_size,
+            Placement(distributed, rank, world_size),
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            even=even,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            max_wait=max_wait,
+            workers=self._options.workers,
+        )
+        unsized = batch_size is None or batch_sampler is not None
+        self._batch_size = None if unsized else int(batch_size or 0)
         self._device = None if device is None else choose_device(device)
-        self._engine: Engine | None = None
         self._closed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy hasn't started. Workers get one wherever the dataset or a function leads here."""
+        running = ("_engine", "_local", "_live")
+        return {name: value for name, value in vars(self).items() if name not in running}
 
     @property
     def dataset(self) -> Any:
-        return self._options.recipe.dataset
+        return self._dataset
 
     @property
     def batch_size(self) -> int | None:
@@ -138,7 +157,7 @@ class Loader:
         self._sampler.load_state_dict(state)
 
     def __len__(self) -> int:
-        """The number of batches in an epoch."""
+        """The number of batches in an epoch, or ``TypeError`` where that isn't known."""
         return len(self._sampler)
 
     def __aiter__(self) -> AsyncIterator[Any]:
@@ -166,9 +185,7 @@ class Loader:
         Cancelling this doesn't interrupt it: the cancellation is raised once it has finished.
         """
         if (engine := self._request_close()) is not None:
-            await engine.wait_closed()
-            if isinstance(engine.executor, OnLoop):
-                await engine.executor.settle()
+            await engine.aclose()
             engine.issue_warnings(2)
 
     def close(self) -> None:
@@ -181,6 +198,10 @@ class Loader:
         self._closed = True
         if self._engine is not None:
             self._engine.request_close()
+        else:  # Whatever is open was read on demand, in the caller's thread.
+            self._sampler._close()
+            if self._local is not None:
+                self._local.close()
         return self._engine
 
     def _check_open(self) -> None:
@@ -189,37 +210,49 @@ class Loader:
         if self._engine is not None and self._engine.inherited:
             raise LoaderError("this loader was started before a fork. Make a new one in the child.")
 
-    def _begin(self) -> EnginePass:
+    def _begin(self, loop: asyncio.AbstractEventLoop | None) -> EnginePass:
+        """``loop`` is the consumer's, if it has one."""
         self._check_open()
         walk = self._sampler._begin(ordered=self._options.ordered)
         engine = self._engine or self._start()
-        feed = ReadAhead(walk, engine) if self._sampler._may_block else walk
+        feed = self._feed_for(walk, engine, loop or engine.loop)
         return EnginePass(engine, walk, self._check_open, feed)
 
+    def _feed_for(self, walk: Walk, engine: Engine, loop: asyncio.AbstractEventLoop) -> Feed:
+        if not isinstance(self._sampler, LiveOrder):
+            return ReadAhead(walk, engine) if self._sampler._may_block else walk
+        if self._live is None or self._live.walk is not walk:
+            self._live = LiveFeed(self._sampler, walk, engine, loop)
+        return self._live
+
     def _begin_blocking(self) -> EnginePass | OnDemandPass:
-        if self._local is None or not self._local.runs_in_turn:
-            return self._begin()
+        local, order = self._local_worker(), self._sampler
+        # Reading ahead, once begun or needed for a device, must go on: what it holds can't be lost.
+        reads_ahead = isinstance(order, LiveOrder) and not (
+            order.on_demand and self._live is None and self._device is None
+        )
+        if local is None or not local.runs_in_turn or reads_ahead:
+            return self._begin(None)
         self._check_open()
-        walk = self._sampler._begin(ordered=self._options.ordered)
+        walk = order._begin(ordered=self._options.ordered)
         engine = None if self._device is None else self._engine or self._start()
-        return OnDemandPass(self._local, walk, self._check_open, engine)
+        return OnDemandPass(local, walk, self._check_open, engine)
+
+    def _local_worker(self) -> LocalWorker | None:
+        if self._local is None and not self._options.workers:
+            self._local = LocalWorker(self._options.recipe)
+        return self._local
 
     def _start(self) -> Engine:
-        options, recipe = self._options, self._options.recipe
-        executor: Executor
-        if self._local is None:
-            from aloader.workers.pool import ProcessPool
-
-            executor = ProcessPool(recipe, options.workers)
-        else:
-            executor = (OneThread if self._local.runs_in_turn else OnLoop)(self._local)
-        scheduler = Scheduler(
-            options.workers or 1, options.prefetch, recipe.concurrency, options.ordered
-        )
-        copier = None if self._device is None else Copier(self._device._settled())
-        engine = self._engine = Engine(executor, scheduler, copier)
-        weakref.finalize(self, engine.abandon).atexit = False
-        engine.start()
+        variables = {}
+        if self._options.recipe.kind is Kind.ITERABLE and (ranks := launched()) is not None:
+            # It may split itself by rank, and a worker has no process group to ask.
+            variables = {"RANK": str(ranks.rank), "WORLD_SIZE": str(ranks.world_size)}
+        device = None if self._device is None else self._device._settled()
+        engine = self._engine = assemble(self._options, self._local_worker(), device, variables)
+        finalizer = weakref.finalize(self, engine.abandon)
+        finalizer.atexit = False
+        engine.start(finalizer.detach)
         if self._closed:  # By another thread, just now.
             engine.request_close()
         return engine
@@ -237,7 +270,7 @@ class _AsyncBatches:
 
     async def __anext__(self) -> Any:
         if self._loader is not None:
-            self._pass = self._pass or self._loader._begin()
+            self._pass = self._pass or self._loader._begin(asyncio.get_running_loop())
             if (batch := await self._pass.next_async()) is not END:
                 return batch
             self._loader = self._pass = None

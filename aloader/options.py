@@ -1,4 +1,4 @@
-"""A loader's arguments, checked once."""
+"""The arguments that loaders and batchers share, checked once."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 from aloader import checks
 from aloader.batch import collation
 from aloader.environment import default_workers
+from aloader.sources import Kind
 from aloader.workers.recipe import Recipe, is_async, samples_await
 
 _ASYNC_CONCURRENCY = 64
@@ -23,16 +24,19 @@ class Options:
 
 
 def check_options(
+    kind: Kind,
     dataset: Any,
     *,
-    batched: bool,
     transform: Any,
     collate: Any,
     workers: Any,
     concurrency: Any,
-    prefetch: Any,
     ordered: Any,
-    worker_init: Any,
+    batched: bool = True,
+    prefetch: Any = 2,
+    worker_init: Any = None,
+    serving: bool = False,
+    timeout: Any = None,
 ) -> Options:
     checks.function("transform", transform)
     checks.function("collate", collate)
@@ -44,13 +48,23 @@ def check_options(
     if collate is None and batched:
         collate = collation.collate
     if concurrency is None:
-        concurrency = _ASYNC_CONCURRENCY if samples_await(dataset, transform) else 1
+        concurrency = _ASYNC_CONCURRENCY if samples_await(kind, dataset, transform) else 1
     concurrency = checks.integer("concurrency", concurrency, 1)
-    workers = default_workers() if workers is None else checks.integer("workers", workers, 0)
+    if workers is None:
+        workers = 1 if kind is Kind.ITERABLE else default_workers()
+    workers = checks.integer("workers", workers, 0)
     if workers and sys.platform == "win32":
         raise ValueError("workers must be 0 on Windows, where worker processes aren't supported")
+    if timeout is not None:
+        if (timeout := checks.seconds("timeout", timeout)) == 0:
+            raise ValueError("timeout must be more than 0, or None for no limit")
+        if not workers and not is_async(transform):
+            raise ValueError("timeout needs workers or an async transform: threads can't be ended")
+    shipped = None if kind is Kind.LIVE else dataset
     return Options(
-        Recipe(dataset, transform, collate, worker_init, batched, concurrency),
+        Recipe(
+            kind, shipped, transform, collate, worker_init, batched, concurrency, serving, timeout
+        ),
         workers,
         checks.integer("prefetch", prefetch, 1),
         checks.boolean("ordered", ordered),

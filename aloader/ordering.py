@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from aloader import checks
 from aloader.order.batch_sampler import BatchSampler, SplitSampler
 from aloader.order.ranks import Placement
 from aloader.order.sampler import Sampler
+from aloader.order.streams import IterableOrder, LiveOrder, ShardOrder
 from aloader.order.user_sampler import UserSampler
+from aloader.sources import Kind
 
 
 def choose_sampler(
+    kind: Kind,
     dataset: Any,
     batch_size: Any,
     placement: Placement,
@@ -23,13 +25,30 @@ def choose_sampler(
     even: Any,
     sampler: Any,
     batch_sampler: Any,
+    max_wait: Any,
+    workers: int,
 ) -> Sampler:
     shuffle, even = checks.boolean("shuffle", shuffle), checks.boolean("even", even)
     drop_last, seed = checks.boolean("drop_last", drop_last), checks.seed(seed)
     size = 1 if batch_size is None else checks.integer("batch_size", batch_size, 1)
     if batch_size is None:
         refuse("batch_size=None", drop_last=drop_last)
-    length = _length(dataset, needed=sampler is None and batch_sampler is None)
+    refuse(kind.value, max_wait=max_wait is not None and kind is not Kind.LIVE)
+    if kind is not Kind.INDEXED:
+        refuse(kind.value, sampler=sampler is not None, batch_sampler=batch_sampler is not None)
+        common = {"drop_last": drop_last, "seed": seed, "placement": placement}
+        if kind is Kind.SHARDS:
+            return ShardOrder(dataset, size, shuffle=shuffle, even=even, **common)
+        split = {"distributed, rank or world_size": placement.asks_for_split}
+        refuse(f"{kind.value}, which is read as it comes", shuffle=shuffle, even=not even, **split)
+        if kind is Kind.ITERABLE:
+            return IterableOrder(dataset, size, workers=workers, **common)
+        if max_wait is not None:
+            max_wait = checks.seconds("max_wait", max_wait)
+            refuse("max_wait, which asks for short batches", drop_last=drop_last)
+        return LiveOrder(dataset, size, max_wait=max_wait, **common)
+
+    length = len(dataset) if hasattr(dataset, "__len__") else None
     if sampler is None and batch_sampler is None:
         assert length is not None
         own = BatchSampler(length, size, shuffle=shuffle, seed=seed, drop_last=drop_last, even=even)
@@ -65,10 +84,14 @@ def choose_sampler(
     refuse(
         f"a {type(source).__name__}, which takes that argument itself",
         seed=seed not in (0, source._seed),
-        **{"distributed, rank or world_size": placement.asks_for_split},
+        **{
+            "distributed, rank or world_size": placement.asks_for_split and source._placement.chosen
+        },
     )
     if length is not None and source._length > length:
         raise ValueError(f"batch_sampler is for {source._length} samples, but there are {length}")
+    if placement.chosen and not source._placement.chosen:
+        source._placement = placement
     return source
 
 
@@ -77,17 +100,3 @@ def refuse(context: str, **given: bool) -> None:
     for name, is_given in given.items():
         if is_given:
             raise ValueError(f"{name} can't be used with {context}")
-
-
-def _length(dataset: Any, *, needed: bool) -> int | None:
-    # Some iterable datasets have a __getitem__ too, which doesn't do what the name says.
-    iterable = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())
-    kind = type(dataset)
-    if isinstance(dataset, (str, bytes)):
-        raise TypeError(f"dataset must be a dataset, not {dataset!r}. See aloader.ImageFolder.")
-    sized = hasattr(kind, "__len__")
-    if isinstance(dataset, iterable) or not hasattr(kind, "__getitem__") or (needed and not sized):
-        raise TypeError(
-            f"dataset must be indexed, with __len__ and __getitem__, and {kind.__name__} is not"
-        )
-    return len(dataset) if sized else None

@@ -1,4 +1,4 @@
-"""Helper threads that the loader owns. Any module may import this one.
+"""Helper threads, and waiting across threads and loops. Any module may import this one.
 
 ``ThreadPoolExecutor`` won't do: at exit it runs everything that is queued, however long it takes,
 and refuses new work before the loader's own exit hook has had its turn.
@@ -9,15 +9,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import functools
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 PATIENCE = 5.0
 """Seconds that closing waits for the user's code on a thread, which can't be killed."""
+TURN = 0.001
+"""Seconds that a task which never has to wait may keep the user's loop from its other tasks."""
 
 
 def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:
@@ -29,6 +33,99 @@ def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *a
 def resolve(future: asyncio.Future[Any], result: Any = None) -> None:
     if not future.done():
         future.set_result(result)
+
+
+async def outlast(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Run ``coroutine`` to its end. A cancellation meanwhile is raised afterwards."""
+    task, cancelled = asyncio.create_task(coroutine), None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    task.result()
+    if cancelled is not None:
+        raise cancelled
+
+
+class Waiters:
+    """Tasks and threads that wait for a change that another thread makes.
+
+    That thread makes its change and then calls ``wake``. A waiter signs up and then looks at its
+    ``condition``, so no lock is needed and no wake-up is missed. A wait may end early.
+    """
+
+    def __init__(self) -> None:
+        self._waiters: deque[Callable[[], object]] = deque()
+
+    def wake(self) -> None:
+        while self._waiters:
+            try:
+                waiter = self._waiters.popleft()
+            except IndexError:
+                return
+            waiter()
+
+    async def wait(self, condition: Callable[[], object]) -> None:
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        waiter = functools.partial(call_on, loop, resolve, future)
+        self._waiters.append(waiter)
+        try:
+            if not condition():
+                await future
+        finally:
+            self._withdraw(waiter)
+
+    def wait_blocking(self, condition: Callable[[], object]) -> None:
+        signal: queue.SimpleQueue[None] = queue.SimpleQueue()
+        waiter = functools.partial(signal.put, None)
+        self._waiters.append(waiter)
+        try:
+            if not condition():
+                signal.get()
+        finally:
+            self._withdraw(waiter)
+
+    def _withdraw(self, waiter: Callable[[], object]) -> None:
+        if self._waiters:
+            with contextlib.suppress(ValueError, IndexError):
+                self._waiters.remove(waiter)
+
+
+class Guest:
+    """A task of ours on a loop that may be another thread's, and may end at any time."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.task: asyncio.Task[None] | None = None
+        self.stopped = False
+
+    def start(
+        self,
+        work: Callable[[], Coroutine[Any, Any, None]],
+        done: Callable[[asyncio.Task[None]], object] | None = None,
+    ) -> None:
+        def arrive() -> None:
+            if not self.stopped:
+                self.task = asyncio.create_task(work())
+                if done is not None:
+                    self.task.add_done_callback(done)
+
+        if asyncio._get_running_loop() is self.loop:
+            arrive()  # At once: a task made after `asyncio.run` has cancelled the rest never ends.
+        else:
+            call_on(self.loop, arrive)
+
+    def stop(self) -> None:
+        if not self.stopped:
+            self.stopped = True
+            call_on(self.loop, lambda: self.task is not None and self.task.cancel())
+
+    async def settle(self) -> None:
+        """After ``stop``, wait for the task, if it is on the caller's loop."""
+        if self.task is not None and self.loop is asyncio.get_running_loop():
+            await asyncio.wait([self.task], timeout=PATIENCE)
 
 
 class Threads:
@@ -74,6 +171,14 @@ class Threads:
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
         return not any(thread.is_alive() for thread in self._threads)
+
+    async def aclose(self, timeout: float) -> bool:
+        """``close`` for a single thread, without blocking the loop."""
+        try:
+            await asyncio.wait_for(self.run(int), timeout)
+        except TimeoutError:
+            timeout = 0
+        return self.close(timeout)
 
     def _work(self) -> None:
         while (call := self._calls.get()) is not None:

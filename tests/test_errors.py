@@ -219,3 +219,25 @@ async def test_closing_wakes_a_task_that_waits_for_a_batch(gate):
         await soon(gate.notes)
     with pytest.raises(LoaderError, match="closed"):
         await waiting
+
+
+def test_ctrl_c_in_an_async_sample_on_the_callers_loop_is_not_a_bad_batch():
+    presses = [KeyboardInterrupt()]
+
+    def make(index):
+        if index == 3 and presses:
+            raise presses.pop()
+        return index
+
+    seen = []
+
+    async def read():
+        async for batch in batches:
+            seen.append(batch.tolist())
+
+    with Loader(Awaited(6, make), 2, workers=0) as loader:
+        batches = aiter(loader)
+        with pytest.raises(KeyboardInterrupt):
+            asyncio.run(read())
+        asyncio.run(read())
+    assert seen == [[0, 1], [2, 3], [4, 5]]

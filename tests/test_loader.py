@@ -447,3 +447,30 @@ def test_every_public_name_exists():
     assert set(aloader.__all__) <= set(dir(aloader))
     with pytest.raises(AttributeError):
         aloader.Loadr  # noqa: B018
+
+
+async def test_torchs_wrappers_keep_a_dataset_async_and_its_samples_apart(workers):
+    def draw(index):
+        return index, aloader.rng().integers(2**40)
+
+    expected = await collect(Loader(Made(6, draw), 3, workers=0))
+    for kind in Made, Awaited:
+        joined = torch.utils.data.ConcatDataset([kind(4, draw), Made(2, lambda i: draw(i + 4))])
+        subset = torch.utils.data.Subset(joined, range(6))
+        async with Loader(subset, 3, workers=min(workers, 1)) as loader:
+            assert np.array_equal(await collect(loader), expected)
+
+
+async def test_an_empty_container_of_transforms_is_still_called():
+    async with Loader(
+        range(2), 2, transform=torch.nn.Sequential(), concurrency=2, workers=0
+    ) as loader:
+        assert await lists(loader) == [[0, 1]]
+
+
+async def test_one_short_batch_does_not_deepen_prefetching_for_good(gate):
+    batches = [[0], *(range(start, start + 64) for start in range(0, 6400, 64))]
+    async with Loader(Awaited(6400, gate.note), batch_sampler=batches, workers=0) as loader:
+        await anext(aiter(loader))
+        await asyncio.sleep(0.2)
+    assert len(gate.notes()) <= 5 * 64

@@ -149,7 +149,7 @@ async def test_arrays_of_every_layout_and_dtype_arrive_unchanged(workers, batch_
     for key, array in sample.items():
         row = batch[key] if batch_size is None else batch[key][2]
         assert row.dtype == array.dtype and np.array_equal(row, array), key
-        assert row.flags.writeable or (workers, batch_size) == (0, None)
+        assert row.flags.writeable and not np.shares_memory(row, array)
 
 
 @pytest.mark.parametrize("holder", ["array", "tensor", "views"])
@@ -220,3 +220,26 @@ async def test_100_short_epochs_hold_nothing_more_than_10(workers, kind):
             assert len(resources.mappings()) <= 20
             assert len(asyncio.all_tasks()) <= 8
     assert counts[10][:2] == counts[-1][:2] and counts[-1][2] <= counts[10][2] + 16
+
+
+@pytest.mark.parametrize("holder", ["untouched copy-on-write", "tensor", "loaded tensor"])
+async def test_other_mapped_files_are_not_copied_either(tmp_path, holder):
+    data = np.arange(2_000_000).reshape(1000, -1)
+    np.save(tmp_path / "data.npy", data)
+    torch.save(torch.from_numpy(data), tmp_path / "data.pt")
+    mapped = {
+        "untouched copy-on-write": lambda: np.load(tmp_path / "data.npy", mmap_mode="c"),
+        "tensor": lambda: torch.from_numpy(np.load(tmp_path / "data.npy", mmap_mode="r+")),
+        "loaded tensor": lambda: torch.load(tmp_path / "data.pt", mmap=True),
+    }[holder]()[3:]
+    async with Loader(Made(1, lambda _: mapped[-1, -3:].tolist()), None, workers=1) as loader:
+        assert await collect(loader) == [data[-1, -3:].tolist()]
+        assert sum(resources.mappings(resources.children()[0].pid).values()) < 1 << 20
+
+
+async def test_closing_frees_the_batches_that_were_made_ahead(gate):
+    async with Loader(Made(99, lambda i: picture(gate.note(i))), workers=1) as loader:
+        batches = aiter(loader)
+        await anext(batches)
+        await asyncio.to_thread(eventually, lambda: len(gate.notes()) == 3)
+    assert not resources.mappings()

@@ -1,9 +1,13 @@
 """Workers start from any kind of program, and a failed start is one clear error."""
 
 import asyncio
+import collections
 import concurrent.futures
+import contextlib
+import gc
 import os
 import threading
+import weakref
 
 import pytest
 import uvloop
@@ -11,7 +15,7 @@ import uvloop
 from aloader import Loader, LoaderError, WorkerError
 from tests import resources
 from tests.scripts import run_script
-from tests.support import Awaited, Made, collect, lists
+from tests.support import Awaited, Made, collect, lists, soon
 
 
 def test_a_script_with_no_main_guard_runs_once_and_gets_its_own_classes(tmp_path, loop_module):
@@ -191,3 +195,42 @@ def test_uvloops_policy_and_torchs_loader_do_not_disturb_it(tmp_path):
         run(main())
     """
     assert run_script(tmp_path, source)[0] == "[[0, 1], [2, 3]]\n4\n[[0, 1], [2, 3]]\n"
+
+
+async def test_a_function_may_lead_back_to_the_loader_which_can_still_be_dropped():
+    class Trainer:
+        def __init__(self):
+            self.loader = Loader(range(4), 2, collate=self.collate, workers=1)
+
+        def collate(self, samples):
+            return samples, len(self.loader)
+
+    before = resources.held()
+    assert await collect(Trainer().loader) == [([0, 1], 2), ([2, 3], 2)]
+    gc.collect()
+    await soon(lambda: resources.held() <= before)
+
+
+def test_a_failed_start_does_not_keep_the_callers_frames():
+    def train(model):
+        with Loader(range(4), worker_init=lambda _: 1 / 0, workers=1) as loader:
+            list(loader)
+
+    model = Made(0)
+    reference = weakref.ref(model)
+    with contextlib.suppress(ZeroDivisionError):
+        train(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+async def test_indices_may_be_of_the_users_own_classes_and_need_no_length():
+    Key = collections.namedtuple("Key", "row")
+
+    class Table:
+        def __getitem__(self, key):
+            return key.row if type(key) is Key else key
+
+    async with Loader(Table(), 2, sampler=[0, Key(1), Key(2)], workers=1) as loader:
+        assert await lists(loader) == [[0, 1], [2]]

@@ -85,14 +85,20 @@ def address_of(array: np.ndarray) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def pack(value: Any, known: Mapping[int, int], arena: Arena | None = None) -> Tree:
+def pack(
+    value: Any,
+    known: Mapping[int, int],
+    arena: Arena | None = None,
+    teach: Callable[[type], int] | None = None,
+) -> Tree:
     """Write ``value`` to the arena or, where there is none or no room, wholly into the result.
 
-    ``known`` maps the ids of objects that the reader has already to their numbers.
+    ``known`` maps the ids of objects that the reader has already to their numbers. ``teach``
+    gives the reader a class that it can't import, and returns its number.
     """
     file = io.BytesIO()
     packer = _Packer(file, pickle.HIGHEST_PROTOCOL)
-    packer.known, packer.arena, packer.pending = known, arena, []
+    packer.known, packer.arena, packer.teach, packer.pending = known, arena, teach, []
     if arena is None:
         packer.dump(value)
         return file.getvalue()
@@ -104,7 +110,7 @@ def pack(value: Any, known: Mapping[int, int], arena: Arena | None = None) -> Tr
         packer.pending.append((start, np.frombuffer(file.getvalue(), np.uint8)))
         tree = start, start + file.tell()
     if not arena.fit(arena.used, written):
-        return pack(value, known)
+        return pack(value, known, None, teach)
     for offset, array in packer.pending:
         np.ndarray(array.shape, array.dtype, arena.buffer, offset)[...] = array
     return tree
@@ -168,6 +174,7 @@ class Unpacker(pickle.Unpickler):
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     known: Mapping[int, int]
     arena: Arena | None
+    teach: Callable[[type], int] | None
     pending: list[tuple[int, np.ndarray]]
 
     def reducer_override(self, value: Any) -> Any:
@@ -180,7 +187,10 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _known, (self.known[id(value)],)
         if tensors.is_plain(value):
             return tensors.from_array, (tensors.to_array(value), tensors.dtype_name(value.dtype))
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and self.teach is not None and isinstance(value, type):
+            return _known, (self.teach(value),)
+        return reduced
 
     def _reduce_array(self, array: np.ndarray) -> Any:
         dtype = array.dtype

@@ -61,10 +61,11 @@ class BatchBuilder(Space):
             self._plan(sample)
         self.samples[place] = self._stage(sample, (), place) if self.staging else sample
 
-    def finish(self, names: Sequence[Any] | None) -> Any:
+    def collate(self, samples: list[Any], names: Sequence[Any] | None) -> Any:
+        """The batch of ``samples``, which are the builder's own or some of them."""
         if type(self._collate) is Collator:
-            return self._collate(self.samples, self, names)
-        return self.samples if self._collate is None else self._collate(self.samples)
+            return self._collate(samples, self, names)
+        return samples if self._collate is None else self._collate(samples)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
         return self._arena.allocate(shape, dtype)

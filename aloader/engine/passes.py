@@ -7,23 +7,22 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from aloader.devices.copier import Released
 from aloader.engine.engine import Engine
-from aloader.engine.scheduler import Feed
 from aloader.errors import deliverable
-from aloader.order.sampler import Step, Walk
+from aloader.order.feed import Feed, Step
+from aloader.order.sampler import Walk
+from aloader.threads import TURN
 from aloader.workers.executor import Outcome
-from aloader.workers.failures import Failure
-from aloader.workers.local import LocalWorker, OnLoop
+from aloader.workers.local import LocalWorker, outcome_of
 
 END = object()
 """What a pass gives after its last batch."""
 _NOT_YET = object()
-# A consumer whose batches are always ready still lets the loop's other tasks run this often.
-_TURN = 0.001
 
 
 class EnginePass:
@@ -31,32 +30,35 @@ class EnginePass:
         self, engine: Engine, walk: Walk, check_open: Callable[[], None], feed: Feed | None
     ) -> None:
         self._engine, self._walk, self._check_open = engine, walk, check_open
-        self._on_loop = engine.executor if isinstance(engine.executor, OnLoop) else None
+        self._number = walk.number
         self._outbox = engine.begin(feed)
         self._turn_ends = 0.0
 
     async def next_async(self) -> Any:
-        if self._on_loop is not None:
-            self._on_loop.attend(asyncio.get_running_loop())
+        self._attend(asyncio.get_running_loop())
         if self._outbox.ready and time.monotonic() > self._turn_ends:
             await asyncio.sleep(0)
-            self._turn_ends = time.monotonic() + _TURN
+            self._turn_ends = time.monotonic() + TURN
         while (batch := self._take()) is _NOT_YET:
             await self._outbox.wait()
-            self._turn_ends = time.monotonic() + _TURN
+            self._turn_ends = time.monotonic() + TURN
         return batch
 
     def next_blocking(self) -> Any:
-        if self._on_loop is not None:
-            self._on_loop.attend(self._engine.loop)
+        self._attend(self._engine.loop)
         while (batch := self._take()) is _NOT_YET:
             self._outbox.wait_blocking()
         return batch
 
+    def _attend(self, loop: asyncio.AbstractEventLoop) -> None:
+        if not self._outbox.ended:
+            self._check_open()
+            self._engine.attend(loop)
+
     def _take(self) -> Any:
         engine, outbox = self._engine, self._outbox
         self._check_open()
-        self._walk.check_current()
+        self._walk.check_current(self._number)
         if engine.warnings:
             engine.issue_warnings(4)
         ended = outbox.ended  # Read first: once it is true, `ready` has all that it ever will.
@@ -103,37 +105,45 @@ class OnDemandPass:
         self._worker, self._walk, self._check_open = worker, walk, check_open
         self._engine = engine
         self._copies = None if engine is None else EnginePass(engine, walk, check_open, None)
+        self._number = walk.number
+        self._count = walk.deliveries  # With the batches offered since.
         self._step: Step | None = None
+        self._due: deque[tuple[Step, Outcome]] = deque()
 
     def next_blocking(self) -> Any:
         self._check_open()
-        self._walk.check_current()
+        self._walk.check_current(self._number)
         if self._engine is None or self._copies is None:
-            if (made := self._make()) is not None:
-                return _deliver(self._walk, *made)
+            if self._make():
+                return _deliver(self._walk, *self._due.popleft())
         else:
-            while self._walk.undelivered - (self._step is not None) < 2 and (made := self._make()):
-                self._engine.offer(*made)
-            if self._walk.undelivered:
+            while self._offered() < 2 and self._make():
+                self._engine.offer(*self._due.popleft())
+                self._count += 1
+            if self._offered():
                 return self._copies.next_blocking()
         self._walk.finish()
         return END
 
-    def _make(self) -> tuple[Step, Outcome] | None:
-        if self._step is None and not self._walk.exhausted:
-            self._step = self._walk.next_step()
-        if self._step is None:
-            return None
-        try:
-            outcome = Outcome(self._worker.run_job(self._step.job))
-        except Failure as failure:
-            if isinstance(failure.error, KeyboardInterrupt):
-                raise failure.error from None  # The step is still to be made.
-            outcome = Outcome(error=failure.for_consumer())
-        if outcome.error is not None and not self._worker.initialised:
-            raise outcome.error
-        step, self._step = self._step, None
-        return step, outcome
+    def _offered(self) -> int:
+        return self._count - self._walk.deliveries
+
+    def _make(self) -> bool:
+        """Have a batch due, unless there are no more."""
+        while not self._due:
+            if self._step is None and not self._walk.exhausted:
+                self._step = self._walk.next_step()
+            if self._step is None:
+                return False
+            result = self._worker.run_job(self._step.job)
+            if result.failure is not None:  # In these two cases the step is still to be made.
+                if isinstance(result.failure.error, KeyboardInterrupt):
+                    raise result.failure.error
+                if not self._worker.initialised:
+                    raise result.failure.for_consumer()
+            step, self._step = self._step, None
+            self._due += self._walk.sift(step, outcome_of(result))
+        return True
 
 
 def _deliver(walk: Walk, step: Step, outcome: Outcome) -> Any:

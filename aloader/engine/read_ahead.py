@@ -8,8 +8,7 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING
 
-from aloader.engine.scheduler import Feed
-from aloader.order.sampler import Step
+from aloader.order.feed import Feed, Step
 
 if TYPE_CHECKING:
     from aloader.engine.engine import Engine
@@ -17,25 +16,26 @@ if TYPE_CHECKING:
 _AHEAD = 8
 
 
-class ReadAhead:
+class ReadAhead(Feed):
     def __init__(self, feed: Feed, engine: Engine) -> None:
         self._feed, self._engine = feed, engine
         self._steps: deque[Step] = deque()
-        self._reading = self._ended = False
+        self._reading = self._ended = self._stopped = False
 
-    @property
-    def exhausted(self) -> bool:
-        return self._ended and not self._steps
-
-    def next_step(self) -> Step | None:
+    def next_step(self, idle: bool = True) -> Step | None:
+        ended = self._ended  # Read first: once it is true, `_steps` has all that it ever will.
         step = self._steps.popleft() if self._steps else None
+        self.exhausted = ended and not self._steps
         if len(self._steps) <= _AHEAD // 2 and not (self._reading or self._ended):
             self._reading = True
             self._engine.reader().submit(self._read)
         return step
 
+    def stop(self) -> None:
+        self._stopped = True
+
     def _read(self) -> None:
-        while len(self._steps) < _AHEAD and not self._ended and self._engine.wants(self):
+        while len(self._steps) < _AHEAD and not (self._ended or self._stopped):
             if (step := self._feed.next_step()) is not None:
                 self._steps.append(step)
             self._ended = self._feed.exhausted

@@ -1,32 +1,23 @@
 """Which job goes to which worker, and when its outcome is due. A state machine with no I/O.
 
-- A worker holds at most ``depth`` jobs. A job goes to the worker that holds fewest.
+- A worker holds at most ``depth`` jobs. A job goes to the worker that holds fewest, unless it
+  belongs to a lane, which has its own. A job that must be alone shares its worker with no other.
 - At most ``workers * depth`` batches are undelivered, so a slow consumer stops the workers.
 - One slow batch can leave the consumer with nothing to take and other workers with nothing to do.
   Each ``widen`` allows more undelivered batches in that state, up to ``STRETCH`` times as many.
-- Every job of the current pass falls due exactly once, and in order if ``ordered``.
-- The jobs of a replaced pass still take up their workers' room until they end, and never fall due.
+- Every job of the current pass goes to its feed's ``sift`` exactly once, in order if ``ordered``.
+- The jobs of a replaced pass still take up their workers' room until they end, and are dropped.
 """
 
 from __future__ import annotations
 
 import heapq
 from collections import deque
-from typing import Any, Protocol
+from typing import Any
 
-from aloader.order.sampler import Step
+from aloader.order.feed import Feed, Step
 
 STRETCH = 4
-
-
-class Feed(Protocol):
-    """Where a pass's jobs come from."""
-
-    @property
-    def exhausted(self) -> bool: ...
-
-    def next_step(self) -> Step | None:
-        """None if there is none for now, or none left."""
 
 
 class Scheduler:
@@ -36,7 +27,9 @@ class Scheduler:
         self.stalled = False
         """Whether the last ``assign`` left a worker idle that ``widen`` would give a job."""
         self._workers, self._concurrency, self._ordered = workers, concurrency, ordered
-        self._depth = prefetch
+        self._prefetch = self._depth = prefetch
+        self._samples = self._jobs = 0  # Taken so far, which gives the usual size of a job.
+        self._alone: set[int] = set()
         self._slack = 0
         self._busy = 1  # How many jobs keep a worker's concurrency filled.
         self._feed: Feed | None = None
@@ -45,7 +38,7 @@ class Scheduler:
         self._steps: dict[int, Step] = {}  # The current pass's jobs that haven't fallen due.
         self._next_due = 0
         self._early: dict[int, Any] = {}
-        self._again: list[int] = []  # A heap of jobs to hand out again.
+        self._again: list[int] = []  # A heap of jobs that wait for a worker.
 
     @property
     def capacity(self) -> int:
@@ -62,6 +55,15 @@ class Scheduler:
         """Whether every worker will still have work after its next job ends."""
         return bool(self._held) and min(map(len, self._held.values())) > self._busy
 
+    @property
+    def oldest(self) -> dict[int, int]:
+        """The oldest job of each worker that holds any."""
+        return {worker: held[0] for worker, held in self._held.items() if held}
+
+    @property
+    def all_ready(self) -> bool:
+        return len(self._held) == self._workers
+
     def begin(self, feed: Feed | None) -> None:
         self._feed, self._next_due = feed, self._next_id
         for leftovers in self._steps, self._early, self._again, self.due:
@@ -76,6 +78,7 @@ class Scheduler:
         The caller ends each with ``settle`` or ``run_again``.
         """
         held = self._held.pop(worker, [])
+        self._alone.discard(worker)
         return [
             (job_id, self._steps[job_id], place == 0 or self._concurrency > 1)
             for place, job_id in enumerate(held)
@@ -90,16 +93,18 @@ class Scheduler:
 
     def job_done(self, worker: int, job_id: int, outcome: Any) -> None:
         self._held[worker].remove(job_id)
+        self._alone.discard(worker)
         if job_id in self._steps:
             self.settle(job_id, outcome)
 
     def settle(self, job_id: int, outcome: Any) -> None:
+        assert self._feed is not None
         if not self._ordered:
-            self.due.append((self._steps.pop(job_id), outcome))
+            self.due += self._feed.sift(self._steps.pop(job_id), outcome)
             return
         self._early[job_id] = outcome
-        while self._next_due in self._early:
-            self.due.append((self._steps.pop(self._next_due), self._early.pop(self._next_due)))
+        while (due := self._next_due) in self._early:
+            self.due += self._feed.sift(self._steps.pop(due), self._early.pop(due))
             self._next_due += 1
 
     def assign(self, waiting: int) -> list[tuple[int, int, Step]]:
@@ -110,44 +115,51 @@ class Scheduler:
         assigned: list[tuple[int, int, Step]] = []
         waiting += len(self.due)
         self.stalled = False
-        while self._held:
-            worker, held = min(self._held.items(), key=_load)
-            if len(held) >= self._depth:
+        while (worker := self._least_loaded()) is not None:
+            if not (self._again or self._take_step(waiting, len(self._held[worker]))):
                 break
-            if self._again:
-                job_id = heapq.heappop(self._again)
-            elif self._has_more() and self._has_room(waiting, len(held)) and self._take_step():
-                job_id = self._next_id - 1
-            else:
+            step = self._steps[self._again[0]]
+            if step.lane is not None:
+                worker = step.lane % self._workers
+            held = self._held.get(worker)
+            if held is None or len(held) >= (1 if step.alone else self._depth):
                 break
-            held.append(job_id)
-            assigned.append((worker, job_id, self._steps[job_id]))
+            if step.alone:
+                self._alone.add(worker)
+            held.append(heapq.heappop(self._again))
+            assigned.append((worker, held[-1], step))
         return assigned
 
-    def _has_more(self) -> bool:
-        return self._feed is not None and not self._feed.exhausted
+    def _least_loaded(self) -> int | None:
+        """None if no worker has room."""
+        best, least = None, self._depth
+        for worker, held in self._held.items():
+            if len(held) < least and worker not in self._alone:
+                best, least = worker, len(held)
+        return best
 
-    def _has_room(self, waiting: int, held: int) -> bool:
+    def _take_step(self, waiting: int, held: int) -> bool:
+        feed, idle = self._feed, held < self._busy
+        if feed is None or feed.exhausted or not self._has_room(waiting, idle):
+            return False
+        if (step := feed.next_step(idle)) is None:
+            return False
+        self._steps[self._next_id] = step
+        self._again.append(self._next_id)
+        self._next_id += 1
+        if self._concurrency > 1:
+            self._samples += feed.batch_size or len(step.job.indices)
+            self._jobs += 1
+            lanes = min(self._concurrency, -(-feed.lanes // self._workers))
+            self._busy = max(lanes, -(-self._concurrency // round(self._samples / self._jobs)))
+            self._depth = max(self._prefetch, self._busy + 1)
+        return True
+
+    def _has_room(self, waiting: int, idle: bool) -> bool:
         undelivered, window = len(self._steps) + waiting, self._workers * self._depth
         if undelivered < window:
             return True
-        if waiting or held >= self._busy or undelivered >= self.capacity:
+        if waiting or not idle or undelivered >= self.capacity:
             return False
         self.stalled = undelivered >= window + self._slack
         return not self.stalled
-
-    def _take_step(self) -> bool:
-        assert self._feed is not None
-        if (step := self._feed.next_step()) is None:
-            return False
-        self._steps[self._next_id] = step
-        self._next_id += 1
-        # A short last batch says nothing about the size of the others.
-        if self._concurrency > 1 and step.after.epoch == step.job.epoch:
-            self._busy = max(self._busy, -(-self._concurrency // max(1, len(step.job.indices))))
-            self._depth = max(self._depth, self._busy + 1)
-        return True
-
-
-def _load(item: tuple[int, list[int]]) -> int:
-    return len(item[1])

@@ -15,16 +15,17 @@ import numpy as np
 from aloader import checks
 from aloader.context import Job
 from aloader.order import state as states
+from aloader.order.feed import Step
 from aloader.order.permutation import Permutation, derive_key
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
-from aloader.order.sampler import Sampler, Step
+from aloader.order.sampler import IndexSampler
 
 # Indices are computed for up to this many samples at a time, to spread NumPy's cost per call.
 _CHUNK = 4096
 
 
-class SplitSampler(Sampler):
+class SplitSampler(IndexSampler):
     """A sampler of aloader's own: it splits one order among the ranks, and can be iterated."""
 
     def __init__(

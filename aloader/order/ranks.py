@@ -51,7 +51,8 @@ class Placement:
         if distributed is False and self._ranks not in (None, ALONE):
             raise ValueError("distributed=False contradicts rank and world_size")
         self._distributed = distributed
-        self._chosen = distributed is not None or self._ranks is not None
+        self.chosen = distributed is not None or self._ranks is not None
+        self._alone_by_default = False
 
     @property
     def asks_for_split(self) -> bool:
@@ -64,18 +65,26 @@ class Placement:
 
     def settle(self) -> Ranks:
         """``get``, for the start of a pass."""
-        if not self._chosen and self.identity().world_size > 1:
-            self._chosen = True
+        if not self.chosen and self.identity().world_size > 1:
+            self.chosen = True
             warn(
                 "This process is one of several ranks, and each will get the same batches. Pass "
                 "distributed=True to split the data, or distributed=False to keep it this way."
             )
+        if self._alone_by_default and launched() not in (None, ALONE):
+            self._alone_by_default = False
+            warn(
+                "The ranks were launched after this loader's first pass, so it doesn't split the "
+                "data among them. Make the loader after init_process_group."
+            )
+        elif self._ranks is None and self._distributed:
+            self._alone_by_default = launched() is None
         self._ranks = self.get()
         return self._ranks
 
     def identity(self) -> Ranks:
         """Which rank this is, whether or not the loader splits the data."""
-        if self._chosen:
+        if self.chosen:
             return self.get()
         try:
             return launched() or ALONE

@@ -4,20 +4,14 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from aloader import checks
-from aloader.context import Job
 from aloader.errors import LoaderError, StateError, deliverable
 from aloader.order import state as states
+from aloader.order.feed import Feed, Step
 from aloader.order.position import Point, Position
 from aloader.order.ranks import Placement, Ranks
-
-
-class Step(NamedTuple):
-    job: Job
-    after: Point
-    """The position once this step is delivered: after an epoch's last, the next epoch's start."""
 
 
 class Sampler(abc.ABC):
@@ -65,14 +59,17 @@ class Sampler(abc.ABC):
     def _begin(self, *, ordered: bool = True) -> Walk:
         ranks = self._ranks_for_pass()
         start = self._position.begin(ranks.world_size > 1)
-        return Walk(self._position, start.epoch, self._steps(start, ranks), ordered)
+        return self._walk(start, ranks, ordered)
+
+    def _close(self) -> None:  # noqa: B027
+        """Close what a pass has opened in the consumer's own thread."""
 
     def _ranks_for_pass(self) -> Ranks:
         return self._placement.settle()
 
     @abc.abstractmethod
-    def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]:
-        """This rank's steps from ``start`` to the end of its epoch."""
+    def _walk(self, start: Point, ranks: Ranks, ordered: bool) -> Walk:
+        """This rank's pass from ``start`` to the end of its epoch."""
 
     @abc.abstractmethod
     def _describe(self, point: Point) -> dict[str, Any]:
@@ -83,63 +80,84 @@ class Sampler(abc.ABC):
         """Where an undamaged state goes on from, or ``StateError`` if it doesn't fit."""
 
 
-class Walk:
+class IndexSampler(Sampler):
+    """A sampler whose steps are lists of indices, known before any sample is read."""
+
+    def _walk(self, start: Point, ranks: Ranks, ordered: bool) -> Walk:
+        return Walk(self._position, start.epoch, self._steps(start, ranks), ordered)
+
+    @abc.abstractmethod
+    def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]: ...
+
+
+class Walk(Feed):
     """One pass. One thread takes its steps, ahead of time; another reports their delivery."""
 
     def __init__(
         self, position: Position, epoch: int, steps: Iterator[Step], ordered: bool
     ) -> None:
-        self.exhausted = False
-        self._position, self._epoch, self._steps, self._ordered = position, epoch, steps, ordered
-        self._number = position.passes
-        self._taken = self._delivered = 0
+        self.epoch, self.number = epoch, position.passes
+        self.offset = 0
+        """Where the last step taken ends."""
+        self.finished = False
+        self._position, self._steps, self._ordered = position, steps, ordered
+        self._taken = self.deliveries = 0
         self._end: Point | None = None
         self._error: Exception | None = None
-        self._finished = False
 
-    @property
-    def undelivered(self) -> int:
-        return self._taken - self._delivered
-
-    def next_step(self) -> Step | None:
-        """None after the last. If the steps end in an error, ``finish`` raises it."""
+    def next_step(self, idle: bool = True) -> Step | None:
         try:
             step = next(self._steps, None)
         except BaseException as error:
-            step, self._error = None, deliverable(error, "while choosing the next batch")
+            self.end(deliverable(error, "while reading what the next batch is to hold"))
             if isinstance(error, KeyboardInterrupt):
-                self.exhausted = True
                 raise
+            return None
         if step is not None:
-            self._taken += 1
-            if step.after.epoch != self._epoch:
-                self._end = step.after
-        self.exhausted = step is None or self._end is not None
+            self.note(step)
+        if step is None or self._end is not None:
+            self.end()
         return step
 
-    def check_current(self) -> None:
-        if self._position.passes != self._number:
+    def note(self, step: Step) -> None:
+        """``step`` will be delivered."""
+        self._taken += 1
+        self.offset = step.after.offset
+        if step.after.epoch != self.epoch:
+            self._end = step.after
+
+    def end(self, error: Exception | None = None) -> None:
+        """There are no more steps. ``finish`` raises the error that is the reason, if any."""
+        self._error, self.exhausted = error, True
+
+    def renew(self) -> None:
+        """Go on as a new pass."""
+        self._position.passes += 1
+        self.number = self._position.passes
+
+    def check_current(self, number: int | None = None) -> None:
+        if self._position.passes != (self.number if number is None else number):
             raise LoaderError(
                 "this iterator was replaced by a newer pass or a loaded state: a loader runs "
                 "one pass at a time. For two at once, make two loaders."
             )
 
     def delivered(self, step: Step) -> None:
-        self._delivered += 1
-        if self._end is not None and self._delivered == self._taken:
+        self.deliveries += 1
+        if self._end is not None and self.deliveries == self._taken:
             self.finish()
         elif self._ordered:
             self._position.advance(step.after)
         else:
-            self._position.advance(Point(self._epoch), in_order=False)
+            self._position.advance(Point(self.epoch), in_order=False)
 
     def finish(self) -> None:
         """Every step has been delivered, if there were any."""
-        if self._finished:
+        if self.finished:
             return
-        self._finished = True
+        self.finished = True
         if self._error is None:
-            self._position.complete(self._end or Point(self._epoch + 1))
+            self._position.complete(self._end or Point(self.epoch + 1))
             return
         try:
             raise self._error

@@ -23,10 +23,10 @@ from aloader import checks
 from aloader.context import Job
 from aloader.order import state as states
 from aloader.order.batch_sampler import SplitSampler
+from aloader.order.feed import Step
 from aloader.order.permutation import Permutation, derive_key
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
-from aloader.order.sampler import Step
 
 # A pool of one batch would hold the same samples in every epoch.
 _FEWEST_BATCHES_IN_POOL = 2

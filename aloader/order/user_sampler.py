@@ -22,9 +22,10 @@ import numpy as np
 from aloader.context import Job
 from aloader.errors import LoaderError, StateError
 from aloader.order import state as states
+from aloader.order.feed import Step
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
-from aloader.order.sampler import Sampler, Step, Walk
+from aloader.order.sampler import IndexSampler, Walk
 
 _SKIP_CHUNK = 4096
 
@@ -43,7 +44,11 @@ class _Note(NamedTuple):
     """
 
 
-class UserSampler(Sampler):
+class _Told(int):
+    """An epoch that the loader gave. The user's own ``set_epoch`` shows, even with the same one."""
+
+
+class UserSampler(IndexSampler):
     _may_block = True
 
     def __init__(
@@ -78,17 +83,22 @@ class UserSampler(Sampler):
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        self._told = self._their_epoch()  # This choice is later than any made on the source.
+        self._overrule()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
+        self._overrule()
+
+    def _overrule(self) -> None:
+        """A choice of epoch just made here is later than any made on the source."""
         self._told = self._their_epoch()
 
     def _ranks_for_pass(self) -> Ranks:
         return self._placement.identity()
 
     def _begin(self, *, ordered: bool = True) -> Walk:
-        if (theirs := self._their_epoch()) not in (None, self._told):
+        theirs = self._their_epoch()
+        if theirs is not None and (theirs != self._told or type(theirs) is not type(self._told)):
             self.set_epoch(theirs)  # The user has told the sampler directly, as torch requires.
         walk = super()._begin(ordered=ordered)
         self._tell(self.epoch)
@@ -99,11 +109,13 @@ class UserSampler(Sampler):
 
     def _their_epoch(self) -> Any:
         epoch = getattr(self._part_with("set_epoch"), "epoch", None)
-        return epoch if type(epoch) is int else None
+        return epoch if type(epoch) in (int, _Told) and epoch >= 0 else None  # type: ignore[operator]
 
     def _tell(self, epoch: int) -> None:
         if (part := self._part_with("set_epoch")) is not None:
-            part.set_epoch(epoch)
+            # Not where it could end up in a state, which must be plain.
+            saves = self._part_with("state_dict") is not None
+            part.set_epoch(epoch if saves else _Told(epoch))
             self._told = self._their_epoch()
 
     def _note_start(self) -> _Note:
@@ -206,6 +218,7 @@ class UserSampler(Sampler):
         note = point.detail or self._note_start()
         return {
             "length": self._length,
+            "world_size": self._world_size(),
             "drawn": note.drawn,
             "generator": note.generator,
             states.FOREIGN: copy.deepcopy(note.own),
@@ -216,6 +229,8 @@ class UserSampler(Sampler):
         own = copy.deepcopy(state.get(states.FOREIGN, ()))
         if own is not None and not (isinstance(own, dict) and own):
             raise StateError(f"the state is damaged: its {states.FOREIGN!r} is missing or changed")
+        if own:  # It may count this rank's share, and then means nothing for another.
+            states.require_same(state, {"world_size": self._world_size()})
         if own and "sampler" in own and not hasattr(self._source, "load_state_dict"):
             raise StateError(
                 f"the state is of a {self._kind} with load_state_dict, unlike this one"
@@ -234,6 +249,10 @@ class UserSampler(Sampler):
             list(self._resume(note, offset))
             return self._end_of(epoch)
         return Point(epoch, offset, note)
+
+    def _world_size(self) -> int:
+        replicas = getattr(self._part_with("num_replicas"), "num_replicas", None)
+        return replicas if type(replicas) is int else self._placement.identity().world_size
 
     def _fills_no_batch(self, offset: int) -> bool:
         sized = hasattr(self._source, "__len__")
@@ -303,7 +322,7 @@ def _plain_index(index: Any) -> Any:
             return operator.index(index)
         except TypeError:
             pass
-    return index
+    return index[:] if type(index) is list else index  # The sampler may fill the same list again.
 
 
 def _checksum(indices: list[Any], so_far: int) -> int:

@@ -1,8 +1,9 @@
-"""What the engine asks of whatever runs its jobs. Every call is made on the engine's loop."""
+"""What the engine asks of whatever runs its jobs. Calls are on its loop, unless they say not."""
 
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from aloader.context import Job
@@ -14,10 +15,16 @@ class Outcome(NamedTuple):
     error: Exception | None = None
     slab: Segment | None = None
     """What the batch's large arrays are views of."""
+    report: Any = None
+    """For the feed: a ``LaneReport`` or a ``Salvage``."""
 
 
 class Listener(Protocol):
     """What an executor reports. Each job ends in one ``job_done``, or in its ``worker_lost``."""
+
+    warn: Callable[[str], None]
+    fail: Callable[[Exception], None]
+    """Nothing more can be run."""
 
     @property
     def capacity(self) -> int:
@@ -31,11 +38,6 @@ class Listener(Protocol):
         """``how`` it died, or None if its jobs are not to blame."""
 
     def slab_retired(self, slab: Segment) -> None: ...
-
-    def warn(self, message: str) -> None: ...
-
-    def fail(self, error: Exception) -> None:
-        """Nothing more can be run."""
 
     def advance(self) -> None:
         """Act on what has been reported. Called once after a run of reports."""
@@ -52,6 +54,16 @@ class Executor(abc.ABC):
 
     def flush(self) -> None:  # noqa: B027
         pass
+
+    def kill(self, worker: int, fault: str) -> None:
+        """End a worker for what it did, where that is possible. It is then reported lost."""
+        raise NotImplementedError
+
+    def attend(self, loop: Any) -> None:  # noqa: B027
+        """From the consumer's thread, before each batch: the loop for the user's async code."""
+
+    async def settle(self) -> None:  # noqa: B027
+        """On the consumer's loop, after closing: wait for what was running there."""
 
     def cost_of_room(self) -> float:
         """Roughly the seconds that it takes to make room for one more undelivered batch."""

@@ -8,41 +8,75 @@ ends, the jobs on it are run again on its next one.
 from __future__ import annotations
 
 import asyncio
-import contextvars
+import dataclasses
 import functools
 import threading
 from typing import Any
 
+import numpy as np
+
+from aloader.batch import tensors, tree
 from aloader.batch.layout import Arena
 from aloader.context import Job, WorkerInfo
-from aloader.threads import PATIENCE, Threads, call_on
-from aloader.workers import runner
+from aloader.threads import PATIENCE, Guest, Threads, call_on
 from aloader.workers.executor import Executor, Listener, Outcome
 from aloader.workers.failures import Failure
 from aloader.workers.overlap import Overlap
-from aloader.workers.recipe import Recipe, samples_await
+from aloader.workers.recipe import Recipe
+from aloader.workers.runner import Result, Runner
+from aloader.workers.salvage import Salvage
 
 
 class LocalWorker:
     """The identity that outlasts executors: ``worker_init`` runs once, whoever comes first."""
 
     def __init__(self, recipe: Recipe) -> None:
+        if not recipe.batched:
+            recipe = dataclasses.replace(recipe, collate=functools.partial(_copied, recipe.collate))
         self.recipe = recipe
         self.info = WorkerInfo(0, 1, recipe.dataset)
         self.initialised = False
         self._turn = threading.RLock()
+        self._runner = Runner(recipe, self.info, None)
 
     @property
     def runs_in_turn(self) -> bool:
         return self.recipe.concurrency == 1 and not self.recipe.awaits
 
-    def run_job(self, job: Job, stop: threading.Event | None = None) -> Any:
+    def run_job(self, job: Job, stop: threading.Event | None = None) -> Result:
+        """While ``initialised`` is false afterwards, the failure is that of ``worker_init``."""
         # The caller's thread may get here while a helper thread has an abandoned pass's job.
         with self._turn:
-            if not self.initialised:
-                runner.initialise(self.recipe, self.info)
-                self.initialised = True
-            return runner.run_job(self.recipe, job, self.info, Arena(), stop)
+            if not self.initialised and (failure := self._runner.initialise()) is not None:
+                return Result(None, failure)
+            self.initialised = True
+            return self._runner.run(job, Arena(), stop)
+
+    def close(self) -> None:
+        """Close the lanes' generators, unless a sample is stuck in one."""
+        if self._turn.acquire(blocking=False):
+            try:
+                self._runner.close()
+            finally:
+                self._turn.release()
+
+
+def _copied(collate: Any, sample: Any) -> Any:
+    """A sample that is a batch, with arrays of its own, as it would be from a worker process."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            return np.array(leaf, order="C", subok=not isinstance(leaf, np.memmap))
+        return leaf.clone() if tensors.is_plain(leaf) else leaf
+
+    return tree.map_leaves(copy, sample if collate is None else collate(sample))
+
+
+def outcome_of(result: Result) -> Outcome:
+    batch, failure, report = result
+    if type(report) is Salvage:
+        report = report.with_errors(Failure.for_consumer)
+    return Outcome(batch, None if failure is None else failure.for_consumer(), None, report)
 
 
 class _LocalExecutor(Executor):
@@ -53,7 +87,7 @@ class _LocalExecutor(Executor):
     async def start(self, listener: Listener) -> None:
         self._listener, self._loop = listener, asyncio.get_running_loop()
         recipe = self._worker.recipe
-        count = 1 if samples_await(recipe.dataset, recipe.transform) else recipe.concurrency
+        count = 1 if recipe.samples_await else recipe.concurrency
         self._threads = Threads(count, "aloader-sample")
 
     async def aclose(self) -> None:
@@ -67,8 +101,8 @@ class _LocalExecutor(Executor):
         self._listener.worker_ready(0)
         self._listener.advance()
 
-    def _done(self, job_id: int, batch: Any, failure: Failure | None) -> None:
-        self._listener.job_done(0, job_id, Outcome(batch, failure and failure.for_consumer()))
+    def _done(self, job_id: int, result: Result) -> None:
+        self._listener.job_done(0, job_id, outcome_of(result))
         self._listener.advance()
 
 
@@ -89,35 +123,28 @@ class OneThread(_LocalExecutor):
 
     async def aclose(self) -> None:
         self._stop.set()
+        if self._threads is not None:
+            self._threads.submit(self._worker.close)
         await super().aclose()
 
     def _run(self, job_id: int, job: Job) -> None:
-        try:
-            if not self._stop.is_set():
-                call_on(self._loop, self._done, job_id, self._worker.run_job(job, self._stop), None)
-        except Failure as failure:
-            if self._worker.initialised:
-                call_on(self._loop, self._done, job_id, None, failure)
-            else:
-                self._stop.set()
-                call_on(self._loop, self._listener.fail, failure.for_consumer())
+        if self._stop.is_set():
+            return
+        result = self._worker.run_job(job, self._stop)
+        if self._worker.initialised:
+            call_on(self._loop, self._done, job_id, result)
+        else:
+            self._stop.set()
+            call_on(self._loop, self._listener.fail, outcome_of(result).error)
 
 
-class _Guest:
-    """The jobs' stay on one loop. It ends when that loop cancels it, or when ``stop`` does."""
+class _Stay(Guest):
+    """The jobs' time on one loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
-        self.task: asyncio.Task[None] | None = None
+        super().__init__(loop)
         self.admitted = asyncio.Event()
         self.overlap: Overlap | None = None
-        self.stopped = False
-
-    def stop(self) -> None:
-        if not self.stopped:
-            self.stopped = True
-            if self.task is not None:
-                call_on(self.loop, self.task.cancel)
 
 
 class OnLoop(_LocalExecutor):
@@ -126,8 +153,8 @@ class OnLoop(_LocalExecutor):
     def __init__(self, worker: LocalWorker) -> None:
         super().__init__(worker)
         self._started = self._closed = False
-        self._newest: _Guest | None = None
-        self._serving: _Guest | None = None
+        self._newest: _Stay | None = None
+        self._serving: _Stay | None = None
 
     async def start(self, listener: Listener) -> None:
         await super().start(listener)
@@ -135,78 +162,59 @@ class OnLoop(_LocalExecutor):
         if self._newest is not None:
             self._switch(self._newest)
 
-    def attend(self, loop: asyncio.AbstractEventLoop) -> None:
-        """From the consumer's thread, before each batch: run the jobs on ``loop``."""
+    def attend(self, loop: Any) -> None:
         old = self._newest
         if old is None or old.loop is not loop or (old.task is not None and old.task.cancelling()):
-            self._newest = guest = _Guest(loop)
-            if asyncio._get_running_loop() is loop:
-                # At once: a task made after `asyncio.run` has cancelled the others would never end.
-                self._arrive(guest)
-            else:
-                call_on(loop, self._arrive, guest)
+            self._newest = stay = _Stay(loop)
+            stay.start(functools.partial(self._serve, stay))
             if old is not None:
                 old.stop()
             if self._closed:
-                guest.stop()
+                stay.stop()
             elif self._started:
-                call_on(self._loop, self._switch, guest)
+                call_on(self._loop, self._switch, stay)
 
     def run(self, worker: int, job_id: int, job: Job) -> None:
-        guest = self._serving
-        assert guest is not None and guest.overlap is not None
-
-        def done(batch: Any, failure: Failure | None) -> None:
-            self._report(guest, self._done, job_id, batch, failure)
-
-        call_on(guest.loop, guest.overlap.submit, job, Arena(), done)
+        stay = self._serving
+        assert stay is not None and stay.overlap is not None
+        done = functools.partial(self._report, stay, self._done, job_id)
+        call_on(stay.loop, stay.overlap.submit, job, Arena(), done)
 
     async def aclose(self) -> None:
         self._closed = True
         if self._newest is not None:
             self._newest.stop()
-            await self.settle()
+        await self.settle()
         await super().aclose()
 
     async def settle(self) -> None:
-        """After closing, wait for the samples' tasks, if they are on the caller's loop."""
-        guest = self._newest
-        if guest is not None and guest.task and guest.loop is asyncio.get_running_loop():
-            await asyncio.wait([guest.task], timeout=PATIENCE)
+        if self._newest is not None:
+            await self._newest.settle()
 
-    def _switch(self, guest: _Guest) -> None:
-        if guest is self._serving or guest.stopped:
+    def _switch(self, stay: _Stay) -> None:
+        if stay is self._serving or stay.stopped:
             return
         if self._serving is not None:
             self._listener.worker_lost(0, None)
-        self._serving = guest
-        call_on(guest.loop, guest.admitted.set)
+        self._serving = stay
+        call_on(stay.loop, stay.admitted.set)
 
-    def _arrive(self, guest: _Guest) -> None:
-        if not guest.stopped:
-            guest.task = asyncio.create_task(self._serve(guest), context=contextvars.Context())
-
-    async def _serve(self, guest: _Guest) -> None:
-        if guest.stopped:
-            return
-        await guest.admitted.wait()
+    async def _serve(self, stay: _Stay) -> None:
+        await stay.admitted.wait()
         worker = self._worker
-        guest.overlap = Overlap(worker.recipe, worker.info, self._threads, own_loop=False)
-        try:
-            if not worker.initialised:
-                await guest.overlap.initialise()
-                worker.initialised = True
-        except Failure as failure:
-            self._report(guest, self._listener.fail, failure.for_consumer())
-        else:
-            self._report(guest, self._ready)
-            await guest.overlap.serve()
+        stay.overlap = Overlap(worker.recipe, worker.info, self._threads, None)
+        if not worker.initialised and (failure := await stay.overlap.initialise()) is not None:
+            self._report(stay, self._listener.fail, failure.for_consumer())
+            return
+        worker.initialised = True
+        self._report(stay, self._ready)
+        await stay.overlap.serve()
 
-    def _report(self, guest: _Guest, function: Any, *args: Any) -> None:
+    def _report(self, stay: _Stay, function: Any, *args: Any) -> None:
         """Call ``function`` on the engine's loop, unless the jobs have moved on by then."""
 
         def report() -> None:
-            if not guest.stopped:
+            if not stay.stopped:
                 function(*args)
 
         call_on(self._loop, report)

@@ -33,6 +33,14 @@ class Run(NamedTuple):
     slab: int | None
     attach: tuple[str, int] | None
     """The slab's name and size, if this worker hasn't mapped it yet."""
+    packed: tuple[bytes | tuple[int, int], int] | None
+    """The job's indices and cargo, unless they are plain integers; and the room that they need."""
+
+
+class Learn(NamedTuple):
+    """A class that travels by value. It takes the next number among the known objects."""
+
+    pickled: bytes | tuple[int, int]
 
 
 class Settle(NamedTuple):
@@ -55,17 +63,23 @@ class Done(NamedTuple):
     used: int
     created: tuple[str, int] | None
     """The name and size of a new slab that holds the batch. It takes the job's id as its own."""
+    report: bytes | tuple[int, int] | None
 
 
 class Failed(NamedTuple):
     id: int | None
     """None if the worker couldn't start."""
-    report: tuple[Any, ...]
+    error: tuple[Any, ...]
+    report: bytes | tuple[int, int] | None
 
 
-Message = Setup | Run | Settle | Drop | Ready | Done | Failed
+class Warn(NamedTuple):
+    text: str
+
+
+Message = Setup | Run | Learn | Settle | Drop | Ready | Done | Failed | Warn
 # On the wire a message is a number and a plain tuple: its class would double the cost to pickle.
-_KINDS: tuple[Any, ...] = Setup, Run, Settle, Drop, Ready, Done, Failed
+_KINDS: tuple[Any, ...] = Setup, Run, Learn, Settle, Drop, Ready, Done, Failed, Warn
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,55 +18,59 @@ from aloader import context
 from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.context import Cursor, Job, WorkerInfo
+from aloader.errors import WorkerTimeout
 from aloader.threads import Threads
 from aloader.workers import runner
 from aloader.workers.failures import Failure
-from aloader.workers.recipe import Recipe, is_async
+from aloader.workers.recipe import Recipe, is_async, reading_awaits
+from aloader.workers.runner import Result
 
-Done = Callable[[Any, Failure | None], object]
-"""Takes a job's batch, or its failure."""
 _WHOLE_BATCH = -2
-"""In the queue, in the place of a sample: the call to ``__getitems__``."""
+"""In the queue, in the place of a sample: reading a lane, or the call to ``__getitems__``."""
 
 
 @dataclass(slots=True)
 class _Work:
     job: Job
+    arena: Arena
+    done: Callable[[Result], object]
     builder: BatchBuilder
-    done: Done
-    unfinished: int
     read: Any = None
-    """What ``__getitems__`` gave."""
+    """The samples before their transform, where they aren't read one by one."""
+    report: Any = None
+    unfinished: int = 0
     generators: dict[int, Any] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
 
 
 class Overlap:
     def __init__(
-        self, recipe: Recipe, worker: WorkerInfo, threads: Threads | None, *, own_loop: bool
+        self, recipe: Recipe, worker: WorkerInfo, threads: Threads | None, seed: runner.Seed
     ) -> None:
-        """Sync samples run on ``threads``, if any. So does collation, unless it's our own loop."""
-        self._recipe, self._worker, self._threads = recipe, worker, threads
-        self._own_loop = own_loop
+        """Sync samples run on ``threads``, if any. In the consumer's process, so does collation."""
+        self._recipe, self._worker, self._threads, self._seed = recipe, worker, threads, seed
+        self._own_loop = seed is not None
         self._queue: deque[tuple[_Work, int]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._in_flight = 0
         self._server: asyncio.Task[Any] | None = None
         self._read_many = recipe.read_many
-        self._read = self._caller(recipe.dataset.__getitem__)
-        self._transform = recipe.transform and self._caller(recipe.transform)
+        self._lanes = runner.open_lanes(recipe, worker, seed)
+        self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._read = self._caller(getattr(recipe.dataset, "__getitem__", None))
+        self._transform = None if recipe.transform is None else self._caller(recipe.transform)
 
-    async def initialise(self) -> None:
-        if self._recipe.worker_init is None:
-            return
+    async def initialise(self) -> Failure | None:
         context.cursor.set(Cursor(self._worker))
         try:
-            await self._caller(self._recipe.worker_init)(self._worker.id)
+            if self._recipe.worker_init is not None:
+                await self._caller(self._recipe.worker_init)(self._worker.id)
         except BaseException as error:
             task = asyncio.current_task()
             if task is not None and task.cancelling():
                 raise
-            raise Failure(error, "while running worker_init") from None
+            return Failure(error, "while running worker_init")
+        return None
 
     async def serve(self) -> None:
         """Run the submitted jobs until cancelled. Those unfinished by then never end."""
@@ -74,20 +78,30 @@ class Overlap:
         self._start_samples()
         try:
             await asyncio.Event().wait()
-        finally:
+        except asyncio.CancelledError:
             self._server = None
             for task in self._tasks:
                 task.cancel()
             if self._tasks:
                 await asyncio.wait(self._tasks)
+            if self._lanes is not None:
+                await self._lanes.close()
+            raise
 
-    def submit(self, job: Job, arena: Arena, done: Done) -> None:
-        builder = runner.new_builder(self._recipe, job, arena)
-        builder.staging &= self._own_loop
-        places = range(len(job.indices)) if self._read_many is None else [_WHOLE_BATCH]
-        work = _Work(job, builder, done, len(places))
+    def submit(self, job: Job, arena: Arena, done: Callable[[Result], object]) -> None:
+        if self._seed is not None:
+            self._seed(job)
+        work = _Work(job, arena, done, self._new_builder(job, arena), job.cargo)
+        whole = self._lanes is not None or self._read_many is not None
+        places = [_WHOLE_BATCH] if whole else range(len(job.indices))
+        work.unfinished = len(places)
         self._queue.extend((work, place) for place in places)
         self._start_samples()
+
+    def _new_builder(self, job: Job, arena: Arena) -> BatchBuilder:
+        builder = runner.new_builder(self._recipe, job, arena)
+        builder.staging &= self._own_loop
+        return builder
 
     def _serving(self) -> bool:
         return self._server is not None and not self._server.cancelling()
@@ -103,27 +117,61 @@ class Overlap:
         cursor = Cursor(self._worker, work.job, max(place, 0), work.generators)
         context.cursor.set(cursor)
         try:
-            await (self._many(work, cursor) if place == _WHOLE_BATCH else self._one(work, place))
+            if place != _WHOLE_BATCH:
+                await self._one(work, place)
+            elif self._lanes is not None:
+                await self._from_lane(work)
+            else:
+                await self._many(work, cursor)
         except Failure as failure:
+            if isinstance(failure.error, KeyboardInterrupt) and not self._own_loop:
+                if self._server is not None:
+                    self._server.cancel()  # Should the user go on, the jobs are run again.
+                raise failure.error from None
             work.failures[place] = failure
         self._in_flight -= 1
         self._start_samples()
         work.unfinished -= 1
         if work.unfinished == 0 and self._serving():
             cursor.place = context.COLLATING
-            await self._finish(work)
+            work.done(await self._finish(work))
 
     async def _one(self, work: _Work, place: int) -> None:
         try:
-            if self._read_many is None:
+            if work.read is None:
                 sample = await self._read(work.job.indices[place])
             else:
                 sample = work.read[place]
             if self._transform is not None:
-                sample = await self._transform(sample)
+                making = self._transform(sample)
+                sample = await (making if self._recipe.timeout is None else self._in_time(making))
             work.builder.add(place, sample)
         except BaseException as error:
             raise runner.sample_failure(error, work.job, place) from None
+
+    async def _in_time(self, making: Any) -> Any:
+        """An async transform can be cancelled, which spares its worker. A sync one can't."""
+        seconds = self._recipe.timeout if is_async(self._recipe.transform) else None
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                return await making
+        except TimeoutError as error:
+            if limit.expired():
+                raise WorkerTimeout(f"the transform took more than {seconds:g} s") from error
+            raise
+
+    async def _from_lane(self, work: _Work) -> None:
+        assert self._lanes is not None
+        async with self._turns[work.job.cargo.lane]:
+            if reading_awaits(self._recipe.kind, self._recipe.dataset):
+                fetched = await self._lanes.fetch(work.job)
+            else:
+                fetched = await self._caller(self._lanes.fetch_now)(work.job)
+        work.job, failure, work.report = fetched
+        if failure is not None:
+            raise failure
+        work.read, work.builder = work.job.cargo, self._new_builder(work.job, work.arena)
+        self._queue_samples(work)
 
     async def _many(self, work: _Work, cursor: Cursor) -> None:
         job, read = work.job, self._caller(self._read_many)
@@ -137,8 +185,7 @@ class Overlap:
             if runner.takes_any_batch(self._recipe):
                 work.builder.samples = work.read
             else:
-                work.unfinished += len(job.indices)
-                self._queue.extendleft((work, place) for place in reversed(range(len(job.indices))))
+                self._queue_samples(work)
             return
         for cursor.place, index in enumerate(job.indices):
             if not self._serving():
@@ -149,18 +196,18 @@ class Overlap:
                 raise runner.sample_failure(error, job, cursor.place) from None
         raise failure
 
-    async def _finish(self, work: _Work) -> None:
-        batch, failure = None, None
-        try:
-            if work.failures:
-                raise work.failures[min(work.failures)]
-            if self._own_loop or self._threads is None:
-                batch = runner.finish(self._recipe, work.job, work.builder)
-            else:
-                batch = await self._threads.run(runner.finish, self._recipe, work.job, work.builder)
-        except Failure as error:
-            failure = error
-        work.done(batch, failure)
+    def _queue_samples(self, work: _Work) -> None:
+        count = len(work.job.indices)
+        work.unfinished += count
+        self._queue.extendleft((work, place) for place in reversed(range(count)))
+
+    async def _finish(self, work: _Work) -> Result:
+        if not work.job.indices and not work.failures:
+            return Result(None, None, work.report)
+        arguments = self._recipe, work.job, work.builder, work.failures, work.report
+        if self._own_loop or self._threads is None:
+            return runner.finish(*arguments)
+        return await self._threads.run(runner.finish, *arguments)
 
     def _caller(self, function: Any) -> Callable[[Any], Any]:
         """``function`` as something to await, run where its kind of code belongs."""

@@ -14,11 +14,9 @@ from __future__ import annotations
 import ctypes
 import io
 import marshal
-import mmap
 import os
 import pickle
 import types
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,6 +28,8 @@ from aloader.batch.layout import Unpacker, address_of
 from aloader.errors import LoaderError
 from aloader.memory import segments
 from aloader.memory.mapping import Segment
+from aloader.workers.culprit import find_culprit
+from aloader.workers.mapped_files import MappedFile, MappedFiles, bounds_of
 from aloader.workers.recipe import Recipe
 
 _LARGE = 2048
@@ -62,8 +62,8 @@ def pack(recipe: Recipe) -> Parcel:
         packer.dump(packer.known[:])
     except Exception as error:
         raise LoaderError(
-            f"{_culprit(recipe)} can't be pickled, so it can't be sent to the workers: {error}. "
-            "Create it on first use or in worker_init, or pass workers=0."
+            f"{find_culprit(recipe, _pickles)} can't be pickled, so it can't be sent to the "
+            f"workers: {error}. Create it on first use or in worker_init, or pass workers=0."
         ) from error
     spans, offsets, start = _lay_out(packer.arrays)
     tail: list[Any] = [file.getbuffer(), pickle.dumps(offsets)]
@@ -115,16 +115,8 @@ def _file_view(file: np.memmap[Any, Any], as_memmap: bool, *description: Any) ->
     return array
 
 
-class _MappedFile:
-    """Pickles as the bytes of a memory-mapped file, opened again."""
-
-    def __init__(self, mapped: np.memmap[Any, Any]) -> None:
-        self.mapped = mapped
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        mapped = self.mapped
-        mode = "r" if mapped.mode == "r" else "r+"
-        return np.memmap, (mapped.filename, np.uint8, mode, mapped.offset, (mapped.nbytes,))
+def _open_again(path: str, mode: Any, offset: int, size: int) -> np.ndarray:
+    return np.memmap(path, np.uint8, mode, offset, (size,))
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -132,11 +124,13 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[np.ndarray] = []
         self.known: list[Any] = []
-        self._files: dict[int, _MappedFile] = {}
+        self._files = MappedFiles()
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (np.ndarray, np.memmap):
             return self._reduce_array(value)
+        if type(value) is MappedFile:
+            return _open_again, (value.path, value.mode, value.offset, value.size)
         if type(value) is types.CodeType:
             # cloudpickle would drop the file name, and with it the lines of a traceback.
             return marshal.loads, (marshal.dumps(value),)
@@ -151,9 +145,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if array.dtype.hasobject or array.size == 0:
             return NotImplemented
         description = array.shape, array.strides, array.dtype, array.flags.writeable
-        if (mapped := _mapped_file(array)) is not None:
-            file = self._files.setdefault(id(mapped), _MappedFile(mapped))
-            offset = address_of(array) - address_of(mapped)
+        if (file := self._files.behind(array)) is not None:
+            offset = address_of(array) - file.address
             return _file_view, (file, type(array) is np.memmap, offset, *description)
         if array.nbytes < _LARGE:
             return NotImplemented
@@ -161,28 +154,9 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return _shared, (len(self.arrays) - 1, *description)
 
 
-def _mapped_file(array: np.ndarray) -> np.memmap[Any, Any] | None:
-    """The ``np.memmap`` that ``array`` is a view of, if opening its path gives the same bytes."""
-    root: Any = array
-    while not isinstance(base := getattr(root, "base", None), mmap.mmap):
-        if base is None:
-            return None
-        root = base
-    if not isinstance(root, np.memmap) or root.mode == "c" or root.filename is None:
-        return None
-    try:
-        return root if os.path.getsize(root.filename) >= root.offset + root.nbytes else None
-    except OSError:
-        return None
-
-
 def _lay_out(arrays: list[np.ndarray]) -> tuple[list[tuple[int, int, int]], list[int], int]:
     """The spans to copy, as (address, offset, length); each array's offset; and the total size."""
-    bounds = []
-    for number, array in enumerate(arrays):
-        reach = [step * (count - 1) for step, count in zip(array.strides, array.shape, strict=True)]
-        low = address_of(array) + sum(step for step in reach if step < 0)
-        bounds.append((low, low + sum(map(abs, reach)) + array.itemsize, number))
+    bounds = [(*bounds_of(array), number) for number, array in enumerate(arrays)]
     spans: list[tuple[int, int, int]] = []
     offsets = [0] * len(arrays)
     source = offset = length = 0
@@ -198,38 +172,9 @@ def _lay_out(arrays: list[np.ndarray]) -> tuple[list[tuple[int, int, int]], list
     return spans, offsets, offset + length
 
 
-def _culprit(recipe: Recipe) -> str:
-    """The path to the innermost object that can't be pickled, such as ``dataset.client._lock``."""
-    path, value, seen = "", recipe, {id(recipe)}
-    parts: Any = [(name, getattr(recipe, name)) for name in Recipe.__slots__]
-    while found := next((p for p in parts if id(p[1]) not in seen and not _pickles(p[1])), None):
-        path, value = path + found[0], found[1]
-        seen.add(id(value))
-        parts = _parts(value)
-    return f"{path or 'the dataset'} (a {type(value).__name__})"
-
-
 def _pickles(value: Any) -> bool:
     try:
         _Packer(io.BytesIO()).dump(value)
     except Exception:
         return False
     return True
-
-
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, types.FunctionType):
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        scope = {name: value.__globals__.get(name) for name in value.__code__.co_names}
-        scope.update((name, cell.cell_contents) for name, cell in cells)
-        yield from ((f" -> {name}", part) for name, part in scope.items())
-    elif isinstance(value, Mapping):
-        yield from ((f"[{key!r}]", part) for key, part in value.items())
-    elif isinstance(value, (list, tuple)):
-        yield from ((f"[{place}]", part) for place, part in enumerate(value))
-    elif isinstance(value, type):
-        members = vars(value).items()
-        yield from ((f".{k}", v) for k, v in members if callable(v) or not k.startswith("_"))
-    elif hasattr(value, "__dict__"):
-        yield from ((f".{name}", part) for name, part in vars(value).items())
-        yield "", type(value)

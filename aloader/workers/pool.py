@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +19,22 @@ from aloader.memory import segments
 from aloader.memory.pool import Slab, SlabPool
 from aloader.workers import parcel
 from aloader.workers.executor import Executor, Listener, Outcome
-from aloader.workers.failures import Report
-from aloader.workers.messages import Done, Drop, Failed, Message, Ready, Run, Settle, Setup
+from aloader.workers.failures import Failure, Report, name_samples
+from aloader.workers.messages import (
+    Done,
+    Drop,
+    Failed,
+    Learn,
+    Message,
+    Ready,
+    Run,
+    Settle,
+    Setup,
+    Warn,
+)
 from aloader.workers.process import Launch, WorkerProcess
 from aloader.workers.recipe import Recipe
+from aloader.workers.salvage import Salvage
 
 # Slabs for the consumer to keep, beyond those that prefetching may fill. After that it gets copies.
 SPARE_SLABS = 4
@@ -35,9 +48,10 @@ _MAX_IDLE_DEATHS = 8
 
 
 class ProcessPool(Executor):
-    def __init__(self, recipe: Recipe, workers: int) -> None:
-        self._recipe, self._count = recipe, workers
-        self._launch = Launch.here()
+    def __init__(self, recipe: Recipe, workers: int, variables: dict[str, str]) -> None:
+        self._recipe: Recipe | None = recipe
+        self._dataset_type, self._count = type(recipe.dataset).__name__, workers
+        self._launch = Launch.here(variables)
         self._label = os.urandom(5).hex()
         self._parcel: parcel.Parcel | None = None
         self._workers: dict[int, WorkerProcess] = {}
@@ -46,22 +60,42 @@ class ProcessPool(Executor):
         self._restarts: set[asyncio.Task[None]] = set()
         self._idle_deaths = self._largest = 0
         self._closing = False
+        self._known: dict[int, int] = {}
+        self._lessons: list[Learn] = []
+        self._warned: set[str] = set()
 
     async def start(self, listener: Listener) -> None:
         self._listener = listener
-        self._parcel = parcel.pack(self._recipe)
+        # The recipe may lead to the loader, which could then never be dropped.
+        recipe, self._recipe = self._recipe, None
+        assert recipe is not None
+        self._parcel = parcel.pack(recipe)
+        self._known = {id(value): number for number, value in enumerate(self._parcel.known)}
         for number in range(self._count):
             await self._start_worker(number)
 
     def run(self, worker: int, job_id: int, job: Job) -> None:
         slab = self._held[worker][job_id] = self._slabs.acquire(worker, self._slab_limit())
+        packed = None
+        if job.cargo is not None or not set(map(type, job.indices)) <= {int}:
+            arena = layout.Arena(None if slab is None else slab.segment.view())
+            try:
+                tree = layout.pack((job.indices, job.cargo), self._known, arena, self._teach)
+            except BaseException as error:
+                failure = Failure(error, f"while sending {name_samples(job)} to a worker")
+                asyncio.get_running_loop().call_soon(self._unsent, worker, job_id, failure)
+                return
+            packed, job = (tree, arena.used), job._replace(indices=(), cargo=None)
         attach = None
         if slab is not None and worker not in slab.mapped_by:
             assert slab.segment.name is not None
             attach = slab.segment.name, slab.segment.size
             slab.mapped_by.add(worker)
-        message = Run(job_id, job[:], None if slab is None else slab.id, attach)
+        message = Run(job_id, job[:], None if slab is None else slab.id, attach, packed)
         self._workers[worker].outgoing.append(message)
+
+    def kill(self, worker: int, fault: str) -> None:
+        self._workers[worker].kill(fault)
 
     def flush(self) -> None:
         for worker in self._workers.values():
@@ -85,6 +119,35 @@ class ProcessPool(Executor):
     def after_fork(self) -> None:
         for worker in self._workers.values():
             worker.after_fork()
+
+    def _teach(self, kind: type) -> int:
+        """Number a class from the user's script, so that it comes back as itself and not a copy."""
+        assert self._parcel is not None
+        self._lessons.append(Learn(layout.pack(kind, self._known)))
+        for worker in self._workers.values():
+            if worker.ready:
+                worker.outgoing.append(self._lessons[-1])
+        self._known[id(kind)] = len(self._parcel.known)
+        self._parcel.known.append(kind)
+        return self._known[id(kind)]
+
+    def _unsent(self, worker: int, job_id: int, failure: Failure) -> None:
+        if job_id in self._held[worker]:
+            self._job_failed(worker, job_id, Outcome(error=failure.for_consumer()))
+            self._listener.advance()
+
+    def _job_failed(self, worker: int, job_id: int, outcome: Outcome) -> None:
+        if (slab := self._held[worker].pop(job_id)) is not None:
+            self._slabs.release(slab)
+        self._listener.job_done(worker, job_id, outcome)
+
+    def _read_report(self, tree: layout.Tree | None) -> Any:
+        assert self._parcel is not None
+        known = self._parcel.known
+        report = None if tree is None else layout.unpack(tree, known)
+        if type(report) is Salvage:
+            return report.with_errors(lambda error: error.for_consumer(known))
+        return report
 
     def _slab_limit(self) -> int:
         return self._listener.capacity + SPARE_SLABS
@@ -121,17 +184,20 @@ class ProcessPool(Executor):
                 self._idle_deaths = 0
                 listener.job_done(number, message.id, self._read_batch(worker, message))
             elif type(message) is Failed:
-                report = Report(*message.report)
+                report = Report(*message.error)
                 error = report.for_consumer(self._parcel.known)
                 if message.id is None:
-                    listener.fail(_start_error(error, report, self._recipe))
+                    listener.fail(_start_error(error, report, self._dataset_type))
                     return
-                if (slab := self._held[number].pop(message.id)) is not None:
-                    self._slabs.release(slab)
-                listener.job_done(number, message.id, Outcome(error=error))
+                outcome = Outcome(None, error, None, self._read_report(message.report))
+                self._job_failed(number, message.id, outcome)
             elif type(message) is Ready:
                 worker.ready = True
+                worker.outgoing += self._lessons
                 listener.worker_ready(number)
+            elif type(message) is Warn and message.text not in self._warned:
+                self._warned.add(message.text)
+                listener.warn(message.text)
         listener.advance()
 
     def _read_batch(self, worker: WorkerProcess, done: Done) -> Outcome:
@@ -155,7 +221,8 @@ class ProcessPool(Executor):
                 self._slabs.note_use(slab, done.used)
             buffer = None if slab is None else slab.segment.view()
             batch = layout.unpack(done.tree, self._parcel.known, buffer, done.used, lease)
-            return Outcome(batch, None, slab.segment if slab is not None and leased else None)
+            segment = slab.segment if slab is not None and leased else None
+            return Outcome(batch, None, segment, self._read_report(done.report))
         except LoaderError as error:
             return Outcome(error=error)
         except BaseException as cause:
@@ -210,11 +277,11 @@ class ProcessPool(Executor):
                 self._slabs.release(slab)
 
 
-def _start_error(error: Exception, report: Report, recipe: Recipe) -> Exception:
+def _start_error(error: Exception, report: Report, dataset_type: str) -> Exception:
     if "unpickling" not in report.where:
         return error
     failure = WorkerError(
-        f"the dataset (a {type(recipe.dataset).__name__}) or one of its functions can't be "
+        f"the dataset (a {dataset_type}) or one of its functions can't be "
         f"unpickled in a worker: {report.summary}"
     )
     failure.__cause__ = error.__cause__

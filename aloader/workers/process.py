@@ -47,7 +47,7 @@ class Launch:
     argv: list[str]
 
     @classmethod
-    def here(cls) -> Launch:
+    def here(cls, variables: dict[str, str]) -> Launch:
         try:
             folder = os.getcwd()
         except FileNotFoundError:
@@ -55,7 +55,7 @@ class Launch:
         # The package itself may have been found by an import hook that the child won't have.
         home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         path = [entry for entry in sys.path if isinstance(entry, str)]
-        environment = _DEFAULT_ENVIRONMENT | dict(os.environ)
+        environment = _DEFAULT_ENVIRONMENT | variables | dict(os.environ)
         return cls([*path, home], folder, environment, [str(word) for word in sys.argv])
 
 

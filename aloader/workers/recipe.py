@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from aloader.sources import Kind
+
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
+    kind: Kind
     dataset: Any
+    """None where the jobs carry their items."""
     transform: Callable[[Any], Any] | None
     collate: Callable[[Any], Any] | None
     """None only where each sample is already a batch."""
@@ -18,25 +23,58 @@ class Recipe:
     batched: bool
     """False where each sample is already a batch. ``collate`` then gets that one sample."""
     concurrency: int
+    serving: bool = False
+    """Whether a bad sample fails alone, and a job gives as many batches as its samples need."""
+    timeout: float | None = None
 
     @property
     def read_many(self) -> Callable[[Any], Any] | None:
-        return getattr(self.dataset, "__getitems__", None) if self.batched else None
+        if self.kind is not Kind.INDEXED or not self.batched:
+            return None
+        inner = self.dataset
+        while _has_torchs(inner, "__getitems__", "Subset"):
+            inner = inner.dataset  # Over a dataset that has none, it is only a loop.
+        if getattr(inner, "__getitems__", None) is None:
+            return None
+        return self.dataset.__getitems__  # type: ignore[no-any-return]
+
+    @property
+    def samples_await(self) -> bool:
+        return samples_await(self.kind, self.dataset, self.transform)
 
     @property
     def awaits(self) -> bool:
         """Whether any of the code needs an event loop."""
-        return is_async(self.worker_init) or samples_await(self.dataset, self.transform)
+        return is_async(self.worker_init) or self.samples_await
 
 
-def samples_await(dataset: Any, transform: Any) -> bool:
-    readers = [getattr(dataset, name, None) for name in ("__getitem__", "__getitems__")]
-    return any(map(is_async, [*readers, transform]))
+def samples_await(kind: Kind, dataset: Any, transform: Any) -> bool:
+    return is_async(transform) or reading_awaits(kind, dataset)
+
+
+def reading_awaits(kind: Kind, dataset: Any) -> bool:
+    if kind is Kind.SHARDS:
+        return _is(inspect.isasyncgenfunction, dataset._read)
+    if kind is not Kind.INDEXED:
+        return False
+    # These two pass on whatever their datasets return, coroutines included.
+    if _has_torchs(dataset, "__getitem__", "Subset"):
+        return reading_awaits(kind, dataset.dataset)
+    if _has_torchs(dataset, "__getitem__", "ConcatDataset"):
+        return any(reading_awaits(kind, part) for part in dataset.datasets)
+    return any(is_async(getattr(dataset, name, None)) for name in ("__getitem__", "__getitems__"))
+
+
+def _has_torchs(dataset: Any, method: str, owner: str) -> bool:
+    theirs = getattr(getattr(sys.modules.get("torch.utils.data"), owner, None), method, None)
+    return theirs is not None and getattr(type(dataset), method, None) is theirs
 
 
 def is_async(function: Any) -> bool:
+    return _is(inspect.iscoroutinefunction, function)
+
+
+def _is(test: Callable[[Any], bool], function: Any) -> bool:
     if not callable(function):
         return False
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-        type(getattr(function, "func", function)).__call__
-    )
+    return test(function) or test(type(getattr(function, "func", function)).__call__)

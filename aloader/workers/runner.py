@@ -1,15 +1,15 @@
 """Running one job from start to finish on the calling thread, for sync code at concurrency 1.
 
-Everything here raises ``Failure``, whatever the user's code raised. ``overlap`` runs jobs whose
-samples overlap, and shares the pieces that don't depend on that.
+Whatever the user's code raises ends up as a ``Failure``. ``overlap`` runs jobs whose samples
+overlap, and shares the pieces here that don't depend on that.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import CoroutineType
-from typing import Any
+from typing import Any, NamedTuple
 
 from aloader import context
 from aloader.batch.collation import Collator, collate
@@ -17,37 +17,82 @@ from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.context import Cursor, Job, WorkerInfo
 from aloader.errors import LoaderError
+from aloader.sources import Kind
 from aloader.workers.failures import Failure, name_samples
-from aloader.workers.recipe import Recipe
+from aloader.workers.iterable_lane import IterableLane
+from aloader.workers.lanes import Lanes
+from aloader.workers.recipe import Recipe, reading_awaits
+from aloader.workers.salvage import salvage
+from aloader.workers.shard_lane import ShardLane
+
+Seed = Callable[[Job], None] | None
+"""Seeds the global generators. None in the consumer's own process."""
 
 
-def initialise(recipe: Recipe, worker: WorkerInfo) -> None:
-    token = context.cursor.set(Cursor(worker))
-    try:
-        if recipe.worker_init is not None:
-            recipe.worker_init(worker.id)
-    except BaseException as error:
-        raise Failure(error, "while running worker_init") from None
-    finally:
-        context.cursor.reset(token)
+class Result(NamedTuple):
+    batch: Any = None
+    failure: Failure | None = None
+    report: Any = None
+    """For the feed: a ``LaneReport`` or a ``Salvage``."""
 
 
-def run_job(
-    recipe: Recipe, job: Job, worker: WorkerInfo, arena: Arena, stop: threading.Event | None = None
-) -> Any:
-    """The job's batch. Once ``stop`` is set, the job fails at its next sample."""
-    cursor = Cursor(worker, job)
-    token = context.cursor.set(cursor)
-    try:
-        builder = new_builder(recipe, job, arena)
+class Runner:
+    def __init__(self, recipe: Recipe, worker: WorkerInfo, seed: Seed) -> None:
+        self._recipe, self._worker, self._seed = recipe, worker, seed
+        self._read_many = recipe.read_many
+        self._lanes = open_lanes(recipe, worker, seed)
+
+    def initialise(self) -> Failure | None:
+        token = context.cursor.set(Cursor(self._worker))
+        try:
+            if self._recipe.worker_init is not None:
+                self._recipe.worker_init(self._worker.id)
+        except BaseException as error:
+            return Failure(error, "while running worker_init")
+        finally:
+            context.cursor.reset(token)
+        return None
+
+    def run(self, job: Job, arena: Arena, stop: threading.Event | None = None) -> Result:
+        """Once ``stop`` is set, the job fails at its next sample."""
+        report = None
+        if self._lanes is not None:
+            job, failure, report = self._lanes.fetch_now(job)
+            if failure is not None or not job.indices:
+                return Result(None, failure, report)
+        elif self._seed is not None:
+            self._seed(job)
+        cursor = Cursor(self._worker, job)
+        token = context.cursor.set(cursor)
+        try:
+            builder = new_builder(self._recipe, job, arena)
+            failures = self._make_samples(job, cursor, builder, stop)
+            cursor.place = context.COLLATING
+            return finish(self._recipe, job, builder, failures, report)
+        finally:
+            context.cursor.reset(token)
+
+    def close(self) -> None:
+        if self._lanes is not None:
+            self._lanes.close_now()
+
+    def _make_samples(
+        self, job: Job, cursor: Cursor, builder: BatchBuilder, stop: threading.Event | None
+    ) -> dict[int, Failure]:
+        recipe = self._recipe
         source, keys = recipe.dataset, job.indices
-        if recipe.read_many is not None:
-            source, keys = _read_many(recipe, job, cursor), range(len(keys))
+        if job.cargo is not None:
+            source, keys = job.cargo, range(len(keys))
+        elif self._read_many is not None:
+            try:
+                source, keys = _read_many(recipe, job, cursor), range(len(keys))
+            except Failure as failure:
+                return {0: failure}
             if takes_any_batch(recipe):
                 builder.samples, keys = source, ()
-        transform, samples = recipe.transform, builder.samples
-        try:
-            for cursor.place, key in enumerate(keys):
+        transform, samples, failures = recipe.transform, builder.samples, {}
+        for cursor.place, key in enumerate(keys):
+            try:
                 if stop is not None and stop.is_set():
                     raise LoaderError("the loader was closed")
                 sample = source[key]
@@ -60,12 +105,20 @@ def run_job(
                     del sample  # So that the next one is made in the same memory, still in cache.
                 else:
                     samples[cursor.place] = sample
-        except BaseException as error:
-            raise sample_failure(error, job, cursor.place) from None
-        cursor.place = context.COLLATING
-        return finish(recipe, job, builder)
-    finally:
-        context.cursor.reset(token)
+            except BaseException as error:
+                failures[cursor.place] = sample_failure(error, job, cursor.place)
+                if not recipe.serving:
+                    break
+        return failures
+
+
+def open_lanes(recipe: Recipe, worker: WorkerInfo, seed: Seed) -> Lanes | None:
+    if recipe.kind is Kind.SHARDS:
+        awaits = reading_awaits(recipe.kind, recipe.dataset)
+        return Lanes(lambda job: ShardLane(job, worker, awaits), seed)
+    if recipe.kind is Kind.ITERABLE:
+        return Lanes(lambda job: IterableLane(job, worker, seed is not None), seed)
+    return None
 
 
 def new_builder(recipe: Recipe, job: Job, arena: Arena) -> BatchBuilder:
@@ -88,13 +141,24 @@ def check_many(recipe: Recipe, samples: Any, count: int) -> Any:
     raise LoaderError(f"__getitems__ must give a list of {count} samples here, but gave {found}")
 
 
-def finish(recipe: Recipe, job: Job, builder: BatchBuilder) -> Any:
+def finish(
+    recipe: Recipe, job: Job, builder: BatchBuilder, failures: dict[int, Failure], report: Any
+) -> Result:
+    samples = builder.samples
+    if recipe.serving:
+        batches, report = salvage(
+            samples, failures, lambda places: builder.collate([samples[at] for at in places], None)
+        )
+        return Result(batches, None, report)
+    if failures:
+        return Result(None, failures[min(failures)], report)
     try:
         if recipe.batched:
-            return builder.finish(job.indices)
-        return builder.samples[0] if recipe.collate is None else recipe.collate(builder.samples[0])
+            return Result(builder.collate(samples, job.indices), None, report)
+        batch = samples[0] if recipe.collate is None else recipe.collate(samples[0])
+        return Result(batch, None, report)
     except BaseException as error:
-        raise Failure(error, f"while collating {name_samples(job)}") from None
+        return Result(None, Failure(error, f"while collating {name_samples(job)}"), report)
 
 
 def sample_failure(error: BaseException, job: Job, place: int) -> Failure:

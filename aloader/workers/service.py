@@ -3,24 +3,39 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
-import random
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import numpy.random
 
 from aloader import context
 from aloader.batch import layout
 from aloader.context import Job, WorkerInfo
+from aloader.errors import LoaderError
 from aloader.memory import segments
 from aloader.memory.mapping import Segment
-from aloader.order.permutation import derive_key
-from aloader.workers import parcel, runner
+from aloader.sources import Kind
+from aloader.workers import parcel
 from aloader.workers.failures import Failure, name_samples
-from aloader.workers.messages import Done, Drop, Failed, Message, Ready, Run, Settle, Setup
+from aloader.workers.iterable_lane import stand_in_for_torch
+from aloader.workers.messages import (
+    Done,
+    Drop,
+    Failed,
+    Learn,
+    Message,
+    Ready,
+    Run,
+    Settle,
+    Setup,
+    Warn,
+)
+from aloader.workers.runner import Result, Runner
+from aloader.workers.salvage import Salvage
+from aloader.workers.seeding import seed_globals
 
 if TYPE_CHECKING:
     from aloader.workers.child import Channel
@@ -29,6 +44,10 @@ _SLAB_UNIT = 64 * 1024
 # A new slab holds a descriptor until the parent has it. When more jobs than this finish at once,
 # the rest go through the pipe, and the pool grows over their next turns.
 _MAX_UNSETTLED = 32
+_NEVER_ASKED = (
+    "The IterableDataset never asks get_worker_info(), so each of the {} workers probably gives "
+    "the same samples. Split it by worker, or pass workers=1."
+)
 
 
 def serve(channel: Channel) -> None:
@@ -38,46 +57,41 @@ def serve(channel: Channel) -> None:
     (setup,) = first  # The parent says nothing more until this worker is ready.
     assert isinstance(setup, Setup)
     service = Service(channel, setup)
-    try:
-        service.open_parcel()
-        if service.recipe.awaits or service.recipe.concurrency > 1:
-            _serve_overlapping(service, channel)
-        else:
-            _serve_in_turn(service, channel)
-    except Failure as failure:
-        service.fail(None, failure)
+    if (failure := service.open_parcel()) is None:
+        overlaps = service.recipe.awaits or service.recipe.concurrency > 1
+        failure = (_serve_overlapping if overlaps else _serve_in_turn)(service, channel)
+    service.fail(None, failure, None)
 
 
-def _serve_in_turn(service: Service, channel: Channel) -> None:
-    runner.initialise(service.recipe, service.worker)
+def _serve_in_turn(service: Service, channel: Channel) -> Failure:
+    """Returns only if the worker can't start."""
+    runner = Runner(service.recipe, service.worker, seed_globals)
+    if (failure := runner.initialise()) is not None:
+        return failure
     service.ready()
-    while True:
-        for message in channel.receive():
-            if (order := service.accept(message)) is not None:
-                try:
-                    batch = runner.run_job(service.recipe, order.job, service.worker, order.arena)
-                except Failure as failure:
-                    service.reply(order, None, failure)
-                else:
-                    service.reply(order, batch, None)
-                    del batch
+    try:
+        while True:
+            for message in channel.receive():
+                if (order := service.accept(message)) is not None:
+                    service.reply(order, runner.run(order.job, order.arena))
+    finally:
+        runner.close()
 
 
-def _serve_overlapping(service: Service, channel: Channel) -> None:
+def _serve_overlapping(service: Service, channel: Channel) -> Failure:
     import asyncio
 
     import uvloop
 
     from aloader.threads import Threads
     from aloader.workers.overlap import Overlap
-    from aloader.workers.recipe import samples_await
 
     recipe = service.recipe
-    threaded = recipe.concurrency > 1 and not samples_await(recipe.dataset, recipe.transform)
+    threaded = recipe.concurrency > 1 and not recipe.samples_await
     threads = Threads(recipe.concurrency, "aloader-sample") if threaded else None
-    overlap = Overlap(recipe, service.worker, threads, own_loop=True)
+    overlap = Overlap(recipe, service.worker, threads, seed_globals)
 
-    async def main() -> None:
+    async def main() -> Failure:
         loop = asyncio.get_running_loop()
         ended: asyncio.Future[BaseException] = loop.create_future()
 
@@ -94,7 +108,8 @@ def _serve_overlapping(service: Service, channel: Channel) -> None:
                     done = functools.partial(guarded, service.reply, order)
                     overlap.submit(order.job, order.arena, done)
 
-        await overlap.initialise()
+        if (failure := await overlap.initialise()) is not None:
+            return failure
         service.ready()
         server = asyncio.create_task(overlap.serve())
         loop.add_reader(channel.input, guarded, read)
@@ -104,18 +119,16 @@ def _serve_overlapping(service: Service, channel: Channel) -> None:
         await asyncio.wait([server])
         raise error
 
-    uvloop.new_event_loop().run_until_complete(main())
+    return uvloop.new_event_loop().run_until_complete(main())
 
 
-class Order:
+class Order(NamedTuple):
     """One job in this worker, and the slab that its batch goes to."""
 
-    def __init__(self, run: Run, slab: Segment | None, service: Service) -> None:
-        self.id = run.id
-        self.job = Job._make(run.job)
-        # The arena holds no reference to the order: a cycle would keep dropped slabs mapped.
-        grow = functools.partial(service.make_slab, run.id)
-        self.arena = layout.Arena(None if slab is None else slab.view(), grow)
+    id: int
+    job: Job
+    arena: layout.Arena
+    cargo_size: int
 
 
 class Service:
@@ -129,16 +142,20 @@ class Service:
         sys.argv[:] = setup.argv
         atexit.register(self._withdraw_names)
 
-    def open_parcel(self) -> None:
+    def open_parcel(self) -> Failure | None:
         try:
             self.recipe, self._objects = parcel.unpack(self._address)
         except BaseException as error:
-            raise Failure(error, "while unpickling the dataset and its functions") from None
+            return Failure(error, "while unpickling the dataset and its functions")
         finally:
             os.close(self._address.descriptor)
         self._known = {id(value): number for number, value in enumerate(self._objects)}
         self.worker = WorkerInfo(self._setup.worker, self._setup.workers, self.recipe.dataset)
         context.become_worker(self.worker)
+        if "torch.utils.data" in sys.modules:
+            stand_in_for_torch(self.worker, self.worker.id)
+        self._should_ask = self.recipe.kind is Kind.ITERABLE and self.worker.num_workers > 1
+        return None
 
     def ready(self) -> None:
         # Only now, since worker_init may have changed what this process is allowed to open.
@@ -148,20 +165,38 @@ class Service:
     def accept(self, message: Message) -> Order | None:
         if type(message) is Run:
             try:
-                if message.slab is not None and message.attach is not None:
-                    self._slabs[message.slab] = segments.attach(*message.attach)
-                    self._slabs[message.slab].withdraw()
-            except Exception:
-                pass  # The job makes a slab of its own, or reports why it can't.
-            slab = None if message.slab is None else self._slabs.get(message.slab)
-            order = Order(message, slab, self)
-            _seed_globals(order.job)
-            return order
-        if type(message) is Settle:
+                return self._order(message)
+            except BaseException as error:
+                self.fail(message.id, Failure(error, "while receiving a batch's items"), None)
+        elif type(message) is Settle:
             self._slabs[message.slab].withdraw()
         elif type(message) is Drop:
             self._drop(message.slab)
+        elif type(message) is Learn:
+            try:
+                learnt = layout.unpack(message.pickled, self._objects)
+            except Exception as error:
+                learnt = error  # The jobs that need it will fail, each in its own place.
+            self._known[id(learnt)] = len(self._objects)
+            self._objects.append(learnt)
         return None
+
+    def _order(self, run: Run) -> Order:
+        if run.slab is not None and run.attach is not None:
+            # Without it, the job makes a slab of its own or reports why it can't.
+            with contextlib.suppress(LoaderError):
+                self._slabs[run.slab] = segments.attach(*run.attach)
+                self._slabs[run.slab].withdraw()
+        slab = None if run.slab is None else self._slabs.get(run.slab)
+        buffer = None if slab is None else slab.view()
+        arena = layout.Arena(buffer, functools.partial(self.make_slab, run.id))
+        job, size = Job._make(run.job), 0
+        if run.packed is not None:
+            tree, size = run.packed
+            indices, cargo = layout.unpack(tree, self._objects, buffer)  # As copies.
+            job = job._replace(indices=indices, cargo=cargo)
+            arena.expect(size)  # Cargo that didn't fit came by the pipe. The next one needn't.
+        return Order(run.id, job, arena, size)
 
     def make_slab(self, job_id: int, size: int) -> np.ndarray | None:
         self._drop(job_id)
@@ -172,23 +207,38 @@ class Service:
         slab = self._slabs[job_id] = self._segments.create(size - size % _SLAB_UNIT, label)
         return slab.view()
 
-    def reply(self, order: Order, batch: Any, failure: Failure | None) -> None:
-        if failure is None:
-            try:
-                tree = layout.pack(batch, self._known, order.arena)
-            except BaseException as error:
-                failure = Failure(error, f"while sending the batch of {name_samples(order.job)}")
-            else:
-                slab = self._slabs.get(order.id)
-                created = (slab.name, slab.size) if slab is not None and slab.name else None
-                self._channel.send(Done(order.id, tree, order.arena.used, created))
-                return
-        self._drop(order.id)
-        self.fail(order.id, failure)
+    def reply(self, order: Order, result: Result) -> None:
+        failure, report = result.failure, None
+        if self._should_ask and result.batch is not None:
+            self._should_ask = False
+            if not self.worker._asked:
+                self._channel.send(Warn(_NEVER_ASKED.format(self.worker.num_workers)))
+        try:
+            if result.report is not None:
+                report = layout.pack(self._portable(result.report), self._known)
+            if failure is None:
+                tree = layout.pack(result.batch, self._known, order.arena)
+        except BaseException as error:
+            failure = Failure(error, f"while sending the batch of {name_samples(order.job)}")
+        if failure is not None:
+            self.fail(order.id, failure, None if self.recipe.serving else report)
+            return
+        slab = self._slabs.get(order.id)
+        created = (slab.name, slab.size) if slab is not None and slab.name else None
+        used = max(order.arena.used, order.cargo_size)
+        self._channel.send(Done(order.id, tree, used, created, report))
 
-    def fail(self, job_id: int | None, failure: Failure) -> None:
-        report = failure.report(self._setup.worker, self._known, self._objects)
-        self._channel.send(Failed(job_id, tuple(report)))
+    def fail(self, job_id: int | None, failure: Failure, report: layout.Tree | None) -> None:
+        if job_id is not None:
+            self._drop(job_id)
+        self._channel.send(Failed(job_id, self._portable(failure)[:], report))
+
+    def _portable(self, value: Any) -> Any:
+        if type(value) is Failure:
+            return value.report(self._setup.worker, self._known, self._objects)
+        if type(value) is Salvage:
+            return value.with_errors(self._portable)
+        return value
 
     def _drop(self, slab_id: int) -> None:
         if (slab := self._slabs.pop(slab_id, None)) is not None:
@@ -198,18 +248,3 @@ class Service:
         if os.getpid() == self._pid:
             for slab in self._slabs.values():
                 slab.withdraw()
-
-
-_epoch_key = functools.lru_cache(maxsize=4)(derive_key)
-
-
-def _seed_globals(job: Job) -> None:
-    # An odd multiplier keeps every job of an epoch apart, also in NumPy's 32 bits.
-    seed = (_epoch_key(job.seed, job.epoch, job.scope) + job.start * 0x9E3779B97F4A7C15) % 2**64
-    random.seed(seed)
-    numpy.random.seed(seed % 2**32)
-    # Not torch.manual_seed, which costs a hundred times more because it also seeds the devices.
-    generator = getattr(sys.modules.get("torch"), "default_generator", None)
-    if generator is not None:
-        # It makes the same generator from 32 bits as NumPy does, so it gets other ones.
-        generator.manual_seed(~seed % 2**32)

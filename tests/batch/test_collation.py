@@ -221,7 +221,7 @@ def test_building_in_a_buffer_equals_plain_collation(pairs, size, can_grow, chan
         builder = BatchBuilder(len(samples), Collator(), arena)
         for place in chance.sample(range(len(samples)), len(samples)):
             builder.add(place, samples[place])
-        tree = layout.pack(builder.finish(None), {}, arena)
+        tree = layout.pack(builder.collate(builder.samples, None), {}, arena)
         return layout.unpack(tree, [], arena.buffer, arena.used, lambda: arena.buffer)
 
     def result(make):
@@ -239,5 +239,5 @@ def test_large_samples_are_written_once_as_they_come():
     builder.add(1, {"x": np.full(20_000, 7, np.uint8)})
     assert (arena.buffer[20_000:40_000] == 7).all()
     builder.add(0, {"x": np.ones(20_000, np.uint8)})
-    assert len(layout.pack(builder.finish(None), {}, arena)) < 200
+    assert len(layout.pack(builder.collate(builder.samples, None), {}, arena)) < 200
     assert arena.used == 40_000

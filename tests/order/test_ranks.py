@@ -123,3 +123,17 @@ def test_fewer_samples_than_ranks_are_repeated_only_for_equal_steps():
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(options, named):
     with pytest.raises((TypeError, ValueError), match=named):
         Loader(range(6), **options)
+
+
+def test_a_launch_after_the_first_pass_is_a_warning(monkeypatch):
+    loader = Loader(range(4), 2, distributed=True, workers=0)
+    list(loader)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="launched after"):
+        list(loader)
+
+
+def test_the_loaders_ranks_apply_to_a_batch_sampler_that_names_none():
+    loader = Loader(range(4), batch_sampler=BatchSampler(4, 1), rank=1, world_size=2, workers=0)
+    assert [batch.tolist() for batch in loader] == [[1], [3]]

@@ -411,3 +411,48 @@ def test_ranks_that_count_alone_get_different_draws():
         for rank in range(2)
     ]
     assert not set(draws[0]) & set(draws[1])
+
+
+def test_torchs_own_set_epoch_loop_wins_after_a_peek():
+    def epochs(peek):
+        sampler = torch.utils.data.DistributedSampler(range(12), num_replicas=2, rank=0)
+        loader, found = Loader(range(12), 2, sampler=sampler, workers=0), []
+        if peek:
+            next(iter(loader))
+        for epoch in 0, 1, 1:
+            sampler.set_epoch(epoch)
+            found.append([batch.tolist() for batch in loader])
+        return found
+
+    assert epochs(True) == epochs(False)
+    assert epochs(False)[0] != epochs(False)[1] == epochs(False)[2]
+
+
+def test_a_samplers_own_state_is_refused_under_another_number_of_ranks():
+    from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+    def fresh(ranks):
+        sampler = StatefulDistributedSampler(range(12), num_replicas=ranks, rank=0)
+        return Loader(range(12), 2, sampler=sampler, workers=0)
+
+    loader = fresh(2)
+    list(loader)
+    with pytest.raises(StateError, match="world_size=2"):
+        fresh(1).load_state_dict(loader.state_dict())
+
+
+def test_a_sampler_may_start_before_epoch_0_and_reuse_its_list():
+    class Reusing:
+        epoch = -1
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            indices = []
+            for start in 0, 2, 4:
+                indices[:] = start, start + 1
+                yield indices
+
+    loader = Loader(np.arange(6), None, sampler=Reusing(), workers=0)
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3], [4, 5]]

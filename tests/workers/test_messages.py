@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from aloader.workers.messages import Done, Drop, Parser, Ready, Settle, frame
 
 messages = st.one_of(
-    st.builds(Done, st.integers(), st.binary(), st.integers(), st.none()),
+    st.builds(Done, st.integers(), st.binary(), st.integers(), st.none(), st.none()),
     st.builds(Drop, st.integers()),
     st.builds(Settle, st.integers()),
     st.just(Ready()),

@@ -1,0 +1,217 @@
+"""``Batcher``: single requests in, batches through the engine to a handler, single answers out."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, Self
+
+from aloader import checks
+from aloader.batch.rows import split_rows
+from aloader.devices.choice import choose_device
+from aloader.engine.assembly import assemble
+from aloader.engine.engine import Engine
+from aloader.engine.outbox import Outbox
+from aloader.engine.request_feed import Request, RequestFeed
+from aloader.errors import LoaderError, Overloaded, deliverable
+from aloader.options import check_options
+from aloader.sources import Kind
+from aloader.threads import PATIENCE, Threads, outlast
+from aloader.workers.executor import Outcome
+from aloader.workers.local import LocalWorker
+from aloader.workers.recipe import is_async
+
+
+class Batcher:
+    """Gathers single requests into batches for a handler, and gives each caller its own row.
+
+    Use it as ``async with Batcher(...) as batcher``, and ``await batcher.submit(item)``.
+
+    Args:
+        handler: Takes a batch, and returns a list, an array or a container of those, with one row
+            for each item. It gets one batch at a time. A sync one runs on a thread.
+        batch_size: The most items in a batch.
+        max_wait: Seconds that a request waits for others while the handler is idle.
+        max_pending: The most requests that may be unanswered. Past it, ``submit`` raises.
+        timeout: Seconds that the transform may take for an item.
+
+    ``transform``, ``collate``, ``workers``, ``concurrency`` and ``device`` are as for ``Loader``.
+    """
+
+    def __init__(
+        self,
+        handler: Callable[[Any], Any],
+        *,
+        batch_size: int,
+        max_wait: float = 0.005,
+        max_pending: int = 1024,
+        transform: Callable[[Any], Any] | None = None,
+        collate: Callable[[Any], Any] | None = None,
+        workers: int | None = None,
+        concurrency: int | None = None,
+        device: Any = None,
+        timeout: float | None = None,
+    ) -> None:
+        if not callable(handler):
+            raise TypeError(f"handler must be callable, not {handler!r}")
+        self._handler = handler
+        self._batch_size = checks.integer("batch_size", batch_size, 1)
+        self._max_wait = checks.seconds("max_wait", max_wait)
+        self._max_pending = checks.integer("max_pending", max_pending, 1)
+        self._options = check_options(
+            Kind.LIVE,
+            None,
+            transform=transform,
+            collate=collate,
+            workers=workers,
+            concurrency=concurrency,
+            ordered=False,
+            serving=True,
+            timeout=timeout,
+        )
+        self._device = None if device is None else choose_device(device)
+        self._pending: set[Request] = set()
+        self._refusal: Exception | None = LoaderError("use the batcher inside `async with`")
+        self._engine: Engine | None = None
+        self._thread: Threads | None = None
+        self._dispatcher: asyncio.Task[None] | None = None
+        self._closed = False
+
+    async def __aenter__(self) -> Self:
+        """Start the workers, and wait until they are ready."""
+        if self._engine is not None or self._closed:
+            raise LoaderError("a batcher can be entered only once")
+        options, self._loop = self._options, asyncio.get_running_loop()
+        local = None if options.workers else LocalWorker(options.recipe)
+        device = None if self._device is None else self._device._settled()
+        # Requests come from strangers, who mustn't be able to choose keys that collide.
+        engine = self._engine = assemble(options, local, device, {"PYTHONHASHSEED": "random"})
+        seed = int.from_bytes(os.urandom(8))
+        self._feed = RequestFeed(engine, self._batch_size, self._max_wait, seed)
+        try:
+            engine.start()
+            outbox = engine.begin(self._feed)
+            engine.attend(self._loop)
+            await engine.wait_started()
+            if not is_async(self._handler):
+                self._thread = Threads(1, "aloader-handler")
+                if device is not None:
+                    await self._thread.run(device.bind)
+        except BaseException:
+            await self.aclose()
+            raise
+        self._refusal = None
+        self._dispatcher = asyncio.create_task(self._dispatch(engine, outbox))
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def submit(self, item: Any) -> Any:
+        """The handler's row for ``item``. An error of this item's own is raised here alone."""
+        if self._refusal is not None:
+            raise LoaderError(str(self._refusal)) from self._refusal.__cause__
+        if asyncio.get_running_loop() is not self._loop:
+            raise LoaderError("submit must be called on the loop that entered the batcher")
+        if len(self._pending) >= self._max_pending:
+            raise Overloaded(f"{self._max_pending} requests are waiting already (max_pending)")
+        request = Request(item, self._loop.create_future())
+        self._pending.add(request)
+        self._feed.add(request)
+        try:
+            return await request.answer
+        finally:
+            self._pending.discard(request)
+            if request.answer.cancelled():
+                self._feed.withdraw(request)
+            del request  # An error's traceback holds this frame, and the request holds the error.
+
+    async def aclose(self) -> None:
+        """Refuse new requests, answer the accepted ones, and stop the workers.
+
+        If this is cancelled, the requests still unanswered get an error instead. The workers are
+        stopped all the same, and then the cancellation is raised.
+        """
+        self._closed, self._refusal = True, LoaderError("the batcher is closed")
+        if self._engine is None:
+            return
+        try:
+            self._feed.hurry()
+            if self._pending:
+                await asyncio.wait([request.answer for request in self._pending])
+        finally:
+            self._refuse(self._refusal)
+            await outlast(self._release(self._engine))
+        self._engine.issue_warnings(2)
+
+    async def _release(self, engine: Engine) -> None:
+        try:
+            if self._dispatcher is not None:
+                self._dispatcher.cancel()
+                await asyncio.wait([self._dispatcher], timeout=PATIENCE)
+            # The handler may still be using a batch on the device, so it goes before the stream.
+            if self._thread is not None and not await self._thread.aclose(PATIENCE):
+                engine.warn(f"The handler was still running {PATIENCE:g} s after closing.")
+        finally:
+            await engine.aclose()
+
+    async def _dispatch(self, engine: Engine, outbox: Outbox) -> None:
+        reason: Exception = LoaderError("the batcher's task was cancelled")
+        try:
+            while outbox.ready or not outbox.ended:
+                await (asyncio.sleep(0) if outbox.ready else outbox.wait())
+                if outbox.ready:
+                    step, outcome = outbox.ready.popleft()
+                    engine.poke()
+                    await self._answer(engine, step.tag, outcome)
+                    del step, outcome
+                    self._feed.handled()
+                    engine.issue_warnings(1)
+            reason = outbox.error or reason
+        except Exception as error:
+            reason = error
+        finally:
+            self._refuse(reason)
+
+    async def _answer(self, engine: Engine, requests: list[Request], outcome: Outcome) -> None:
+        if outcome.report is not None:
+            for place, error in outcome.report.failures.items():
+                _fail([requests[place]], error)
+        if outcome.error is not None:
+            _fail(requests, outcome.error)
+            return
+        for places, batch in zip(outcome.report.groups, outcome.batch, strict=True):
+            group = [requests[place] for place in places]
+            if all(request.answer.done() for request in group):
+                continue
+            try:
+                rows = await self._handle(engine, batch, len(group))
+            except BaseException as error:
+                task = asyncio.current_task()
+                if isinstance(error, KeyboardInterrupt) or (task and task.cancelling()):
+                    raise
+                _fail(group, deliverable(error, "in the batcher's handler"))
+            else:
+                for request, row in zip(group, rows, strict=True):
+                    if not request.answer.done():
+                        request.answer.set_result(row)
+
+    async def _handle(self, engine: Engine, batch: Any, count: int) -> list[Any]:
+        def call() -> Any:
+            result = self._handler(engine.copier.hand_over(batch) if engine.copier else batch)
+            return result if inspect.isawaitable(result) else split_rows(result, count)
+
+        result = call() if self._thread is None else await self._thread.run(call)
+        return split_rows(await result, count) if inspect.isawaitable(result) else result
+
+    def _refuse(self, reason: Exception) -> None:
+        self._refusal = self._refusal or reason
+        _fail(list(self._pending), reason)
+
+
+def _fail(requests: list[Request], error: Exception) -> None:
+    for request in requests:
+        if not request.answer.done():
+            request.answer.set_exception(error)

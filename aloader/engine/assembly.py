@@ -1,0 +1,35 @@
+"""Putting an engine together from checked options, with only the parts that they need."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from aloader.devices.base import Device
+from aloader.devices.copier import Copier
+from aloader.engine.engine import Engine
+from aloader.engine.scheduler import Scheduler
+from aloader.workers.executor import Executor
+from aloader.workers.local import LocalWorker, OneThread, OnLoop
+from aloader.workers.recipe import is_async
+
+if TYPE_CHECKING:
+    from aloader.options import Options
+
+
+def assemble(
+    options: Options, local: LocalWorker | None, device: Device | None, variables: dict[str, str]
+) -> Engine:
+    """``variables`` are defaults for the worker processes' environment."""
+    recipe, timeout = options.recipe, None
+    executor: Executor
+    if local is None:
+        from aloader.workers.pool import ProcessPool
+
+        executor, timeout = ProcessPool(recipe, options.workers, variables), recipe.timeout
+        if timeout is not None and is_async(recipe.transform):
+            timeout = 2 * timeout + 1  # The worker cancels it first, unless it blocks the loop.
+    else:
+        executor = (OneThread if local.runs_in_turn else OnLoop)(local)
+    workers = options.workers or 1
+    scheduler = Scheduler(workers, options.prefetch, recipe.concurrency, options.ordered)
+    return Engine(executor, scheduler, None if device is None else Copier(device), timeout)

@@ -1,0 +1,149 @@
+"""What happens on the engine's loop while it runs: events go to the scheduler, and its decisions
+go to the executor, the copier and the pass's outbox.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from aloader.devices.copier import AHEAD, Copier, Copy
+from aloader.engine.outbox import Outbox
+from aloader.engine.scheduler import Scheduler
+from aloader.engine.watchdog import Watchdog
+from aloader.errors import WorkerDied, WorkerTimeout
+from aloader.memory.mapping import Segment
+from aloader.order.feed import Feed, Step
+from aloader.workers.executor import Executor, Outcome
+from aloader.workers.failures import name_samples
+
+
+class Driver:
+    """The executor's listener."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        scheduler: Scheduler,
+        copier: Copier | None,
+        timeout: float | None,
+        *,
+        warn: Callable[[str], None],
+        fail: Callable[[Exception], None],
+    ) -> None:
+        self.warn, self.fail = warn, fail
+        self.outbox = Outbox()
+        self.started = Outbox()
+        """Ends once every worker is ready."""
+        self.running = self.stopping = False
+        self.will_advance = False
+        """Soon enough that a consumer which takes a batch needn't ask for it."""
+        self._executor, self._scheduler, self._copier = executor, scheduler, copier
+        self._watchdog = None if timeout is None else Watchdog(timeout, self._too_slow)
+        self._timed_out: set[int] = set()
+        self._alarm: asyncio.TimerHandle | None = None
+        self._stall: asyncio.TimerHandle | None = None
+
+    def begin(self, feed: Feed | None, outbox: Outbox) -> None:
+        if self._copier is not None:
+            self._copier.withdraw()
+        self.outbox.ready.clear()
+        self.outbox = outbox
+        self._scheduler.begin(feed)
+        self.advance()
+
+    def offer(self, step: Step, outcome: Outcome) -> None:
+        self._scheduler.due.append((step, outcome))
+        self.advance()
+
+    def has_come(self, moment: float) -> bool:
+        """Whether ``time.monotonic()`` has reached ``moment``. If not, advance when it has."""
+        if time.monotonic() >= moment:
+            return True
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm = asyncio.get_running_loop().call_at(moment, self.advance)
+        return False
+
+    @property
+    def capacity(self) -> int:
+        return self._scheduler.capacity
+
+    def worker_ready(self, worker: int) -> None:
+        self._scheduler.worker_ready(worker)
+        if self._scheduler.all_ready:
+            self.started.end()
+
+    def job_done(self, worker: int, job_id: int, outcome: Outcome) -> None:
+        self._scheduler.job_done(worker, job_id, outcome)
+
+    def worker_lost(self, worker: int, how: str | None) -> None:
+        kind = WorkerTimeout if worker in self._timed_out else WorkerDied
+        self._timed_out.discard(worker)
+        for job_id, step, was_running in self._scheduler.worker_lost(worker):
+            if how is not None and was_running:
+                error = kind(f"{how} while it held the batch of {name_samples(step.job)}")
+                self._scheduler.settle(job_id, Outcome(error=error))
+            else:
+                self._scheduler.run_again(job_id)
+
+    def slab_retired(self, slab: Segment) -> None:
+        if self._copier is not None:
+            self._copier.retire(slab)
+
+    def advance(self) -> None:
+        self.will_advance = False  # Before the outbox is counted, so that no take goes unseen.
+        if self.stopping or not self.running:
+            return
+        scheduler, outbox, copier = self._scheduler, self.outbox, self._copier
+        while scheduler.due:
+            if copier is None:
+                outbox.ready.append(scheduler.due.popleft())
+            else:
+                self._copy(copier, *scheduler.due.popleft())
+        waiting = len(outbox.ready)
+        if copier is not None:  # Those that the device has room for don't count against prefetch.
+            waiting = max(0, waiting + copier.pending - AHEAD)
+        for worker, job_id, step in scheduler.assign(waiting):
+            self._executor.run(worker, job_id, step.job)
+        self._executor.flush()
+        if scheduler.stocked:
+            self.will_advance = True
+        self._set_timers()
+        if scheduler.drained and not (copier and copier.pending):
+            outbox.end()
+        elif outbox.ready:
+            outbox.wake()
+
+    def _copy(self, copier: Copier, step: Step, outcome: Outcome) -> None:
+        copy = Copy(outcome.batch, outcome.slab, outcome.error)
+        copier.start(copy, functools.partial(self._copied, self.outbox, step, copy, outcome.report))
+
+    def _copied(self, outbox: Outbox, step: Step, copy: Copy, report: Any) -> None:
+        if outbox is self.outbox and not self.stopping:
+            outbox.ready.append((step, Outcome(copy.batch, copy.error, None, report)))
+        self.advance()
+
+    def _set_timers(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.watch(self._scheduler.oldest)
+        if self._scheduler.stalled and self._stall is None:
+            wait = self._executor.cost_of_room()
+            self._stall = asyncio.get_running_loop().call_later(wait, self._widen)
+        elif self._stall is not None and not self._scheduler.stalled:
+            self._stall.cancel()
+            self._stall = None
+
+    def _widen(self) -> None:
+        """A worker has idled for longer than it costs to give it room."""
+        self._stall = None
+        self._scheduler.widen()
+        self.advance()
+
+    def _too_slow(self, worker: int) -> None:
+        if not self.stopping:
+            self._timed_out.add(worker)
+            self._executor.kill(worker, "was killed for taking longer than the timeout")

@@ -1,0 +1,97 @@
+"""A batcher's requests as a feed.
+
+- A full batch leaves as soon as there is room for it. A short one leaves once its first request has
+  waited ``max_wait``, a worker is idle, and the handler has nothing to do.
+- When a whole job fails, as when its worker dies, no one knows which request is to blame. Each is
+  run again, alone in its worker, and only a failure there is its own.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from aloader.context import Job
+from aloader.order.feed import Feed, Step
+from aloader.order.position import Point
+
+if TYPE_CHECKING:
+    from aloader.engine.engine import Engine
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    item: Any
+    answer: asyncio.Future[Any]
+    arrived: float = field(default_factory=time.monotonic)
+
+
+class RequestFeed(Feed):
+    def __init__(self, engine: Engine, batch_size: int, max_wait: float, seed: int) -> None:
+        self.batch_size = self._size = batch_size
+        self._engine, self._max_wait, self._seed = engine, max_wait, seed
+        self._lock = threading.Lock()
+        self._queue: OrderedDict[Request, None] = OrderedDict()
+        self._suspects: deque[Request] = deque()
+        self._position = 0
+        self._made = self._handled = 0  # One is the engine's to count, and one the batcher's.
+
+    # On the batcher's loop.
+
+    def add(self, request: Request) -> None:
+        with self._lock:
+            self._queue[request] = None
+            count = len(self._queue)
+        if count in (1, self._size):
+            self._engine.wake()
+
+    def withdraw(self, request: Request) -> None:
+        with self._lock:
+            self._queue.pop(request, None)
+
+    def handled(self) -> None:
+        self._handled += 1
+        self._engine.wake()
+
+    def hurry(self) -> None:
+        """No more requests will come, so there is nothing to wait for."""
+        self._max_wait = 0
+        self._engine.wake()
+
+    # On the engine's loop.
+
+    def next_step(self, idle: bool = True) -> Step | None:
+        while self._suspects:
+            if not (request := self._suspects.popleft()).answer.done():
+                return self._step([request], alone=True)
+        with self._lock:
+            queue = self._queue
+            if len(queue) < self._size:
+                if not (queue and idle and self._made == self._handled):
+                    return None
+                if not self._engine.driver.has_come(next(iter(queue)).arrived + self._max_wait):
+                    return None
+            requests = list(itertools.islice(queue, self._size))
+            for request in requests:
+                del queue[request]
+        return self._step(requests, alone=False)
+
+    def sift(self, step: Step, outcome: Any) -> Iterable[tuple[Step, Any]]:
+        if outcome.error is not None and not step.alone:
+            self._suspects.extend(step.tag)
+            return ()
+        self._made += 1
+        return ((step, outcome),)
+
+    def _step(self, requests: list[Request], *, alone: bool) -> Step:
+        start = self._position
+        self._position += len(requests)
+        items = [request.item for request in requests]
+        job = Job(range(start, self._position), self._seed, 0, start, 0, items)
+        return Step(job, Point(0), alone=alone, tag=requests)

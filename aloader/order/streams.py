@@ -1,0 +1,278 @@
+"""The samplers of sources that have no indices: what their positions are, and their states."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from aloader.context import Job
+from aloader.errors import LoaderError, StateError
+from aloader.order import state as states
+from aloader.order.feed import Step
+from aloader.order.lane_walk import LaneCursor, LanePlan, LaneWalk, Progress
+from aloader.order.position import Point
+from aloader.order.ranks import Placement, Ranks
+from aloader.order.sampler import Sampler, Walk
+from aloader.sources import Shards
+
+_LANES_PER_RANK = 8
+
+
+class _LaneOrder(Sampler):
+    """A state is one rank's own, except between epochs."""
+
+    def __init__(self, batch_size: int, drop_last: bool, seed: int, placement: Placement) -> None:
+        super().__init__(seed, placement)
+        self._batch_size, self._drop_last = batch_size, drop_last
+
+    @abc.abstractmethod
+    def _plan(self, ranks: Ranks) -> LanePlan: ...
+
+    @abc.abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """What must be the same to go on from the middle of an epoch."""
+
+    @abc.abstractmethod
+    def _ranks(self) -> Ranks: ...
+
+    def _walk(self, start: Point, ranks: Ranks, ordered: bool) -> Walk:
+        return LaneWalk(self._position, start, self._plan(ranks), ordered)
+
+    def _describe(self, point: Point) -> dict[str, Any]:
+        cycle, turn, cursors = point.detail or Progress(0, 0, ())
+        saved = [None if cursor is None else list(cursor) for cursor in cursors]
+        fields = {"cycle": cycle, "turn": turn, "cursors": copy.deepcopy(saved)}
+        return self._ranks()._asdict() | self._settings() | fields
+
+    def _restore(self, state: Mapping[str, Any]) -> Point:
+        if state["offset"] == 0:
+            return Point(state["epoch"])
+        rank, world_size = self._ranks()
+        if (state["rank"], state["world_size"]) != (rank, world_size):
+            raise StateError(
+                f"a stream's state is per rank. This one is from rank {state['rank']} of "
+                f"{state['world_size']}, and here is rank {rank} of {world_size}. Save and load "
+                "each rank's own, and change the number of ranks only between epochs."
+            )
+        states.require_same(state, self._settings())
+        saved = copy.deepcopy(state["cursors"])
+        cursors = tuple(None if cursor is None else LaneCursor(*cursor) for cursor in saved)
+        progress = Progress(state["cycle"], state["turn"], cursors)
+        return Point(state["epoch"], state["offset"], progress)
+
+
+class ShardOrder(_LaneOrder):
+    _kind = "shards"
+
+    def __init__(
+        self,
+        shards: Shards,
+        batch_size: int,
+        *,
+        shuffle: bool,
+        drop_last: bool,
+        even: bool,
+        seed: int,
+        placement: Placement,
+    ) -> None:
+        super().__init__(batch_size, drop_last, seed, placement)
+        self._shards, self._shuffle, self._even = shards, shuffle, even
+        self._plan(placement.get())  # To refuse at once what can't work.
+
+    def __len__(self) -> int:
+        if self._shards._steps is None:
+            raise TypeError("the loader has no length, unless Shards is given steps")
+        return self._shards._steps
+
+    def _ranks(self) -> Ranks:
+        return self._placement.get()
+
+    def _plan(self, ranks: Ranks) -> LanePlan:
+        shards, (rank, world_size) = self._shards, ranks
+        lanes = shards._lanes or min(len(shards._shards), _LANES_PER_RANK * world_size)
+        if lanes < world_size:
+            raise ValueError(
+                f"{lanes} lanes, of {len(shards._shards)} shards, can't feed {world_size} ranks: "
+                "each rank needs a lane, and each lane a shard"
+            )
+        if world_size > 1 and self._even and shards._steps is None:
+            raise ValueError(
+                "even=True needs Shards(..., steps=...) on several ranks: otherwise one rank runs "
+                "out first, and the others hang in their all-reduce. To evaluate, pass even=False."
+            )
+        return LanePlan(
+            range(rank, lanes, world_size),
+            lanes,
+            1,
+            self._seed,
+            self._batch_size,
+            self._shuffle,
+            self._drop_last,
+            shards._steps,
+        )
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "shards": len(self._shards._shards),
+            "lanes": self._plan(self._ranks()).lanes,
+            "shuffle": self._shuffle,
+            "shuffle_buffer": self._shards._shuffle_buffer,
+            "steps": self._shards._steps,
+            # What is left of a lane could be a full batch at one size and be dropped at another.
+            "drop_below": self._batch_size if self._drop_last else 0,
+        }
+
+
+class IterableOrder(_LaneOrder):
+    """A torch ``IterableDataset``: one lane for each worker. It splits itself by rank, or not."""
+
+    _kind = "iterable"
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        workers: int,
+        drop_last: bool,
+        seed: int,
+        placement: Placement,
+    ) -> None:
+        super().__init__(batch_size, drop_last, seed, placement)
+        self._dataset, self._lanes = dataset, max(1, workers)
+
+    def __len__(self) -> int:
+        if self._lanes > 1:
+            raise TypeError("the loader has no length: each worker may end with a short batch")
+        full, rest = divmod(len(self._dataset), self._batch_size)
+        return full + (rest > 0 and not self._drop_last)
+
+    def _ranks(self) -> Ranks:
+        return self._placement.identity()
+
+    _ranks_for_pass = _ranks
+
+    def _plan(self, ranks: Ranks) -> LanePlan:
+        lanes, size = self._lanes, self._batch_size
+        scope = 1 + ranks.rank * lanes
+        return LanePlan(range(lanes), lanes, scope, self._seed, size, False, self._drop_last, None)
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "workers": self._lanes,
+            "batch_size": self._batch_size,
+            "drop_last": self._drop_last,
+        }
+
+    # A lane's place is [the key of its last sample, the dataset's own state].
+
+    def _describe(self, point: Point) -> dict[str, Any]:
+        fields = super()._describe(point)
+        own = [cursor and cursor[1] and cursor[1].pop() for cursor in fields["cursors"]]
+        return fields | {states.FOREIGN: own}
+
+    def _restore(self, state: Mapping[str, Any]) -> Point:
+        point, own = super()._restore(state), copy.deepcopy(state.get(states.FOREIGN))
+        if not isinstance(own, list) or len(own) != len(state["cursors"]):
+            raise StateError(f"the state is damaged: its {states.FOREIGN!r} is missing or changed")
+        for cursor, saved in zip(point.detail.cursors if point.detail else (), own, strict=False):
+            if cursor is not None and cursor.place is not None:
+                cursor.place.append(saved)
+        return point
+
+
+class LiveOrder(Sampler):
+    """A source that is read once, in this process. It counts epochs, and has no position."""
+
+    _kind = "live"
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int,
+        *,
+        drop_last: bool,
+        max_wait: float | None,
+        seed: int,
+        placement: Placement,
+    ) -> None:
+        super().__init__(seed, placement)
+        self.source, self.batch_size = source, batch_size
+        self.drop_last, self.max_wait = drop_last, max_wait
+        self.one_shot = hasattr(source, "__next__") or hasattr(source, "__anext__")
+        self.on_demand = max_wait is None and not hasattr(source, "__aiter__")
+        """Whether the consumer's own thread can read it, with no loop and no clock."""
+        self._last: Walk | None = None
+        self._open: Any = None
+
+    def __len__(self) -> int:
+        raise TypeError("the loader has no length, because its source is live")
+
+    def state_dict(self) -> dict[str, Any]:
+        raise _no_position()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        raise _no_position()
+
+    def _describe(self, point: Point) -> dict[str, Any]:
+        raise _no_position()
+
+    def _restore(self, state: Mapping[str, Any]) -> Point:
+        raise _no_position()
+
+    def _close(self) -> None:
+        if inspect.isgenerator(self._open) and not self._open.gi_running:
+            self._open.close()
+
+    def _ranks_for_pass(self) -> Ranks:
+        return self._placement.identity()
+
+    def _begin(self, *, ordered: bool = True) -> Walk:
+        if not self.one_shot or self._last is None:
+            self._last = super()._begin(ordered=ordered)
+        elif self._last.finished:
+            raise LoaderError(
+                "the source is an iterator, and is used up. For more than one pass, give the "
+                "loader something that can be iterated again."
+            )
+        else:
+            self._last.renew()  # It can't start again, and what was read ahead must not be lost.
+        return self._last
+
+    def _walk(self, start: Point, ranks: Ranks, ordered: bool) -> Walk:
+        self._scope = ranks.rank + 1 if ranks.world_size > 1 else 0
+        return Walk(self._position, start.epoch, self._read_here(start.epoch), ordered)
+
+    def step(self, epoch: int, start: int, items: list[Any]) -> Step:
+        stop = start + len(items)
+        job = Job(range(start, stop), self._seed, epoch, start, self._scope, items)
+        return Step(job, Point(epoch, stop))
+
+    def _read_here(self, epoch: int) -> Iterator[Step]:
+        """The steps of a pass that reads a sync source on demand, in the consumer's thread."""
+        source = self._open = iter(self.source)
+        start = 0
+        while True:
+            items: list[Any] = []
+            try:
+                items.extend(itertools.islice(source, self.batch_size))
+            except Exception:
+                if items and not self.drop_last:
+                    yield self.step(epoch, start, items)
+                raise
+            if len(items) == self.batch_size or (items and not self.drop_last):
+                yield self.step(epoch, start, items)
+            if len(items) < self.batch_size:
+                return
+            start += len(items)
+
+
+def _no_position() -> StateError:
+    return StateError(
+        "a live source has no position, so there is no state to save or load. For a stream that "
+        "resumes, use aloader.Shards."
+    )

@@ -1,0 +1,78 @@
+"""The kinds of thing that a loader reads from. Any module may import this one."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import sys
+from collections.abc import AsyncIterable, Callable, Iterable
+from typing import Any
+
+from aloader import checks
+
+
+class Shards:
+    """A stream that the workers read, in pieces: ``read(shard)`` yields one piece's samples.
+
+    The shards are dealt to a fixed number of lanes, and the lanes to ranks and workers. Each batch
+    comes from one lane, and the lanes take turns, so no batch depends on the number of workers.
+
+    Args:
+        shards: Anything that ``read`` understands, such as paths.
+        read: A sync or async generator function. It must give the same samples each time.
+        lanes: By default 8 for each rank, or as many as there are shards if that is fewer.
+        shuffle_buffer: With ``shuffle=True``, shuffle each lane in windows of this many samples.
+        steps: Give every rank this many batches in an epoch, and read the shards again if need be.
+    """
+
+    def __init__(
+        self,
+        shards: Iterable[Any],
+        read: Callable[[Any], Iterable[Any] | AsyncIterable[Any]],
+        *,
+        lanes: int | None = None,
+        shuffle_buffer: int = 0,
+        steps: int | None = None,
+    ) -> None:
+        if isinstance(shards, (str, bytes, set, frozenset)) or not hasattr(shards, "__iter__"):
+            raise TypeError(
+                "shards must be a list or the like, in an order that every rank agrees on, "
+                f"not a {type(shards).__name__}"
+            )
+        if not callable(read) or inspect.iscoroutinefunction(read):
+            raise TypeError(f"read must be a generator function, sync or async, not {read!r}")
+        self._shards, self._read = list(shards), read
+        if not self._shards:
+            raise ValueError("shards is empty")
+        self._lanes = (
+            None if lanes is None else checks.integer("lanes", lanes, 1, len(self._shards))
+        )
+        self._shuffle_buffer = checks.integer("shuffle_buffer", shuffle_buffer, 0)
+        self._steps = None if steps is None else checks.integer("steps", steps, 1)
+
+
+class Kind(enum.Enum):
+    INDEXED = "an indexed dataset"
+    SHARDS = "Shards"
+    ITERABLE = "a torch IterableDataset"
+    LIVE = "a live source"
+
+
+def kind_of(dataset: Any, *, has_sampler: bool) -> Kind:
+    kind = type(dataset)
+    if isinstance(dataset, (str, bytes)):
+        raise TypeError(f"dataset must be a dataset, not {dataset!r}. See aloader.ImageFolder.")
+    if isinstance(dataset, Shards):
+        return Kind.SHARDS
+    # Before the next test: some of these have a __getitem__ that doesn't do what the name says.
+    if isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
+        return Kind.ITERABLE
+    if hasattr(kind, "__getitem__") and (has_sampler or hasattr(kind, "__len__")):
+        return Kind.INDEXED
+    if hasattr(kind, "__aiter__") or hasattr(kind, "__iter__"):
+        return Kind.LIVE
+    advice = " Call it, to get its generator." if inspect.isfunction(dataset) else ""
+    raise TypeError(
+        "dataset must have __len__ and __getitem__, or be a sync or async iterable, "
+        f"and a {kind.__name__} is neither.{advice}"
+    )

@@ -1,0 +1,120 @@
+"""A worker's copy of a torch ``IterableDataset`` as a lane, in the surroundings that it expects.
+
+A cursor's place is [the last sample's ``__key__``, the dataset's own state], either of which may be
+None. Without a state of its own, the dataset is read again from the start, and the key, where
+samples have one, tells whether it came out the same.
+"""
+
+from __future__ import annotations
+
+import copy
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from aloader.context import Job, WorkerInfo
+from aloader.errors import StateError
+from aloader.order.lane_walk import LaneCursor
+from aloader.order.permutation import derive_key
+from aloader.workers.lanes import END, Lane
+
+_FIRST_EPOCH = "_aloader_first_epoch"
+
+
+def stand_in_for_torch(worker: WorkerInfo, seed: int) -> None:
+    """Make ``torch.utils.data.get_worker_info()`` describe this worker process."""
+    module: Any = importlib.import_module("torch.utils.data._utils.worker")
+
+    class Watched(module.WorkerInfo):  # type: ignore[misc]
+        def __getattribute__(self, name: str) -> Any:
+            if name in ("id", "num_workers"):
+                worker._asked.add(name)
+            return super().__getattribute__(name)
+
+    module._worker_info = Watched(
+        id=worker.id, num_workers=worker.num_workers, seed=seed, dataset=worker.dataset
+    )
+
+
+class IterableLane(Lane):
+    def __init__(self, job: Job, worker: WorkerInfo, in_own_process: bool) -> None:
+        super().__init__(job, worker, awaits=False)
+        self._dataset = worker.dataset
+        place: Any = self.order.cursor.place or (None, None)
+        self._key, self._own = place
+        self._resumes_at, self._ended = self.taken, False
+        if self._own is None:
+            self.taken = 0
+        if in_own_process:  # As in torch, the seed less the id is the same in every worker.
+            stand_in_for_torch(worker, (derive_key(job.seed, job.epoch) >> 2) + worker.id)
+
+    async def take(self, count: int) -> tuple[list[Any], LaneCursor | None]:
+        if self._reader is None:
+            self._open()
+        self._read(count)
+        samples = [self._ahead.popleft() for _ in range(min(count, len(self._ahead)))]
+        before, self.taken = self.taken, self.taken + len(samples)
+        key = samples[-1].get("__key__") if samples and type(samples[-1]) is dict else None
+        place = [key if type(key) is str else None, self._own_state()]
+        self._read(1)
+        at_the_seam = self.taken == self._resumes_at or not self._ahead
+        if before < self._resumes_at and at_the_seam and (not self._ahead or place[0] != self._key):
+            raise StateError(
+                "the dataset didn't repeat the samples that were delivered before the state was "
+                "saved. Seed its shuffling, or give it state_dict and load_state_dict."
+            )
+        return samples, LaneCursor(self.taken, place) if self._ahead else None
+
+    async def close(self) -> None:
+        await super().close()
+        if self._own is not None and hasattr(self._dataset, "_starting_state_dict"):
+            # Hugging Face would start there again whenever this epoch is read.
+            self._dataset._starting_state_dict = None
+
+    def _open(self) -> None:
+        self._draw_for(0, self.job.scope)
+        _tell_epoch(self._dataset, self.job.epoch)
+        own = copy.deepcopy(self._own or {})
+        if "dataset" in own:
+            self._dataset.load_state_dict(own["dataset"])
+        self._reader = iter(self._dataset)
+        if "iterator" in own:
+            self._reader.load_state_dict(own["iterator"])
+
+    def _read(self, count: int) -> None:
+        while len(self._ahead) < count and not self._ended:
+            try:
+                sample = next(self._reader, END)
+            except BaseException as error:
+                sample = self._failure(error, "while iterating the dataset")
+            if sample is END:
+                self._ended = True
+            else:
+                self._ahead.append(sample)
+
+    def _own_state(self) -> dict[str, Any] | None:
+        holders = {"dataset": self._dataset}
+        if self._reader is not self._dataset:
+            holders["iterator"] = self._reader
+        own = {
+            name: copy.deepcopy(holder.state_dict())
+            for name, holder in holders.items()
+            if hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
+        }
+        return own or None
+
+
+def _tell_epoch(dataset: Any, epoch: int) -> None:
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)
+    # webdataset's stages count their own iterations, which a new process would start again.
+    for stage in _stages(dataset):
+        if type(vars(stage).get("epoch")) is int:
+            stage.epoch = vars(stage).setdefault(_FIRST_EPOCH, stage.epoch) + epoch
+
+
+def _stages(stage: Any) -> Iterator[Any]:
+    if any(kind.__module__.startswith("webdataset") for kind in type(stage).__mro__):
+        yield stage
+        for inner in getattr(stage, "pipeline", ()):
+            yield from _stages(inner)

@@ -1,0 +1,139 @@
+"""The lanes that a worker has open, which turn a lane's job into one that carries its samples.
+
+A lane is kept open from job to job, but that is only a cache: from a job's cursor, any worker can
+open it and read on to the job's start. The code is written once, as coroutines. With a sync reader
+they never suspend, and are called like functions.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import sys
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple, TypeVar
+
+from aloader import context
+from aloader.context import Cursor, Job, WorkerInfo
+from aloader.order.lane_walk import LaneCursor, LaneJob, LaneReport
+from aloader.workers.failures import Failure
+
+T = TypeVar("T")
+END = object()
+# Keeps the keys of readers' random generators apart from those of samples.
+_READING = 1 << 63
+
+
+def _run_now(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise AssertionError("a sync reader's coroutine was suspended")
+
+
+class Lane(abc.ABC):
+    """A reader's error takes one position in its lane, as a ``Failure`` among the samples."""
+
+    def __init__(self, job: Job, worker: WorkerInfo, awaits: bool) -> None:
+        self.job, self.order = job, LaneJob._make(job.cargo)
+        self.taken = self.order.cursor.taken
+        self._worker, self._awaits = worker, awaits
+        self._reader: Any = None
+        self._ahead: deque[Any] = deque()
+        self._reading = Cursor(worker)
+
+    @abc.abstractmethod
+    async def take(self, count: int) -> tuple[list[Any], LaneCursor | None]:
+        """Up to ``count`` samples, and the cursor after them if there is another."""
+
+    async def close(self) -> None:
+        reader, self._reader = self._reader, None
+        with contextlib.suppress(Exception):  # It may be running on a thread, or object to this.
+            if hasattr(reader, "asend"):
+                await reader.aclose()
+            elif hasattr(reader, "send"):
+                reader.close()
+
+    def _draw_for(self, number: int, scope: int) -> None:
+        """Give the reader an ``aloader.rng()`` that starts again whenever the reading does."""
+        job = Job((), self.job.seed, self.job.epoch, number, _READING + scope)
+        self._reading = Cursor(self._worker, job)
+        context.cursor.set(self._reading)
+
+    def _failure(self, error: BaseException, where: str) -> Failure:
+        task = sys.modules["asyncio"].current_task() if self._awaits else None
+        if isinstance(error, KeyboardInterrupt) or (task is not None and task.cancelling()):
+            raise error
+        return Failure(error, where)
+
+
+class Fetched(NamedTuple):
+    job: Job
+    """With the samples as its cargo."""
+    failure: Failure | None
+    report: LaneReport | None
+
+
+class Lanes:
+    def __init__(
+        self, open_lane: Callable[[Job], Lane], seed: Callable[[Job], None] | None
+    ) -> None:
+        self._open_lane, self._seed = open_lane, seed
+        self._open: dict[int, Lane] = {}
+        self._ended: dict[int, tuple[int, int, int]] = {}
+
+    async def fetch(self, job: Job) -> Fetched:
+        """One call at a time for each lane, in the order of the jobs."""
+        order: LaneJob = job.cargo
+        token = context.cursor.set(None)
+        try:
+            samples, cursor = await self._read(job, order)
+        except BaseException as error:
+            if (lane := self._open.pop(order.lane, None)) is not None:
+                await lane.close()
+            return Fetched(job, Failure(error, f"while reading lane {order.lane}"), None)
+        finally:
+            context.cursor.reset(token)
+        failure = next((sample for sample in samples if type(sample) is Failure), None)
+        if order.drop_last and len(samples) < len(job.indices) and failure is None:
+            samples = []
+        job = job._replace(indices=job.indices[: len(samples)], cargo=samples)
+        return Fetched(job, failure, LaneReport(len(samples), cursor))
+
+    async def close(self) -> None:
+        while self._open:
+            await self._open.popitem()[1].close()
+
+    def fetch_now(self, job: Job) -> Fetched:
+        return _run_now(self.fetch(job))
+
+    def close_now(self) -> None:
+        _run_now(self.close())
+
+    async def _read(self, job: Job, order: LaneJob) -> tuple[list[Any], LaneCursor | None]:
+        now = order.walk, order.cycle
+        ended = self._ended.get(order.lane)
+        if ended is not None and ended[:2] == now and job.start > ended[2]:
+            return [], None
+        lane = self._open.get(order.lane)
+        if lane is None or (lane.order.walk, lane.order.cycle) != now or lane.taken > job.start:
+            if lane is not None:
+                await lane.close()
+            lane = self._open[order.lane] = self._open_lane(job)
+        size = len(job.indices)
+        while True:
+            # Skipped batches are seeded as they were, for a reader that uses a global generator.
+            start = lane.taken
+            if self._seed is not None:
+                self._seed(job._replace(start=start))
+            context.cursor.set(lane._reading)
+            samples, cursor = await lane.take(min(size, job.start - start) or size)
+            if cursor is None:
+                self._ended[order.lane] = *now, start
+                await self._open.pop(order.lane).close()
+            if start == job.start:
+                return samples, cursor
+            if cursor is None:
+                return [], None

@@ -1,0 +1,296 @@
+"""The batcher: each caller gets its own row, or its own error."""
+
+import asyncio
+import collections
+import ctypes
+import os
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from aloader import Batcher, LoaderError, Overloaded, WorkerDied, WorkerError, WorkerTimeout
+from aloader.batch.rows import split_rows
+from aloader.testing import SimulatedDevice
+from tests import resources
+from tests.support import picture, soon
+
+
+class Handler:
+    """Doubles its batches, and notes them. It can be held."""
+
+    def __init__(self):
+        self.batches, self.free = [], asyncio.Event()
+        self.free.set()
+
+    async def __call__(self, batch):
+        self.batches.append(batch.tolist())
+        await self.free.wait()
+        return batch * 2
+
+    async def hold(self, batcher):
+        self.free.clear()
+        request = asyncio.create_task(batcher.submit(0))
+        await soon(lambda: self.batches)
+        return request
+
+
+@pytest.fixture
+def handler():
+    return Handler()
+
+
+def answers(batcher, items):
+    return asyncio.gather(*map(batcher.submit, items), return_exceptions=True)
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+async def test_each_caller_gets_its_own_row(workers, concurrency):
+    threads = set()
+
+    def handler(batch):
+        threads.add(threading.get_ident())
+        assert len(batch["index"]) <= 16
+        return {"image": batch["image"], "name": [f"n{index}" for index in batch["index"]]}
+
+    options = {"transform": picture, "workers": workers, "concurrency": concurrency}
+    async with Batcher(handler, batch_size=16, **options) as batcher:
+        rows = await answers(batcher, range(300))
+    assert not resources.mappings()
+    assert all(row["name"] == f"n{n}" and (row["image"] == n).all() for n, row in enumerate(rows))
+    assert len(threads) == 1 and threading.get_ident() not in threads
+
+
+async def test_a_lone_request_leaves_and_a_full_batch_does_not_wait(handler, workers):
+    async with Batcher(handler, batch_size=4, max_wait=0.001, workers=workers) as batcher:
+        assert await batcher.submit(21) == 42
+    async with Batcher(handler, batch_size=4, max_wait=1000, workers=workers) as batcher:
+        assert await answers(batcher, range(4)) == [0, 2, 4, 6]
+
+
+async def test_batches_fill_up_while_the_handler_is_busy(handler, workers):
+    async with Batcher(handler, batch_size=8, max_wait=0, workers=workers) as batcher:
+        requests = [await handler.hold(batcher)]
+        for item in range(1, 17):
+            requests.append(asyncio.create_task(batcher.submit(item)))
+            await asyncio.sleep(0.002)
+        handler.free.set()
+        assert await asyncio.gather(*requests) == list(range(0, 34, 2))
+    assert sorted(map(len, handler.batches)) == [1, 8, 8]
+
+
+async def test_a_bad_item_fails_alone_and_nothing_is_transformed_twice(handler, workers, gate):
+    def transform(item):
+        return 60 // gate.note(item)
+
+    options = {"transform": transform, "workers": workers, "max_wait": 1000}
+    async with Batcher(handler, batch_size=5, **options) as batcher:
+        rows = await answers(batcher, [1, 0, 2, 0, 3])
+    assert rows[::2] == [120, 60, 40] and all(type(row) is ZeroDivisionError for row in rows[1::2])
+    assert handler.batches == [[60, 30, 20]] and len(gate.notes()) == 5
+
+
+async def test_items_that_do_not_collate_together_run_as_separate_batches(handler, workers):
+    items = [[1, 2], [3], [4, 5], 2**70, [6], np.ones(9000, int)]
+    async with Batcher(handler, batch_size=6, max_wait=1000, workers=workers) as batcher:
+        rows = await answers(batcher, items)
+    assert "doesn't fit" in str(rows.pop(3))
+    assert [row.tolist() for row in rows] == [[2, 4], [6], [8, 10], [12], [2] * 9000]
+    assert handler.batches[:2] == [[[1, 2], [4, 5]], [[3], [6]]]
+
+
+async def test_an_item_that_a_custom_collate_refuses_is_found(handler):
+    options = {"collate": lambda items: np.array([6 // item for item in items]), "workers": 0}
+    async with Batcher(handler, batch_size=4, max_wait=1000, **options) as batcher:
+        rows = await answers(batcher, [1, 2, 0, 3])
+    assert type(rows.pop(2)) is ZeroDivisionError and rows == [12, 6, 4]
+
+
+async def test_items_and_samples_that_cannot_be_pickled_fail_alone():
+    options = {"transform": lambda item: threading.Lock() if item == "lock" else item}
+    async with Batcher(list, batch_size=4, max_wait=1000, workers=1, **options) as batcher:
+        rows = await answers(batcher, ["a", "lock", threading.Lock(), "b"])
+    assert rows[::3] == ["a", "b"] and all("pickle" in str(row) for row in rows[1:3])
+
+
+@pytest.mark.parametrize("concurrency", [1, 8])
+async def test_an_item_that_kills_its_worker_fails_alone(handler, concurrency):
+    options = {"transform": lambda item: os._exit(9) if item in (5, 22) else item}
+    async with Batcher(
+        handler, batch_size=4, concurrency=concurrency, workers=2, **options
+    ) as batcher:
+        rows = await answers(batcher, range(40))
+        assert await batcher.submit(1) == 2
+    assert [type(rows.pop(at)) for at in (22, 5)] == [WorkerDied] * 2
+    assert rows == [2 * item for item in range(40) if item not in (5, 22)]
+
+
+@pytest.mark.parametrize("style", ["sync", "threads", "blocking async"])
+async def test_a_stuck_transform_times_out_alone(handler, style):
+    def transform(item):
+        return ctypes.PyDLL(None).sleep(1000) if item == 2 else item
+
+    async def blocking(item):
+        return transform(item)
+
+    options = {
+        "transform": blocking if style == "blocking async" else transform,
+        "concurrency": 1 if style == "sync" else 4,
+    }
+    async with Batcher(handler, batch_size=4, timeout=0.5, workers=1, **options) as batcher:
+        rows = await answers(batcher, range(6))
+    assert type(rows.pop(2)) is WorkerTimeout and rows == [0, 2, 6, 8, 10]
+
+
+async def test_an_async_transform_times_out_without_costing_a_worker(handler, workers):
+    async def transform(item):
+        await asyncio.sleep(item)
+        return item
+
+    options = {"transform": transform, "timeout": 0.2, "workers": workers}
+    async with Batcher(handler, batch_size=2, **options) as batcher:
+        before = resources.children()
+        quick, slow = await answers(batcher, [0, 1000])
+        assert resources.children() == before
+    assert (quick, type(slow)) == (0, WorkerTimeout)
+
+
+async def test_transforms_overlap_up_to_the_concurrency(handler, gate):
+    async def transform(item):
+        gate.note(item)
+        await soon(gate.is_open)
+        return item
+
+    options = {"transform": transform, "concurrency": 6, "workers": 1}
+    async with Batcher(handler, batch_size=4, **options) as batcher:
+        rows = answers(batcher, range(12))
+        await soon(lambda: len(gate.notes()) >= 6)
+        await asyncio.sleep(0.05)
+        assert len(gate.notes()) == 6
+        gate.open()
+        assert await rows == list(range(0, 24, 2))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(
+    ("bad", "expected"),
+    [
+        (lambda batch: 1 / 0, ZeroDivisionError),
+        (lambda batch: batch[:1], LoaderError),
+        (lambda batch: None, LoaderError),
+        (lambda batch: sys.exit(), WorkerError),
+        (lambda batch: next(iter(())), (WorkerError, RuntimeError)),
+    ],
+)
+async def test_a_handlers_error_fails_that_batch_alone(bad, expected, is_async):
+    def handler(batch):
+        return bad(batch) if 2 in batch else batch
+
+    async def async_handler(batch):
+        return handler(batch)
+
+    chosen = async_handler if is_async else handler
+    async with Batcher(chosen, batch_size=2, max_wait=1000, workers=0) as batcher:
+        rows = await answers(batcher, range(6))
+    assert rows[:2] + rows[4:] == [0, 1, 4, 5]
+    assert all(isinstance(row, expected) for row in rows[2:4])
+
+
+async def test_a_cancelled_request_costs_nothing_and_overload_is_immediate(handler, gate):
+    options = {"transform": gate.note, "max_pending": 3, "max_wait": 0, "workers": 1}
+    async with Batcher(handler, batch_size=8, **options) as batcher:
+        first = await handler.hold(batcher)
+        second, third = (asyncio.create_task(batcher.submit(item)) for item in (1, 2))
+        await asyncio.sleep(0)
+        with pytest.raises(Overloaded):
+            await batcher.submit(3)
+        second.cancel()
+        await asyncio.wait([second])
+        fourth = asyncio.create_task(batcher.submit(4))
+        await asyncio.sleep(0)
+        first.cancel()
+        handler.free.set()
+        assert await asyncio.gather(third, fourth) == [4, 8]
+    assert gate.notes() == [0, 2, 4]
+
+
+async def test_closing_answers_every_accepted_request(handler, workers):
+    async with Batcher(handler, batch_size=8, max_wait=1000, workers=workers) as batcher:
+        rows = answers(batcher, range(21))
+        await asyncio.sleep(0)
+    assert await rows == list(range(0, 42, 2))
+    with pytest.raises(LoaderError, match="closed"):
+        await batcher.submit(1)
+
+
+async def test_a_cancelled_close_fails_what_is_left_and_still_releases_everything(handler):
+    before = resources.held()
+    batcher = await Batcher(handler, batch_size=2, workers=1).__aenter__()
+    first, rows = await handler.hold(batcher), answers(batcher, range(9))
+    closing = asyncio.create_task(batcher.aclose())
+    while not closing.done():
+        await asyncio.sleep(0.001)
+        closing.cancel()
+    assert closing.cancelled() and resources.held() <= before
+    assert all("closed" in str(row) for row in [first.exception(), *await rows])
+
+
+async def test_batches_reach_the_handler_on_the_device():
+    def handler(batch):
+        start = batch["image"].ctypes.data
+        spans = [[int(a, 16) for a in where.split("-")] for where in resources.mappings()]
+        assert spans and not any(low <= start < high for low, high in spans)
+        return batch["image"][:, 0, 0]
+
+    options = {"transform": picture, "device": SimulatedDevice(), "workers": 1}
+    async with Batcher(handler, batch_size=4, **options) as batcher:
+        rows = await answers(batcher, [*range(20), "bad"])
+    assert rows[:20] == list(range(20)) and type(rows[20]) is ValueError
+
+
+async def test_a_transform_that_cannot_reach_the_workers_fails_on_entry(handler):
+    lock = threading.Lock()
+    batcher = Batcher(handler, batch_size=2, transform=lambda _: lock, workers=1)
+    with pytest.raises(LoaderError, match="async with"):
+        await batcher.submit(1)
+    with pytest.raises(LoaderError, match="transform -> lock"):
+        await batcher.__aenter__()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"handler": 3},
+        {"batch_size": 0},
+        {"max_wait": None},
+        {"max_wait": float("nan")},
+        {"max_pending": 0},
+        {"timeout": 0},
+        {"timeout": 1, "workers": 0},
+    ],
+    ids=str,
+)
+def test_a_bad_argument_is_refused_by_name(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        Batcher(**{"handler": list, "batch_size": 2, **options})
+
+
+def test_what_a_result_means_never_depends_on_its_length():
+    Pair = collections.namedtuple("Pair", "score label")
+    a, b = np.array([1, 2]), np.array([3, 4])
+    assert split_rows((a, b), 2) == [(1, 3), (2, 4)]
+    assert [row.tolist() for row in split_rows([a, b], 2)] == [[1, 2], [3, 4]]
+    assert split_rows(("x", "y"), 2) == ["x", "y"]
+    assert split_rows({"p": Pair(torch.tensor([1, 2]), ["x", "y"]), "q": None}, 2) == [
+        {"p": Pair(1, "x"), "q": None},
+        {"p": Pair(2, "y"), "q": None},
+    ]
+    for result, message in [
+        ("xy", "is a str"),
+        ({"a": a, "b": 1}, r"result\['b'\] must have one row"),
+        ((a, b[:1]), r"result\[1\] has 1 rows for 2"),
+    ]:
+        with pytest.raises(LoaderError, match=message):
+            split_rows(result, 2)

@@ -1,0 +1,228 @@
+"""torch's IterableDataset, with Hugging Face's and webdataset's as they are."""
+
+import json
+import random
+import tarfile
+
+import datasets
+import pytest
+import torch
+import webdataset
+from torch.utils.data import IterableDataset, get_worker_info
+
+import aloader
+from aloader import Loader, StateError
+from tests.support import lists, outcomes
+
+
+def flat(batches):
+    return [sample for batch in batches for sample in batch]
+
+
+def epoch(loader, field=None):
+    return [[int(x) for x in (batch if field is None else batch[field])] for batch in loader]
+
+
+def assert_resumes(fresh, steps, field=None):
+    """From ``steps`` batches into the second epoch, in a new loader."""
+    with fresh() as loader:
+        first, batches = epoch(loader, field), iter(loader)
+        head = epoch([next(batches) for _ in range(steps)], field)
+        state = json.loads(json.dumps(loader.state_dict()))
+        expected = [epoch(batches, field), epoch(loader, field)]
+    with fresh() as loader:
+        loader.load_state_dict(state)
+        assert [epoch(loader, field), epoch(loader, field)] == expected
+    assert sorted(flat(first)) == sorted(flat(head + expected[0])) == sorted(set(flat(first)))
+    return flat(first), flat(head + expected[0])
+
+
+def numbers(count):
+    class Numbers(IterableDataset):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return count
+
+        def __iter__(self):
+            info = get_worker_info()
+            share = range(count)[info.id :: info.num_workers] if info else range(count)
+            return iter(random.Random(self.epoch).sample(share, len(share)))
+
+    return Numbers()
+
+
+def test_the_batches_are_those_of_torchs_own_loader(workers):
+    dataset = numbers(11)
+    expected = epoch(torch.utils.data.DataLoader(dataset, 2, num_workers=workers))
+    with Loader(dataset, 2, workers=workers) as loader:
+        assert epoch(loader) == expected
+        assert flat(second := epoch(loader)) != flat(expected)
+    assert sorted(flat(second)) == list(range(11))
+
+
+def test_it_has_one_worker_by_default_and_then_a_length():
+    options = {"transform": lambda _: aloader.worker_info().num_workers}
+    with Loader(numbers(5), 2, **options) as loader:
+        assert epoch(loader) == [[1, 1], [1, 1], [1]] and len(loader) == 3
+    with pytest.raises(TypeError, match="no length"):
+        len(Loader(numbers(5), workers=2))
+
+
+async def test_several_workers_on_a_dataset_that_never_asks_get_one_warning():
+    class Careless(IterableDataset):
+        def __iter__(self):
+            return iter(range(3))
+
+    with pytest.warns(UserWarning, match="get_worker_info") as caught:
+        async with Loader(Careless(), 3, workers=2) as loader:
+            assert await lists(loader) == [[0, 1, 2]] * 2
+    assert len(caught) == 1
+
+
+def test_resume_by_skipping_repeats_the_global_generators_and_transforms_nothing_skipped(gate):
+    class Shuffled(IterableDataset):
+        def __iter__(self):
+            left = list(range(get_worker_info().id, 20, 2))
+            while left:
+                yield left.pop(random.randrange(len(left)))
+
+    first, second = assert_resumes(lambda: Loader(Shuffled(), 2, transform=gate.note, workers=2), 5)
+    assert first != second and len(gate.notes()) == 3 * 20 + 10 + 20
+
+
+@pytest.mark.parametrize("holder", ["dataset", "iterator"])
+def test_resume_through_its_own_state_reads_nothing_again(holder):
+    read = []
+
+    class Counter:
+        at = 0
+
+        def state_dict(self):
+            return {"at": self.at}
+
+        def load_state_dict(self, state):
+            self.at = state["at"]
+
+        def __next__(self):
+            if self.at == 9:
+                self.at = 0
+                raise StopIteration
+            read.append(self.at)
+            self.at += 1
+            return self.at - 1
+
+    class Itself(Counter, IterableDataset):
+        def __iter__(self):
+            return self
+
+    class Other(IterableDataset):
+        def __iter__(self):
+            return Counter()
+
+    assert_resumes(lambda: Loader(Itself() if holder == "dataset" else Other(), 2, workers=0), 2)
+    assert read[27:] == [*range(4, 9), *range(9)]
+
+
+async def test_an_error_arrives_in_its_batchs_place():
+    class Failing(IterableDataset):
+        def __iter__(self):
+            yield from range(2)
+            raise KeyError("gone")
+
+    async with Loader(Failing(), 2, workers=0) as loader:
+        first, error = await outcomes(loader)
+    assert first.tolist() == [0, 1] and type(error) is KeyError
+
+
+def test_a_state_is_for_the_same_workers_and_what_cannot_be_honoured_is_refused():
+    loader = Loader(numbers(9), 2, workers=0)
+    next(iter(loader))
+    with pytest.raises(StateError, match="workers=1"):
+        Loader(numbers(9), 2, workers=2).load_state_dict(loader.state_dict())
+    for options in {"shuffle": True}, {"distributed": True}, {"max_wait": 1}, {"sampler": [0]}:
+        with pytest.raises(ValueError, match=next(iter(options))):
+            Loader(numbers(9), **options)
+
+
+def test_a_saved_state_always_loads():
+    loader = Loader(numbers(9), 2, workers=0)
+    loader.load_state_dict(
+        {
+            "version": 1,
+            "kind": "iterable",
+            "seed": 0,
+            "epoch": 0,
+            "offset": 1,
+            "rank": 0,
+            "world_size": 1,
+            "workers": 1,
+            "batch_size": 2,
+            "drop_last": False,
+            "cycle": 0,
+            "turn": 1,
+            "cursors": [[2, [None]]],
+            "sampler": [None],
+            "checksum": 2378955848,
+        }
+    )
+    assert epoch(loader) == epoch(Loader(numbers(9), 2, workers=0))[1:]
+
+
+def test_hugging_face_streaming(workers):
+    def fresh():
+        stream = datasets.Dataset.from_dict({"n": range(40)}).to_iterable_dataset(num_shards=8)
+        return Loader(stream.map(lambda row: {"n": row["n"] * 2}), 3, workers=workers)
+
+    first, second = assert_resumes(fresh, 5, "n")
+    assert sorted(first) == list(range(0, 80, 2)) and first != second
+
+
+def test_a_resumed_hugging_face_epoch_can_be_read_again_in_full():
+    stream = datasets.Dataset.from_dict({"n": range(9)}).to_iterable_dataset()
+    loader = Loader(stream, 2, workers=0)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    assert flat(epoch(loader, "n")) == list(range(2, 9))
+    loader.set_epoch(0)
+    assert flat(epoch(loader, "n")) == list(range(9))
+
+
+@pytest.fixture
+def tars(tmp_path):
+    for shard in range(4):
+        with tarfile.open(tmp_path / f"{shard}.tar", "w") as tar:
+            for number in range(10 * shard, 10 * shard + 10):
+                (tmp_path / "member").write_text(str(number))
+                tar.add(tmp_path / "member", f"{number}.cls")
+    return str(tmp_path / "{0..3}.tar")
+
+
+# webdataset leaves its files for the garbage collector to close.
+unclosed_files = pytest.mark.filterwarnings("ignore::ResourceWarning")
+
+
+@unclosed_files
+def test_webdataset(tars, workers):
+    def fresh():
+        stream = webdataset.WebDataset(tars, shardshuffle=4, detshuffle=True, seed=3)
+        return Loader(stream.compose(webdataset.detshuffle(8, 4)).decode(), 3, workers=workers)
+
+    first, second = assert_resumes(fresh, 5, "cls")
+    assert sorted(first) == list(range(40)) and first != second
+
+
+@unclosed_files
+def test_a_pipeline_that_does_not_repeat_itself_is_an_error_and_never_other_data(tars):
+    def fresh(seed):
+        stream = webdataset.WebDataset(tars, shardshuffle=False).shuffle(40, seed=seed).decode()
+        return Loader(stream, 3, workers=0)
+
+    with fresh(1) as loader, fresh(2) as resumed:
+        next(iter(loader))
+        resumed.load_state_dict(loader.state_dict())
+        with pytest.raises(StateError, match="didn't repeat"):
+            next(iter(resumed))
