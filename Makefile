@@ -19,7 +19,7 @@ install-check: .venv/.lint
 
 bench: .venv-bench/.bench
 	.venv-bench/bin/python -m benchmarks.throughput --chart docs/throughput.svg $(ARGS)
-	.venv-bench/bin/python -m benchmarks.latency
+	for name in latency overlap resume serving; do .venv-bench/bin/python -m benchmarks.$$name || exit; done
 
 # The demo has an environment of its own so that it doesn't wait for torch, and the benchmarks
 # have one because a peer imports every framework that it finds.

@@ -200,7 +200,7 @@ async def test_copies_in_flight_are_bounded_and_a_stuck_device_stops_the_workers
             )
             assert not first.done()
             assert device.in_flight == AHEAD
-            assert loader._engine.copier.pending <= AHEAD + loader._engine.capacity
+            assert loader._engine.copier.pending <= AHEAD + loader._engine.driver.capacity
         finally:
             device.resume()
         await first
@@ -222,7 +222,7 @@ def test_taking_a_batch_starts_the_next_copy_without_the_engines_loop(device):
         batches = iter(loader)
         next(batches)
         engine = loader._engine
-        eventually(lambda: len(engine._outbox.ready) == AHEAD and engine.copier.pending)
+        eventually(lambda: len(engine.driver.outbox.ready) == AHEAD and engine.copier.pending)
         engine.loop.call_soon_threadsafe(lambda: (blocked.set(), go_on.wait()))
         try:
             blocked.wait()
@@ -239,7 +239,7 @@ async def abandon_passes_under_copies(device):
     async with Loader(dataset, None, workers=1, prefetch=8, device=device) as loader:
         try:
             await anext(aiter(loader))
-            scheduler = loader._engine._scheduler
+            scheduler = loader._engine.driver._scheduler
             await soon(lambda: device.in_flight == AHEAD)
             for _ in range(3):  # Each pass's jobs write to the slabs that are free.
                 jobs = scheduler._next_id
