@@ -17,6 +17,7 @@ from aloader.engine.outbox import Outbox
 from aloader.engine.request_feed import Request, RequestFeed
 from aloader.errors import LoaderError, Overloaded, deliverable
 from aloader.options import check_options
+from aloader.order.feed import Step
 from aloader.sources import Kind
 from aloader.threads import PATIENCE, Threads, outlast
 from aloader.workers.executor import Outcome
@@ -165,7 +166,7 @@ class Batcher:
                 if outbox.ready:
                     step, outcome = outbox.ready.popleft()
                     engine.poke()
-                    await self._answer(engine, step.tag, outcome)
+                    await self._answer(engine, step, outcome)
                     del step, outcome
                     self._feed.handled()
                     engine.issue_warnings(1)
@@ -175,12 +176,16 @@ class Batcher:
         finally:
             self._refuse(reason)
 
-    async def _answer(self, engine: Engine, requests: list[Request], outcome: Outcome) -> None:
+    async def _answer(self, engine: Engine, step: Step, outcome: Outcome) -> None:
+        requests: list[Request] = step.tag
         if outcome.report is not None:
             for place, error in outcome.report.failures.items():
                 _fail([requests[place]], error)
         if outcome.error is not None:
-            _fail(requests, outcome.error)
+            if step.alone:
+                _fail(requests, outcome.error)
+            else:  # The copy to the device failed, perhaps for one item's sake.
+                self._feed.run_alone(requests)
             return
         for places, batch in zip(outcome.report.groups, outcome.batch, strict=True):
             group = [requests[place] for place in places]

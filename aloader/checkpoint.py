@@ -15,9 +15,11 @@ import math
 import os
 import shutil
 import sys
+import threading
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from concurrent.futures import Executor, Future
+from typing import Any, ClassVar
 
 import aiofiles.os
 import numpy as np
@@ -34,8 +36,8 @@ async def save_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> 
     tuples, bytes, keys that aren't strings, and NumPy arrays and CPU tensors of numbers. Anything
     else raises ``StateError``.
 
-    Cancelling this doesn't interrupt the write: the cancellation is raised once it has finished,
-    so that it can't land on top of a later save.
+    Cancelling this doesn't interrupt the write: the cancellation is raised once it has finished.
+    Saves to one path land in the order in which they began.
     """
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), not a {type(state).__name__}")
@@ -45,16 +47,45 @@ async def save_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> 
         raise StateError("the state can't be saved, because it contains itself") from None
     text = json.dumps({"version": _VERSION, "checksum": _checksum(encoded), "state": encoded})
     # One call on one thread, since nothing can cancel a thread between two of its steps.
-    writing = asyncio.ensure_future(aiofiles.os.wrap(_replace)(os.fsdecode(path), f"{text}\n"))
-    cancelled = None
-    while not writing.done():
+    path = os.fsdecode(path)
+    writer = _Writer(os.path.abspath(path))
+    try:
+        await aiofiles.os.wrap(_replace)(path, f"{text}\n", executor=writer)
+    except asyncio.CancelledError as cancelled:
+        while not writer.written.done():
+            with contextlib.suppress(asyncio.CancelledError, Exception):
+                await asyncio.wrap_future(writer.written)
+        raise cancelled from writer.written.exception()
+
+
+class _Writer(Executor):
+    """Makes one call, which can't be cancelled, after those already begun for the same file."""
+
+    _latest: ClassVar[dict[str, Future[Any]]] = {}
+    _lock = threading.Lock()
+
+    def __init__(self, path: str) -> None:
+        self._path = f"{os.getpid()} {path}"  # A forked child has none of its parent's threads.
+        self.written: Future[Any] = Future()
+        self.written.set_running_or_notify_cancel()
+
+    def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        with self._lock:
+            earlier = self._latest.get(self._path)
+            threading.Thread(target=self._write, args=(earlier, function)).start()
+            self._latest[self._path] = self.written
+        return self.written
+
+    def _write(self, earlier: Future[Any] | None, function: Any) -> None:
+        if earlier is not None:
+            earlier.exception()
         try:
-            await asyncio.wait([writing])
-        except asyncio.CancelledError as error:
-            cancelled = error
-    if cancelled is not None:
-        raise cancelled from (None if writing.cancelled() else writing.exception())
-    writing.result()
+            self.written.set_result(function())
+        except BaseException as error:
+            self.written.set_exception(error)
+        with self._lock:
+            if self._latest.get(self._path) is self.written:
+                del self._latest[self._path]
 
 
 async def load_state(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -103,7 +134,7 @@ def _read(path: str) -> Any:
         data = file.read()
     try:
         saved = json.loads(data)
-        if saved["version"] > _VERSION:
+        if type(saved["version"]) is int and saved["version"] > _VERSION:
             raise StateError(
                 f"{path!r} has format version {saved['version']}, and this release of aloader "
                 f"reads up to version {_VERSION}. Upgrade aloader."
@@ -145,8 +176,11 @@ def _encode(value: Any, where: str) -> Any:
             tag, array = "$tensor", value.numpy()
     if (type(array) is np.ndarray or tag == "$scalar") and array.dtype.kind in "biufc":
         return {tag: [array.dtype.str, array.shape, base64.b64encode(array.tobytes()).decode()]}
+    what = kind.__name__
+    if hasattr(value, "requires_grad"):
+        what += f" ({value.dtype}, on {value.device}, requires_grad={value.requires_grad})"
     raise StateError(
-        f"{where} is a {kind.__name__} that save_state can't bring back unchanged. Convert it to "
+        f"{where} is a {what} that save_state can't bring back unchanged. Convert it to "
         "plain builtins, or save the state with pickle or torch.save."
     )
 

@@ -187,6 +187,8 @@ class Loader:
         if (engine := self._request_close()) is not None:
             await engine.aclose()
             engine.issue_warnings(2)
+        else:
+            await self._sampler._aclose()
 
     def close(self) -> None:
         """``aclose`` for sync code."""

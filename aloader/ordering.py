@@ -9,6 +9,7 @@ from aloader.order.batch_sampler import BatchSampler, SplitSampler
 from aloader.order.ranks import Placement
 from aloader.order.sampler import Sampler
 from aloader.order.streams import IterableOrder, LiveOrder, ShardOrder
+from aloader.order.token_batches import TokenBatches
 from aloader.order.user_sampler import UserSampler
 from aloader.sources import Kind
 
@@ -88,7 +89,12 @@ def choose_sampler(
             "distributed, rank or world_size": placement.asks_for_split and source._placement.chosen
         },
     )
-    if length is not None and source._length > length:
+    if isinstance(source, TokenBatches) and getattr(dataset, "_moves", False):
+        raise ValueError(
+            "batch_sampler can't be TokenBatches over this mix: its indices give other samples in "
+            "each epoch, so the lengths and the budget wouldn't hold"
+        )
+    if length is not None and source._length != length:
         raise ValueError(f"batch_sampler is for {source._length} samples, but there are {length}")
     if placement.chosen and not source._placement.chosen:
         source._placement = placement

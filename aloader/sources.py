@@ -72,6 +72,8 @@ def kind_of(dataset: Any, *, has_sampler: bool) -> Kind:
     if hasattr(kind, "__aiter__") or hasattr(kind, "__iter__"):
         return Kind.LIVE
     advice = " Call it, to get its generator." if inspect.isfunction(dataset) else ""
+    if hasattr(kind, "get_nowait"):
+        advice = " Wrap it in a generator that yields what it gets."
     raise TypeError(
         "dataset must have __len__ and __getitem__, or be a sync or async iterable, "
         f"and a {kind.__name__} is neither.{advice}"

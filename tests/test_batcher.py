@@ -6,6 +6,7 @@ import ctypes
 import os
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -294,3 +295,46 @@ def test_what_a_result_means_never_depends_on_its_length():
     ]:
         with pytest.raises(LoaderError, match=message):
             split_rows(result, 2)
+
+
+async def test_no_item_changes_the_type_of_anothers_batch(handler):
+    items = [2**53 + 1, 0.5, None, 3, [1, 2], [1.5, 2]]
+    async with Batcher(handler, batch_size=6, max_wait=1000, workers=0) as batcher:
+        rows = await answers(batcher, items)
+    assert type(rows.pop(2)) is AttributeError
+    assert handler.batches == [[2**53 + 1, 3], [0.5], [[1, 2]], [[1.5, 2]]]
+
+
+async def test_slow_async_items_leave_their_workers_other_slots_free(handler, gate):
+    async def transform(item):
+        if gate.note(item):
+            await soon(gate.is_open)
+        return item
+
+    options = {"transform": transform, "max_wait": 0, "workers": 1}
+    async with Batcher(handler, batch_size=64, **options) as batcher:
+        slow = []
+        for item in range(1, 9):
+            slow.append(asyncio.create_task(batcher.submit(item)))
+            await soon(lambda: len(gate.notes()) == len(slow))
+        assert await batcher.submit(0) == 0
+        gate.open()
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+async def test_the_timeout_is_for_each_item_and_not_its_batch(handler, concurrency):
+    options = {"transform": lambda item: time.sleep(0.1) or item, "timeout": 1, "workers": 1}
+    size = 16 * concurrency
+    async with Batcher(
+        handler, batch_size=size, max_wait=1000, concurrency=concurrency, **options
+    ) as batcher:
+        await answers(batcher, range(size))
+    assert handler.batches == [list(range(size))]
+
+
+async def test_a_failed_copy_is_tried_again_for_each_request(handler):
+    device = SimulatedDevice()
+    device.fail("copy", MemoryError("too large"), times=2)
+    async with Batcher(handler, batch_size=3, max_wait=1000, device=device, workers=0) as batcher:
+        first, *rest = await answers(batcher, range(3))
+    assert (type(first), rest) == (MemoryError, [2, 4])

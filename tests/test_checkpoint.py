@@ -220,3 +220,25 @@ def test_running_out_of_room_is_an_error_that_leaves_only_the_old_file(path, tmp
     """
     assert run_script(tmp_path, source, loop_module)[0] == f"{errno.EFBIG} {path}\n"
     asyncio.run(assert_holds_only(path, OLD))
+
+
+async def test_saves_land_in_order_even_when_every_task_is_cancelled(tmp_path, monkeypatch, gate):
+    fsync, path = os.fsync, tmp_path / "state.json"
+
+    def slow_at_first(descriptor):
+        if not gate.notes():
+            gate.note(1)
+            gate.wait()
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", slow_at_first)
+    first = asyncio.create_task(save_state({"step": 1}, path))
+    await soon(gate.notes)
+    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        task.cancel()
+    second = asyncio.create_task(save_state({"step": 2}, path))
+    finished, _ = await asyncio.wait([first, second], timeout=0.1)
+    gate.open()
+    await asyncio.wait([first, second])
+    assert not finished and first.cancelled()
+    assert await load_state(path) == {"step": 2}

@@ -278,3 +278,32 @@ async def test_a_name_made_by_a_worker_that_is_then_killed_is_removed(gate, monk
         assert resources.names()
         waiting.cancel()
     assert not resources.names()
+
+
+@pytest.mark.parametrize("options", ["workers=1", "workers=1, device=SimulatedDevice()"])
+def test_a_caught_ctrl_c_loses_no_batch(tmp_path, options):
+    source = f"""
+        from aloader.testing import SimulatedDevice
+        seen, interrupts = [], []
+
+        def interrupt(_, frame):
+            if frame.f_globals["__name__"].startswith("aloader"):
+                interrupts.append(1)
+                raise KeyboardInterrupt
+
+        with aloader.Loader(range(5000), None, prefetch=16, {options}) as loader:
+            batches = iter(loader)
+            seen.append(next(batches))
+            signal.signal(signal.SIGALRM, interrupt)
+            signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+            while len(seen) < 5000:
+                try:
+                    for batch in batches:
+                        seen.append(batch)
+                    break
+                except KeyboardInterrupt:
+                    pass
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        assert seen == list(range(5000)) and len(interrupts) > 100
+    """
+    run_script(tmp_path, source)

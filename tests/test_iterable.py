@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 import aloader
 from aloader import Loader, StateError
+from tests import resuming
 from tests.support import lists, outcomes
 
 
@@ -164,9 +165,9 @@ def test_a_saved_state_always_loads():
             "drop_last": False,
             "cycle": 0,
             "turn": 1,
-            "cursors": [[2, [None]]],
+            "cursors": [[2, [3465843456]]],
             "sampler": [None],
-            "checksum": 2378955848,
+            "checksum": 3496726774,
         }
     )
     assert epoch(loader) == epoch(Loader(numbers(9), 2, workers=0))[1:]
@@ -226,3 +227,53 @@ def test_a_pipeline_that_does_not_repeat_itself_is_an_error_and_never_other_data
         resumed.load_state_dict(loader.state_dict())
         with pytest.raises(StateError, match="didn't repeat"):
             next(iter(resumed))
+
+
+def counting_epochs():
+    class Counting(IterableDataset):
+        epochs = at = 0
+
+        def state_dict(self):
+            return {"epochs": self.epochs, "at": self.at}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+        def __iter__(self):
+            info = get_worker_info()
+            share = range(3 + 4 * info.id if info else 5)
+            while self.at < len(share):
+                self.at += 1
+                yield 100 * self.epochs + self.at
+            self.epochs, self.at = self.epochs + 1, 0
+
+    return Counting()
+
+
+def test_its_own_state_carries_over_from_epoch_to_epoch(workers):
+    chains = [[5, 1]] if workers else None  # After one lane has ended, and between epochs.
+    resuming.assert_resumes(lambda: Loader(counting_epochs(), 2, workers=workers), chains)
+
+
+async def test_after_a_peek_the_next_pass_is_a_whole_one():
+    async with Loader(counting_epochs(), 2, workers=0) as loader:
+        await anext(aiter(loader))
+        assert [n % 100 for n in flat(await lists(loader))] == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("form", [lambda n: (torch.rand(3), n), lambda n: torch.full((500,), n)])
+def test_without_keys_a_dataset_that_does_not_repeat_itself_is_still_caught(form):
+    def fresh(seed):
+        class Shuffled(IterableDataset):
+            def __iter__(self):
+                return map(form, random.Random(seed).sample(range(99), 99))
+
+        return Loader(Shuffled(), 4, workers=0)
+
+    loader, same, other = fresh(0), fresh(0), fresh(1)
+    next(iter(loader))
+    for resumed in same, other:
+        resumed.load_state_dict(loader.state_dict())
+    assert sum(1 for _ in same) == 24
+    with pytest.raises(StateError, match="didn't repeat"):
+        next(iter(other))

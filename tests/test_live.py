@@ -335,3 +335,20 @@ def test_a_program_that_ends_while_its_source_waits_exits_silently(tmp_path, loo
         run(main())
     """
     assert run_script(tmp_path, script, loop_module)[0] == "[1]\n"
+
+
+@both_kinds
+async def test_a_wrapper_around_one_iterator_goes_on_too(source):
+    iterator = source(range(40))
+    method = "__iter__" if source is generated else "__aiter__"
+    async with Loader(type("Wrapper", (), {method: lambda _: iterator})(), 2, workers=0) as loader:
+        seen = [await anext(aiter(loader)), *await collect(loader)]
+    assert np.concatenate(seen).tolist() == list(range(40))
+
+
+async def test_closing_closes_a_generator_that_no_pass_has_read():
+    plain, other = generated(range(9)), awaited(range(9))
+    next(plain), await anext(other)
+    for source in plain, other:
+        await Loader(source).aclose()
+    assert list(plain) == await collect(other) == []

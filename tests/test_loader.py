@@ -474,3 +474,10 @@ async def test_one_short_batch_does_not_deepen_prefetching_for_good(gate):
         await anext(aiter(loader))
         await asyncio.sleep(0.2)
     assert len(gate.notes()) <= 5 * 64
+
+
+async def test_a_collate_may_reuse_its_buffer(workers):
+    buffer = np.empty(2, int)
+    options = {"collate": lambda samples: np.stack(samples, out=buffer), "workers": workers}
+    async with Loader(range(6), 2, **options) as loader:
+        assert np.array(await collect(loader)).tolist() == [[0, 1], [2, 3], [4, 5]]

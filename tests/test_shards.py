@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -106,6 +107,7 @@ def test_the_order_for_a_seed_and_a_saved_state_are_fixed():
             "rank": 0,
             "world_size": 1,
             "shards": 4,
+            "shard_names_checksum": 2024651242,
             "lanes": 2,
             "shuffle": True,
             "shuffle_buffer": 4,
@@ -114,7 +116,7 @@ def test_the_order_for_a_seed_and_a_saved_state_are_fixed():
             "cycle": 0,
             "turn": 2,
             "cursors": [[3, [0, 0, [1, 0, 0]]], [3, [0, 0, [0, 3, 0]]]],
-            "checksum": 821470358,
+            "checksum": 1411099695,
         }
     )
     assert epoch(loader) == expected[2:]
@@ -358,3 +360,54 @@ def test_what_cannot_work_is_refused_with_advice():
     for name, value in [("shards", "a.tar"), ("shards", {1, 2}), ("read", asyncio.sleep)]:
         with pytest.raises(TypeError, match=name):
             Shards(**{"shards": three, "read": read, name: value})
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_a_reader_may_refill_one_array_if_each_sample_is_a_batch(batch_size):
+    def refilling(shard):
+        array = np.zeros(1, int)
+        for array[0] in shard:
+            yield array
+
+    loader = Loader(Shards(spans([4]), refilling), batch_size, workers=0)
+    assert [batch.item() for batch in loader] == [0, 1, 2, 3]
+
+
+async def test_no_readers_error_is_hidden_behind_another():
+    shards = Shards(["a", "b"], lambda name: iter([{}[name]]), lanes=1)
+    (error,) = await outcomes(Loader(shards, 4, workers=0))
+    assert error.args == ("a",) and "KeyError: 'b'" in error.__notes__[0]
+
+
+def test_shards_may_move_but_not_be_reordered():
+    def fresh(*names):
+        return Loader(Shards(names, lambda name: range(4)), 2, workers=0)
+
+    loader = fresh("here/a.tar", "here/b.tar")
+    next(iter(loader))
+    fresh("s3://there/a.tar?signed", "there/b.tar").load_state_dict(loader.state_dict())
+    with pytest.raises(StateError, match="shard_names"):
+        fresh("here/b.tar", "here/a.tar").load_state_dict(loader.state_dict())
+
+
+def test_a_rank_that_is_dealt_too_small_a_shard_still_takes_every_step():
+    for rank in range(4):
+        shards = Shards(spans([40, 40, 40, 5]), read, steps=12)
+        options = {"shuffle": True, "drop_last": True, "rank": rank, "world_size": 4}
+        assert len(epoch(Loader(shards, 8, workers=0, **options))) == 12
+
+
+async def test_a_reader_stays_on_one_thread_or_task(workers):
+    def on_a_thread(shard):
+        thread = threading.get_ident()
+        yield from (thread == threading.get_ident() for _ in shard)
+
+    async def in_a_task(shard):
+        task = asyncio.current_task()
+        for _ in shard:
+            yield task is asyncio.current_task()
+
+    for reader in on_a_thread, in_a_task:
+        shards = Shards(spans([20, 20]), reader)
+        async with Loader(shards, 2, concurrency=4, workers=workers) as loader:
+            assert flat(await lists(loader)) == [True] * 40

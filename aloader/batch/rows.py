@@ -34,7 +34,10 @@ def split_rows(result: Any, count: int, path: str = "result") -> list[Any]:
             f"but is a {type(result).__name__}"
         )
     if len(result) != count:
-        raise LoaderError(f"the handler's {path} has {len(result)} rows for {count} items")
+        raise LoaderError(
+            f"the handler's {path} has {len(result)} rows for {count} items. A list holds one "
+            "entry for each item, and a tuple or mapping holds fields."
+        )
     if len(rows := list(map(_own, result))) != count or hasattr(result, "columns"):
         raise LoaderError(f"iterating the handler's {path} doesn't give its rows: make it a list")
     return rows

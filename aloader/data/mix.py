@@ -85,6 +85,11 @@ class Mix:
         part, index = self._locate(index, context.current_epoch())
         return part.source[index]
 
+    @property
+    def _moves(self) -> bool:
+        """Whether an index may give another sample in another epoch."""
+        return any(p.count % p.size or (p.order is None and p.source._moves) for p in self._parts)
+
     def _locate(self, index: int, epoch: int) -> tuple[_Part, int]:
         before, length = self._before, self._before[-1]
         if not -length <= (index := operator.index(index)) < length:

@@ -53,6 +53,11 @@ class JaxStream(Stream):
         self._arrays.append(result)
         return result
 
+    def _copy_leaf(self, value: Any, sources: list[Any]) -> Any:
+        if isinstance(value, jax.Array) and value.is_fully_addressable:
+            value = np.asarray(value)  # It was made on whichever device JAX chose.
+        return super()._copy_leaf(value, sources)
+
     def record(self) -> Event:
         self._last = _Ready(self._arrays, self._last)
         self._arrays = []

@@ -215,19 +215,14 @@ class Copier:
             return
         sources = self._unfenced
 
-        def move(leaf: Any) -> Any:
-            if (moved := stream._copy_leaf(leaf, sources)) is STAYS:
-                return leaf
-            sources.append(moved)  # The copy writes to it, even if the rest of the batch fails.
-            return _Arrived(moved)
-
+        path: list[Any] = []
         try:
             if sources:  # A stream that can't record takes no more copies, which would pile up.
                 sources.append(stream.record())
             self._pin(stream, copy.slab)
-            copy.batch = tree.map_leaves(move, copy.batch)
+            copy.batch = _move(copy.batch, stream, sources, path)
         except BaseException as error:
-            _fail(copy, error)
+            _fail(copy, error, "".join(tree.step(*at) for at in path))
         self._record(stream, copy)
 
     def _record(self, stream: Stream, copy: Copy) -> None:
@@ -285,10 +280,28 @@ class Copier:
         return True
 
 
-def _fail(copy: Copy, error: BaseException) -> None:
+def _move(node: Any, stream: Stream, sources: list[Any], path: list[Any]) -> Any:
+    """``node`` with its arrays on their way. After an error, ``path`` leads to the one at fault."""
+    if not tree.is_container(type(node)):
+        if (moved := stream._copy_leaf(node, sources)) is STAYS:
+            return node
+        sources.append(moved)  # The copy writes to it, even if the rest of the batch fails.
+        return _Arrived(moved)
+    old = tree.children(node)
+    new = dict(old)
+    for key, child in old.items():
+        # torch requires a packed sequence's batch_sizes to be on the host.
+        if not (key == 1 and type(node).__name__ == "PackedSequence"):
+            path.append((node, key))
+            new[key] = _move(child, stream, sources, path)
+            path.pop()
+    return node if all(new[key] is old[key] for key in old) else tree.rebuild(node, new)
+
+
+def _fail(copy: Copy, error: BaseException, field: str = "") -> None:
     copy.batch = None
     if copy.error is None:
-        copy.error = deliverable(error, "while copying the batch to the device")
+        copy.error = deliverable(error, f"while copying the batch{field} to the device")
 
 
 def keep_for_ever(value: object) -> None:

@@ -10,6 +10,7 @@ from aloader.engine.engine import Engine
 from aloader.engine.scheduler import Scheduler
 from aloader.workers.executor import Executor
 from aloader.workers.local import LocalWorker, OneThread, OnLoop
+from aloader.workers.messages import PROGRESS_SHARE
 from aloader.workers.recipe import is_async
 
 if TYPE_CHECKING:
@@ -26,8 +27,10 @@ def assemble(
         from aloader.workers.pool import ProcessPool
 
         executor, timeout = ProcessPool(recipe, options.workers, variables), recipe.timeout
-        if timeout is not None and is_async(recipe.transform):
-            timeout = 2 * timeout + 1  # The worker cancels it first, unless it blocks the loop.
+        if timeout is not None:
+            timeout *= 1 + PROGRESS_SHARE
+            if is_async(recipe.transform):
+                timeout += 1  # The worker cancels it first, unless it blocks the loop.
     else:
         executor = (OneThread if local.runs_in_turn else OnLoop)(local)
     workers = options.workers or 1

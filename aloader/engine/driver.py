@@ -44,6 +44,7 @@ class Driver:
         self._executor, self._scheduler, self._copier = executor, scheduler, copier
         self._watchdog = None if timeout is None else Watchdog(timeout, self._too_slow)
         self._timed_out: set[int] = set()
+        self._offered: Step | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._stall: asyncio.TimerHandle | None = None
 
@@ -56,8 +57,10 @@ class Driver:
         self.advance()
 
     def offer(self, step: Step, outcome: Outcome) -> None:
-        self._scheduler.due.append((step, outcome))
-        self.advance()
+        if step is not self._offered:
+            self._offered = step
+            self._scheduler.due.append((step, outcome))
+            self.advance()
 
     def has_come(self, moment: float) -> bool:
         """Whether ``time.monotonic()`` has reached ``moment``. If not, advance when it has."""
@@ -79,6 +82,10 @@ class Driver:
 
     def job_done(self, worker: int, job_id: int, outcome: Outcome) -> None:
         self._scheduler.job_done(worker, job_id, outcome)
+
+    def job_progressed(self, worker: int, job_id: int) -> None:
+        if self._watchdog is not None:
+            self._watchdog.progressed(worker, job_id)
 
     def worker_lost(self, worker: int, how: str | None) -> None:
         kind = WorkerTimeout if worker in self._timed_out else WorkerDied

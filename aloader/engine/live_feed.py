@@ -91,7 +91,7 @@ class LiveFeed(Feed):
     def _read(self) -> None:
         source = None
         try:
-            source = iter(self._order.source)
+            source = self._order.open()
             while not self._stopped and (item := next(source, _END)) is not _END:
                 self._add(item)
                 while not self._may_go_on():
@@ -107,7 +107,7 @@ class LiveFeed(Feed):
     async def _read_async(self) -> None:
         source, turn_ends = None, time.monotonic() + TURN
         try:
-            source = aiter(self._order.source)
+            source = self._order.open()
             while not self._stopped and (item := await anext(source, _END)) is not _END:
                 if self._add(item) > turn_ends:  # The source may never really wait.
                     await asyncio.sleep(0)

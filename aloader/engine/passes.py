@@ -1,6 +1,7 @@
 """A pass, on the consumer's side: it takes outcomes and moves the position as it delivers them.
 
 Taking an outcome and returning it has no ``await`` in between, so cancellation can't lose one.
+Nor can a Ctrl-C: nothing is called between counting a batch as delivered and returning it.
 """
 
 from __future__ import annotations
@@ -62,12 +63,28 @@ class EnginePass:
         if engine.warnings:
             engine.issue_warnings(4)
         ended = outbox.ended  # Read first: once it is true, `ready` has all that it ever will.
-        if outbox.ready and (taken := self._hand_over()) is not None:
-            engine.poke()
+        try:
+            taken = outbox.ready[0]  # Not popleft: a Ctrl-C is raised as a call returns.
+            del outbox.ready[0]
+        except IndexError:
+            pass
+        else:
             try:
-                return _deliver(self._walk, *taken)
-            finally:
-                del taken  # As in `_deliver`.
+                outcome = self._hand_over(taken[1])
+                engine.poke()
+                self._walk.delivered(taken[0])
+            except Released:
+                pass
+            except BaseException:
+                outbox.ready.appendleft(taken)
+                raise
+            else:
+                if outcome.error is None:
+                    return outcome.batch
+                try:
+                    raise outcome.error
+                finally:  # The traceback holds this frame, and a cycle would keep the loader open.
+                    del taken, outcome
         if not ended:
             return _NOT_YET
         if outbox.error is not None:
@@ -75,22 +92,15 @@ class EnginePass:
         self._walk.finish()
         return END
 
-    def _hand_over(self) -> tuple[Step, Outcome] | None:
-        try:
-            step, outcome = taken = self._outbox.ready.popleft()
-        except IndexError:
-            return None
+    def _hand_over(self, outcome: Outcome) -> Outcome:
         if self._engine.copier is None or outcome.error is not None:
-            return taken
+            return outcome
         try:
-            return step, Outcome(self._engine.copier.hand_over(outcome.batch))
+            return Outcome(self._engine.copier.hand_over(outcome.batch))
         except Released:
-            return None
-        except Exception as error:
-            return step, Outcome(error=deliverable(error, "while handing the batch over"))
-        except BaseException:
-            self._outbox.ready.appendleft(taken)
             raise
+        except Exception as error:
+            return Outcome(error=deliverable(error, "while handing the batch over"))
 
 
 class OnDemandPass:
@@ -115,10 +125,19 @@ class OnDemandPass:
         self._walk.check_current(self._number)
         if self._engine is None or self._copies is None:
             if self._make():
-                return _deliver(self._walk, *self._due.popleft())
+                self._walk.delivered(self._due[0][0])
+                batch, error = self._due[0][1][:2]
+                del self._due[0]
+                if error is None:
+                    return batch
+                try:
+                    raise error
+                finally:
+                    del error
         else:
             while self._offered() < 2 and self._make():
-                self._engine.offer(*self._due.popleft())
+                self._engine.offer(*self._due[0])  # Harmless to repeat, after a Ctrl-C.
+                del self._due[0]
                 self._count += 1
             if self._offered():
                 return self._copies.next_blocking()
@@ -144,13 +163,3 @@ class OnDemandPass:
             step, self._step = self._step, None
             self._due += self._walk.sift(step, outcome_of(result))
         return True
-
-
-def _deliver(walk: Walk, step: Step, outcome: Outcome) -> Any:
-    walk.delivered(step)
-    if outcome.error is None:
-        return outcome.batch
-    try:
-        raise outcome.error
-    finally:
-        del outcome  # The traceback holds this frame, and a cycle would keep the loader open.

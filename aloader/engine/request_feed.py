@@ -55,6 +55,9 @@ class RequestFeed(Feed):
         with self._lock:
             self._queue.pop(request, None)
 
+    def run_alone(self, requests: list[Request]) -> None:
+        self._suspects.extend(requests)
+
     def handled(self) -> None:
         self._handled += 1
         self._engine.wake()
@@ -84,7 +87,7 @@ class RequestFeed(Feed):
 
     def sift(self, step: Step, outcome: Any) -> Iterable[tuple[Step, Any]]:
         if outcome.error is not None and not step.alone:
-            self._suspects.extend(step.tag)
+            self.run_alone(step.tag)
             return ()
         self._made += 1
         return ((step, outcome),)

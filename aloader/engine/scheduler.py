@@ -3,6 +3,8 @@
 - A worker holds at most ``depth`` jobs. A job goes to the worker that holds fewest, unless it
   belongs to a lane, which has its own. A job that must be alone shares its worker with no other.
 - At most ``workers * depth`` batches are undelivered, so a slow consumer stops the workers.
+- Where samples overlap and order doesn't matter, short jobs may go beyond both limits, until a
+  worker holds as many samples as it can run at once.
 - One slow batch can leave the consumer with nothing to take and other workers with nothing to do.
   Each ``widen`` allows more undelivered batches in that state, up to ``STRETCH`` times as many.
 - Every job of the current pass goes to its feed's ``sift`` exactly once, in order if ``ordered``.
@@ -30,6 +32,8 @@ class Scheduler:
         self._prefetch = self._depth = prefetch
         self._samples = self._jobs = 0  # Taken so far, which gives the usual size of a job.
         self._alone: set[int] = set()
+        self._sizes: dict[int, int] = {}  # Of the jobs that workers hold.
+        self._by_samples = concurrency > 1 and not ordered
         self._slack = 0
         self._busy = 1  # How many jobs keep a worker's concurrency filled.
         self._feed: Feed | None = None
@@ -53,6 +57,8 @@ class Scheduler:
     @property
     def stocked(self) -> bool:
         """Whether every worker will still have work after its next job ends."""
+        if self._by_samples:
+            return False
         return bool(self._held) and min(map(len, self._held.values())) > self._busy
 
     @property
@@ -79,6 +85,8 @@ class Scheduler:
         """
         held = self._held.pop(worker, [])
         self._alone.discard(worker)
+        for job_id in held:
+            del self._sizes[job_id]
         return [
             (job_id, self._steps[job_id], place == 0 or self._concurrency > 1)
             for place, job_id in enumerate(held)
@@ -93,6 +101,7 @@ class Scheduler:
 
     def job_done(self, worker: int, job_id: int, outcome: Any) -> None:
         self._held[worker].remove(job_id)
+        del self._sizes[job_id]
         self._alone.discard(worker)
         if job_id in self._steps:
             self.settle(job_id, outcome)
@@ -116,31 +125,48 @@ class Scheduler:
         waiting += len(self.due)
         self.stalled = False
         while (worker := self._least_loaded()) is not None:
-            if not (self._again or self._take_step(waiting, len(self._held[worker]))):
+            if not (self._again or self._take_step(waiting, worker)):
                 break
             step = self._steps[self._again[0]]
             if step.lane is not None:
                 worker = step.lane % self._workers
             held = self._held.get(worker)
-            if held is None or len(held) >= (1 if step.alone else self._depth):
+            if held is None or (held if step.alone else not self._can_take(worker)):
                 break
             if step.alone:
                 self._alone.add(worker)
             held.append(heapq.heappop(self._again))
+            self._sizes[held[-1]] = len(step.job.indices)
             assigned.append((worker, held[-1], step))
         return assigned
 
     def _least_loaded(self) -> int | None:
         """None if no worker has room."""
-        best, least = None, self._depth
+        best, least = None, 0
         for worker, held in self._held.items():
-            if len(held) < least and worker not in self._alone:
-                best, least = worker, len(held)
+            load = self._samples_in(worker) if self._by_samples else len(held)
+            if (best is None or load < least) and self._can_take(worker):
+                best, least = worker, load
         return best
 
-    def _take_step(self, waiting: int, held: int) -> bool:
-        feed, idle = self._feed, held < self._busy
-        if feed is None or feed.exhausted or not self._has_room(waiting, idle):
+    def _can_take(self, worker: int) -> bool:
+        if worker in self._alone:
+            return False
+        return len(self._held[worker]) < self._depth or self._has_free_slots(worker)
+
+    def _has_free_slots(self, worker: int) -> bool:
+        return self._by_samples and self._samples_in(worker) < self._concurrency
+
+    def _samples_in(self, worker: int) -> int:
+        return sum(map(self._sizes.__getitem__, self._held[worker]))
+
+    def _take_step(self, waiting: int, worker: int) -> bool:
+        feed, free = self._feed, self._has_free_slots(worker)
+        idle = free or len(self._held[worker]) < self._busy
+        if feed is None or feed.exhausted:
+            return False
+        short = free and feed.batch_size is not None and not waiting
+        if not (short or self._has_room(waiting, idle)):
             return False
         if (step := feed.next_step(idle)) is None:
             return False

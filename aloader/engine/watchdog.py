@@ -1,6 +1,7 @@
-"""Kills a worker that spends too long on one job.
+"""Kills a worker that spends too long on one sample.
 
-Only a worker's oldest job is timed, from when it became the oldest, so queueing doesn't count.
+Only a worker's oldest job is timed, from when it became the oldest or last made progress, so
+queueing doesn't count.
 """
 
 from __future__ import annotations
@@ -13,6 +14,11 @@ class Watchdog:
     def __init__(self, seconds: float, kill: Callable[[int], None]) -> None:
         self._seconds, self._kill = seconds, kill
         self._timers: dict[int, tuple[int, asyncio.TimerHandle]] = {}
+
+    def progressed(self, worker: int, job_id: int) -> None:
+        """The next ``watch`` starts the job's time again."""
+        if worker in self._timers and self._timers[worker][0] == job_id:
+            self._timers.pop(worker)[1].cancel()
 
     def watch(self, oldest: Mapping[int, int]) -> None:
         """``oldest`` gives the oldest job of each worker that holds any."""

@@ -18,6 +18,8 @@ from aloader.order.feed import Step
 from aloader.order.position import Point, Position
 from aloader.order.sampler import Walk
 
+_MAX_BARREN_CYCLES = 100
+
 
 class LaneCursor(NamedTuple):
     taken: int = 0
@@ -44,6 +46,8 @@ class LaneReport(NamedTuple):
     samples: int
     cursor: LaneCursor | None
     """After these samples. None if the lane has no more."""
+    final: Any
+    """If it has just ended, the place from which its next epoch starts. Usually None."""
 
 
 class Progress(NamedTuple):
@@ -52,6 +56,7 @@ class Progress(NamedTuple):
     cycle: int
     turn: int
     cursors: tuple[LaneCursor | None, ...]
+    finals: tuple[Any, ...]
 
 
 class LanePlan(NamedTuple):
@@ -69,6 +74,7 @@ class LaneWalk(Walk):
     _cycle: int
     _turn: int
     _cursors: list[LaneCursor | None]
+    _finals: list[Any]
     _asked: list[int]
     """Where each lane's next job starts."""
 
@@ -80,7 +86,7 @@ class LaneWalk(Walk):
         self._outstanding = 0
         self._held: tuple[Step, Any] | None = None
         self._begin_cycle(start.detail or self._fresh(0))
-        self._fruitful = start.offset > 0  # Whether this cycle has given a batch.
+        self._barren = 0  # Cycles begun since the last batch.
         self._after_last_answer()
 
     def next_step(self, idle: bool = True) -> Step | None:
@@ -115,12 +121,15 @@ class LaneWalk(Walk):
         known = self._cursors[step.lane]
         if known is not None and (report.cursor is None or report.cursor.taken > known.taken):
             self._cursors[step.lane] = report.cursor
+        self._finals[step.lane] = report.final or self._finals[step.lane]
         due = []
         if report.samples:
             due = self._release()
             self._made += 1
-            self._fruitful = True
-            progress = Progress(self._cycle, step.lane + 1, tuple(self._cursors))
+            self._barren = 0
+            progress = Progress(
+                self._cycle, step.lane + 1, tuple(self._cursors), tuple(self._finals)
+            )
             self._held = step._replace(after=Point(self.epoch, self._made, progress)), outcome
         due += self._after_last_answer()
         if self._plan.steps is not None or self._more_is_certain():
@@ -132,12 +141,14 @@ class LaneWalk(Walk):
         steps = self._plan.steps
         ended = not self._outstanding and all(cursor is None for cursor in self._cursors)
         if ended if steps is None else self._made >= steps:
-            due = self._release(Point(self.epoch + 1))
+            carried = self._fresh(0, self._finals) if any(self._finals) else None
+            due = self._release(Point(self.epoch + 1, 0, carried))
             self.end()
             return due
-        if ended and self._fruitful:
+        # Shuffling deals the shards again for each cycle, so a later one may do better.
+        if ended and self._barren < (_MAX_BARREN_CYCLES if self._plan.shuffle else 1):
             self._begin_cycle(self._fresh(self._cycle + 1))
-            self._fruitful = False
+            self._barren += 1
         elif ended:
             self.end(DataError(f"this rank's shards hold no batch, so it can't take {steps} steps"))
         return []
@@ -154,10 +165,11 @@ class LaneWalk(Walk):
         self.note(step)
         return [(step, outcome)]
 
-    def _fresh(self, cycle: int) -> Progress:
-        return Progress(cycle, 0, (LaneCursor(),) * len(self._plan.mine))
+    def _fresh(self, cycle: int, places: Iterable[Any] = ()) -> Progress:
+        nothing = (None,) * len(self._plan.mine)
+        return Progress(cycle, 0, tuple(LaneCursor(0, at) for at in places or nothing), nothing)
 
     def _begin_cycle(self, progress: Progress) -> None:
         self._cycle, self._turn = progress.cycle, progress.turn
-        self._cursors = list(progress.cursors)
+        self._cursors, self._finals = list(progress.cursors), list(progress.finals)
         self._asked = [0 if cursor is None else cursor.taken for cursor in self._cursors]

@@ -64,6 +64,9 @@ class Sampler(abc.ABC):
     def _close(self) -> None:  # noqa: B027
         """Close what a pass has opened in the consumer's own thread."""
 
+    async def _aclose(self) -> None:  # noqa: B027
+        """Close an async source that no pass has read."""
+
     def _ranks_for_pass(self) -> Ranks:
         return self._placement.settle()
 
@@ -143,21 +146,22 @@ class Walk(Feed):
             )
 
     def delivered(self, step: Step) -> None:
-        self.deliveries += 1
-        if self._end is not None and self.deliveries == self._taken:
+        if self._end is not None and self.deliveries + 1 == self._taken:
             self.finish()
         elif self._ordered:
             self._position.advance(step.after)
         else:
             self._position.advance(Point(self.epoch), in_order=False)
+        self.deliveries += 1  # Last, so that a call which is interrupted can be made again.
 
     def finish(self) -> None:
         """Every step has been delivered, if there were any."""
         if self.finished:
             return
-        self.finished = True
         if self._error is None:
             self._position.complete(self._end or Point(self.epoch + 1))
+        self.finished = True
+        if self._error is None:
             return
         try:
             raise self._error

@@ -6,6 +6,8 @@ import abc
 import copy
 import inspect
 import itertools
+import os
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -43,7 +45,7 @@ class _LaneOrder(Sampler):
         return LaneWalk(self._position, start, self._plan(ranks), ordered)
 
     def _describe(self, point: Point) -> dict[str, Any]:
-        cycle, turn, cursors = point.detail or Progress(0, 0, ())
+        cycle, turn, cursors, _ = point.detail or Progress(0, 0, (), ())
         saved = [None if cursor is None else list(cursor) for cursor in cursors]
         fields = {"cycle": cycle, "turn": turn, "cursors": copy.deepcopy(saved)}
         return self._ranks()._asdict() | self._settings() | fields
@@ -59,10 +61,12 @@ class _LaneOrder(Sampler):
                 "each rank's own, and change the number of ranks only between epochs."
             )
         states.require_same(state, self._settings())
+        return Point(state["epoch"], state["offset"], self._progress(state))
+
+    def _progress(self, state: Mapping[str, Any]) -> Progress:
         saved = copy.deepcopy(state["cursors"])
         cursors = tuple(None if cursor is None else LaneCursor(*cursor) for cursor in saved)
-        progress = Progress(state["cycle"], state["turn"], cursors)
-        return Point(state["epoch"], state["offset"], progress)
+        return Progress(state["cycle"], state["turn"], cursors, (None,) * len(cursors))
 
 
 class ShardOrder(_LaneOrder):
@@ -81,6 +85,7 @@ class ShardOrder(_LaneOrder):
     ) -> None:
         super().__init__(batch_size, drop_last, seed, placement)
         self._shards, self._shuffle, self._even = shards, shuffle, even
+        self._names_checksum = zlib.crc32(repr(list(map(_name_of, shards._shards))).encode())
         self._plan(placement.get())  # To refuse at once what can't work.
 
     def __len__(self) -> int:
@@ -118,6 +123,7 @@ class ShardOrder(_LaneOrder):
     def _settings(self) -> dict[str, Any]:
         return {
             "shards": len(self._shards._shards),
+            "shard_names_checksum": self._names_checksum,
             "lanes": self._plan(self._ranks()).lanes,
             "shuffle": self._shuffle,
             "shuffle_buffer": self._shards._shuffle_buffer,
@@ -168,21 +174,30 @@ class IterableOrder(_LaneOrder):
             "drop_last": self._drop_last,
         }
 
-    # A lane's place is [the key of its last sample, the dataset's own state].
+    # A lane's place is [a checksum, the dataset's own state], and the second is saved apart.
 
     def _describe(self, point: Point) -> dict[str, Any]:
         fields = super()._describe(point)
-        own = [cursor and cursor[1] and cursor[1].pop() for cursor in fields["cursors"]]
-        return fields | {states.FOREIGN: own}
+        finals = copy.deepcopy(point.detail.finals) if point.detail else ()
+        places = [c[1] if c else final for c, final in zip(fields["cursors"], finals, strict=True)]
+        return fields | {states.FOREIGN: [place and place.pop() for place in places]}
 
     def _restore(self, state: Mapping[str, Any]) -> Point:
-        point, own = super()._restore(state), copy.deepcopy(state.get(states.FOREIGN))
+        point, own = super()._restore(state), state.get(states.FOREIGN)
         if not isinstance(own, list) or len(own) != len(state["cursors"]):
             raise StateError(f"the state is damaged: its {states.FOREIGN!r} is missing or changed")
-        for cursor, saved in zip(point.detail.cursors if point.detail else (), own, strict=False):
+        # Between epochs, the dataset's own states are of use only to the same lanes.
+        same = (state["rank"], state["world_size"]) == self._ranks() and len(own) == self._lanes
+        return point._replace(detail=self._progress(state)) if same else point
+
+    def _progress(self, state: Mapping[str, Any]) -> Progress:
+        progress, finals = super()._progress(state), []
+        own = copy.deepcopy(state.get(states.FOREIGN))
+        for cursor, saved in zip(progress.cursors, own if type(own) is list else (), strict=False):
             if cursor is not None and cursor.place is not None:
                 cursor.place.append(saved)
-        return point
+            finals.append([None, saved] if cursor is None and saved is not None else None)
+        return progress._replace(finals=tuple(finals))
 
 
 class LiveOrder(Sampler):
@@ -208,6 +223,7 @@ class LiveOrder(Sampler):
         """Whether the consumer's own thread can read it, with no loop and no clock."""
         self._last: Walk | None = None
         self._open: Any = None
+        self._opened_early: Any = None
 
     def __len__(self) -> int:
         raise TypeError("the loader has no length, because its source is live")
@@ -225,14 +241,35 @@ class LiveOrder(Sampler):
         raise _no_position()
 
     def _close(self) -> None:
-        if inspect.isgenerator(self._open) and not self._open.gi_running:
-            self._open.close()
+        source = self.source if self._open is None else self._open
+        if inspect.isgenerator(source) and not source.gi_running:
+            source.close()
+
+    async def _aclose(self) -> None:
+        if inspect.isasyncgen(self.source) and not self.source.ag_running:
+            await self.source.aclose()
+
+    def open(self) -> Any:
+        """The source's iterator for a new pass."""
+        early, self._opened_early = self._opened_early, None
+        self._open = self._iterator() if early is None else early
+        return self._open
+
+    def _iterator(self) -> Any:
+        return aiter(self.source) if hasattr(self.source, "__aiter__") else iter(self.source)
+
+    def _gives_same_iterator(self, last: Walk) -> bool:
+        """A source that only wraps an iterator can't start again either."""
+        if not last.finished and self._open is not None:
+            self._opened_early = self._iterator()
+            self.one_shot = self._opened_early is self._open
+        return self.one_shot
 
     def _ranks_for_pass(self) -> Ranks:
         return self._placement.identity()
 
     def _begin(self, *, ordered: bool = True) -> Walk:
-        if not self.one_shot or self._last is None:
+        if self._last is None or not (self.one_shot or self._gives_same_iterator(self._last)):
             self._last = super()._begin(ordered=ordered)
         elif self._last.finished:
             raise LoaderError(
@@ -254,8 +291,7 @@ class LiveOrder(Sampler):
 
     def _read_here(self, epoch: int) -> Iterator[Step]:
         """The steps of a pass that reads a sync source on demand, in the consumer's thread."""
-        source = self._open = iter(self.source)
-        start = 0
+        source, start = self.open(), 0
         while True:
             items: list[Any] = []
             try:
@@ -269,6 +305,13 @@ class LiveOrder(Sampler):
             if len(items) < self.batch_size:
                 return
             start += len(items)
+
+
+def _name_of(shard: Any) -> Any:
+    """What stays the same when the data is moved or a URL is signed again."""
+    if isinstance(shard, (str, os.PathLike)):
+        return ascii(os.fsdecode(shard).partition("?")[0].replace("\\", "/").rpartition("/")[2])
+    return shard if type(shard) is int else None
 
 
 def _no_position() -> StateError:

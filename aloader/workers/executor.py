@@ -34,6 +34,8 @@ class Listener(Protocol):
 
     def job_done(self, worker: int, job_id: int, outcome: Outcome) -> None: ...
 
+    def job_progressed(self, worker: int, job_id: int) -> None: ...
+
     def worker_lost(self, worker: int, how: str | None) -> None:
         """``how`` it died, or None if its jobs are not to blame."""
 

@@ -1,23 +1,30 @@
 """A worker's copy of a torch ``IterableDataset`` as a lane, in the surroundings that it expects.
 
-A cursor's place is [the last sample's ``__key__``, the dataset's own state], either of which may be
-None. Without a state of its own, the dataset is read again from the start, and the key, where
-samples have one, tells whether it came out the same.
+A cursor's place is [a checksum of the last samples, the dataset's own state or None]. Without a
+state of its own, the dataset is read again from the start, and the checksum tells whether it came
+out the same. The checksum is a stored format.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import importlib
+import pickle
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from aloader.batch import tensors, tree
 from aloader.context import Job, WorkerInfo
 from aloader.errors import StateError
 from aloader.order.lane_walk import LaneCursor
 from aloader.order.permutation import derive_key
 from aloader.workers.lanes import END, Lane
 
+_CHECKED = 4
 _FIRST_EPOCH = "_aloader_first_epoch"
 
 
@@ -41,7 +48,8 @@ class IterableLane(Lane):
         super().__init__(job, worker, awaits=False)
         self._dataset = worker.dataset
         place: Any = self.order.cursor.place or (None, None)
-        self._key, self._own = place
+        self._check, self._own = place
+        self._at_start: dict[str, Any] | None = None
         self._resumes_at, self._ended = self.taken, False
         if self._own is None:
             self.taken = 0
@@ -53,33 +61,51 @@ class IterableLane(Lane):
             self._open()
         self._read(count)
         samples = [self._ahead.popleft() for _ in range(min(count, len(self._ahead)))]
+        samples = self._safe_to_peek_past(samples)
         before, self.taken = self.taken, self.taken + len(samples)
-        key = samples[-1].get("__key__") if samples and type(samples[-1]) is dict else None
-        place = [key if type(key) is str else None, self._own_state()]
+        own = self._own_state(self._reader)
+        place = [_checksum(samples[-_CHECKED:]) if own is None else None, own]
         self._read(1)
         at_the_seam = self.taken == self._resumes_at or not self._ahead
-        if before < self._resumes_at and at_the_seam and (not self._ahead or place[0] != self._key):
+        if (
+            before < self._resumes_at
+            and at_the_seam
+            and (not self._ahead or place[0] != self._check)
+        ):
             raise StateError(
                 "the dataset didn't repeat the samples that were delivered before the state was "
                 "saved. Seed its shuffling, or give it state_dict and load_state_dict."
             )
-        return samples, LaneCursor(self.taken, place) if self._ahead else None
+        if self._ahead:
+            return samples, LaneCursor(self.taken, place)
+        if (own := self._own_state(None)) is not None:
+            self.final = [None, own]
+        return samples, None
 
     async def close(self) -> None:
         await super().close()
-        if self._own is not None and hasattr(self._dataset, "_starting_state_dict"):
+        if self._at_start is not None and not self._ended:
+            with contextlib.suppress(Exception):  # So that the next pass is a whole one.
+                self._dataset.load_state_dict(self._at_start["dataset"])
+        if hasattr(self._dataset, "_starting_state_dict"):
             # Hugging Face would start there again whenever this epoch is read.
             self._dataset._starting_state_dict = None
 
     def _open(self) -> None:
         self._draw_for(0, self.job.scope)
-        _tell_epoch(self._dataset, self.job.epoch)
-        own = copy.deepcopy(self._own or {})
-        if "dataset" in own:
+        self._at_start, own = self._own_state(None), copy.deepcopy(self._own or {})
+        if "dataset" in own and (self.taken or pickle.dumps(own) != pickle.dumps(self._at_start)):
             self._dataset.load_state_dict(own["dataset"])
+            if not self.taken:
+                self._at_start = copy.deepcopy(self._own)
+        _tell_epoch(self._dataset, self.job.epoch)
         self._reader = iter(self._dataset)
         if "iterator" in own:
             self._reader.load_state_dict(own["iterator"])
+        if self._at_start is not None and not self.taken:
+            self._read(1)
+            if self._ended:  # Its state is from when it had run out, and it took that literally.
+                self._reader, self._ended = iter(self._dataset), False
 
     def _read(self, count: int) -> None:
         while len(self._ahead) < count and not self._ended:
@@ -92,16 +118,39 @@ class IterableLane(Lane):
             else:
                 self._ahead.append(sample)
 
-    def _own_state(self) -> dict[str, Any] | None:
+    def _own_state(self, iterator: Any) -> dict[str, Any] | None:
         holders = {"dataset": self._dataset}
-        if self._reader is not self._dataset:
-            holders["iterator"] = self._reader
+        if iterator is not self._dataset:
+            holders["iterator"] = iterator
         own = {
             name: copy.deepcopy(holder.state_dict())
             for name, holder in holders.items()
             if hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
         }
         return own or None
+
+
+def _checksum(samples: list[Any]) -> int:
+    """Of the samples' keys; else their labels and text, which augmentation spares; else arrays."""
+    if all(type(sample) is dict and "__key__" in sample for sample in samples):
+        samples = [sample["__key__"] for sample in samples]
+    labels: list[bytes] = []
+    arrays: list[bytes] = []
+
+    def note(leaf: Any) -> Any:
+        array = tensors.to_array(leaf) if tensors.is_plain(leaf) else leaf
+        if isinstance(leaf, (int, np.integer)):
+            labels.append(b"%d" % leaf)
+        elif isinstance(leaf, (str, bytes)):
+            labels.append(
+                leaf[:256].encode(errors="replace") if isinstance(leaf, str) else leaf[:256]
+            )
+        elif isinstance(array, np.ndarray) and not array.dtype.hasobject:
+            arrays.append(np.asarray(array.flat[:: max(1, array.size // 64)]).tobytes())
+        return leaf
+
+    tree.map_leaves(note, samples)
+    return zlib.crc32(b",".join(labels or arrays))
 
 
 def _tell_epoch(dataset: Any, epoch: int) -> None:

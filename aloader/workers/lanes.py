@@ -15,7 +15,9 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
 from aloader import context
+from aloader.batch.copying import with_own_arrays
 from aloader.context import Cursor, Job, WorkerInfo
+from aloader.errors import summary
 from aloader.order.lane_walk import LaneCursor, LaneJob, LaneReport
 from aloader.workers.failures import Failure
 
@@ -43,6 +45,8 @@ class Lane(abc.ABC):
         self._reader: Any = None
         self._ahead: deque[Any] = deque()
         self._reading = Cursor(worker)
+        self.final: Any = None
+        """Once it has ended, the place from which the next epoch starts, if that matters."""
 
     @abc.abstractmethod
     async def take(self, count: int) -> tuple[list[Any], LaneCursor | None]:
@@ -55,6 +59,11 @@ class Lane(abc.ABC):
                 await reader.aclose()
             elif hasattr(reader, "send"):
                 reader.close()
+
+    @staticmethod
+    def _safe_to_peek_past(samples: list[Any]) -> list[Any]:
+        """A reader whose samples are batched one at a time may refill the same array."""
+        return [with_own_arrays(samples[0])] if len(samples) == 1 else samples
 
     def _draw_for(self, number: int, scope: int) -> None:
         """Give the reader an ``aloader.rng()`` that starts again whenever the reading does."""
@@ -89,34 +98,37 @@ class Lanes:
         order: LaneJob = job.cargo
         token = context.cursor.set(None)
         try:
-            samples, cursor = await self._read(job, order)
+            samples, cursor, final = await self._read(job, order)
         except BaseException as error:
-            if (lane := self._open.pop(order.lane, None)) is not None:
-                await lane.close()
+            await self.close(order.lane)
             return Fetched(job, Failure(error, f"while reading lane {order.lane}"), None)
         finally:
             context.cursor.reset(token)
-        failure = next((sample for sample in samples if type(sample) is Failure), None)
+        failures = [sample for sample in samples if type(sample) is Failure]
+        failure = failures[0] if failures else None
+        for other in failures[1:]:
+            failures[0].where += f", as was {summary(other.error)} {other.where}"
         if order.drop_last and len(samples) < len(job.indices) and failure is None:
             samples = []
         job = job._replace(indices=job.indices[: len(samples)], cargo=samples)
-        return Fetched(job, failure, LaneReport(len(samples), cursor))
+        return Fetched(job, failure, LaneReport(len(samples), cursor, final))
 
-    async def close(self) -> None:
-        while self._open:
-            await self._open.popitem()[1].close()
+    async def close(self, only: int | None = None) -> None:
+        for number in list(self._open) if only is None else [only]:
+            if (lane := self._open.pop(number, None)) is not None:
+                await lane.close()
 
     def fetch_now(self, job: Job) -> Fetched:
         return _run_now(self.fetch(job))
 
-    def close_now(self) -> None:
-        _run_now(self.close())
+    def close_now(self, only: int | None = None) -> None:
+        _run_now(self.close(only))
 
-    async def _read(self, job: Job, order: LaneJob) -> tuple[list[Any], LaneCursor | None]:
+    async def _read(self, job: Job, order: LaneJob) -> tuple[list[Any], LaneCursor | None, Any]:
         now = order.walk, order.cycle
         ended = self._ended.get(order.lane)
         if ended is not None and ended[:2] == now and job.start > ended[2]:
-            return [], None
+            return [], None, None
         lane = self._open.get(order.lane)
         if lane is None or (lane.order.walk, lane.order.cycle) != now or lane.taken > job.start:
             if lane is not None:
@@ -132,8 +144,8 @@ class Lanes:
             samples, cursor = await lane.take(min(size, job.start - start) or size)
             if cursor is None:
                 self._ended[order.lane] = *now, start
-                await self._open.pop(order.lane).close()
+                await self.close(order.lane)
             if start == job.start:
-                return samples, cursor
+                return samples, cursor, lane.final
             if cursor is None:
-                return [], None
+                return [], None, lane.final

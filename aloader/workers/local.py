@@ -11,19 +11,19 @@ import asyncio
 import dataclasses
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from aloader.batch import tensors, tree
+from aloader.batch.copying import with_own_arrays
 from aloader.batch.layout import Arena
 from aloader.context import Job, WorkerInfo
+from aloader.errors import LoaderError
 from aloader.threads import PATIENCE, Guest, Threads, call_on
 from aloader.workers.executor import Executor, Listener, Outcome
 from aloader.workers.failures import Failure
 from aloader.workers.overlap import Overlap
 from aloader.workers.recipe import Recipe
-from aloader.workers.runner import Result, Runner
+from aloader.workers.runner import Result, Runner, is_built_in
 from aloader.workers.salvage import Salvage
 
 
@@ -31,7 +31,7 @@ class LocalWorker:
     """The identity that outlasts executors: ``worker_init`` runs once, whoever comes first."""
 
     def __init__(self, recipe: Recipe) -> None:
-        if not recipe.batched:
+        if not (recipe.batched and is_built_in(recipe.collate)):
             recipe = dataclasses.replace(recipe, collate=functools.partial(_copied, recipe.collate))
         self.recipe = recipe
         self.info = WorkerInfo(0, 1, recipe.dataset)
@@ -43,14 +43,14 @@ class LocalWorker:
     def runs_in_turn(self) -> bool:
         return self.recipe.concurrency == 1 and not self.recipe.awaits
 
-    def run_job(self, job: Job, stop: threading.Event | None = None) -> Result:
+    def run_job(self, job: Job, between: Callable[[], None] | None = None) -> Result:
         """While ``initialised`` is false afterwards, the failure is that of ``worker_init``."""
         # The caller's thread may get here while a helper thread has an abandoned pass's job.
         with self._turn:
             if not self.initialised and (failure := self._runner.initialise()) is not None:
                 return Result(None, failure)
             self.initialised = True
-            return self._runner.run(job, Arena(), stop)
+            return self._runner.run(job, Arena(), between)
 
     def close(self) -> None:
         """Close the lanes' generators, unless a sample is stuck in one."""
@@ -62,14 +62,8 @@ class LocalWorker:
 
 
 def _copied(collate: Any, sample: Any) -> Any:
-    """A sample that is a batch, with arrays of its own, as it would be from a worker process."""
-
-    def copy(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            return np.array(leaf, order="C", subok=not isinstance(leaf, np.memmap))
-        return leaf.clone() if tensors.is_plain(leaf) else leaf
-
-    return tree.map_leaves(copy, sample if collate is None else collate(sample))
+    """A batch that the user's code made, with arrays of its own, as from a worker process."""
+    return with_own_arrays(sample if collate is None else collate(sample))
 
 
 def outcome_of(result: Result) -> Outcome:
@@ -127,10 +121,14 @@ class OneThread(_LocalExecutor):
             self._threads.submit(self._worker.close)
         await super().aclose()
 
+    def _check_stop(self) -> None:
+        if self._stop.is_set():
+            raise LoaderError("the loader was closed")
+
     def _run(self, job_id: int, job: Job) -> None:
         if self._stop.is_set():
             return
-        result = self._worker.run_job(job, self._stop)
+        result = self._worker.run_job(job, self._check_stop)
         if self._worker.initialised:
             call_on(self._loop, self._done, job_id, result)
         else:

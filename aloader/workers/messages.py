@@ -9,9 +9,14 @@ from __future__ import annotations
 import pickle
 import struct
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from aloader.batch.layout import Tree
 
 HELLO = b"\x00aloader worker\x00"
+PROGRESS_SHARE = 0.25
+"""A job reports progress at most this often, as a share of the timeout."""
 _LENGTH = struct.Struct("<I")
 
 
@@ -33,14 +38,14 @@ class Run(NamedTuple):
     slab: int | None
     attach: tuple[str, int] | None
     """The slab's name and size, if this worker hasn't mapped it yet."""
-    packed: tuple[bytes | tuple[int, int], int] | None
+    packed: tuple[Tree, int] | None
     """The job's indices and cargo, unless they are plain integers; and the room that they need."""
 
 
 class Learn(NamedTuple):
     """A class that travels by value. It takes the next number among the known objects."""
 
-    pickled: bytes | tuple[int, int]
+    pickled: Tree
 
 
 class Settle(NamedTuple):
@@ -59,32 +64,38 @@ class Ready(NamedTuple):
 
 class Done(NamedTuple):
     id: int
-    tree: bytes | tuple[int, int]
+    tree: Tree
     used: int
     created: tuple[str, int] | None
     """The name and size of a new slab that holds the batch. It takes the job's id as its own."""
-    report: bytes | tuple[int, int] | None
+    report: Tree | None
 
 
 class Failed(NamedTuple):
     id: int | None
     """None if the worker couldn't start."""
     error: tuple[Any, ...]
-    report: bytes | tuple[int, int] | None
+    report: Tree | None
+
+
+class Progress(NamedTuple):
+    """The job is getting on, one sample after another. Sent only where there is a timeout."""
+
+    id: int
 
 
 class Warn(NamedTuple):
     text: str
 
 
-Message = Setup | Run | Learn | Settle | Drop | Ready | Done | Failed | Warn
+Message = Setup | Run | Learn | Settle | Drop | Ready | Done | Failed | Progress | Warn
 # On the wire a message is a number and a plain tuple: its class would double the cost to pickle.
-_KINDS: tuple[Any, ...] = Setup, Run, Learn, Settle, Drop, Ready, Done, Failed, Warn
+_KINDS: tuple[Any, ...] = Setup, Run, Learn, Settle, Drop, Ready, Done, Failed, Progress, Warn
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 
 
 def frame(messages: Iterable[Message]) -> bytes:
-    body = pickle.dumps([(_NUMBERS[type(message)], message[:]) for message in messages])
+    body = pickle.dumps([(_NUMBERS[type(message)], message[:]) for message in messages], 5)
     return _LENGTH.pack(len(body)) + body
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +22,7 @@ from aloader.errors import WorkerTimeout
 from aloader.threads import Threads
 from aloader.workers import runner
 from aloader.workers.failures import Failure
+from aloader.workers.lane_readers import LaneReaders
 from aloader.workers.recipe import Recipe, is_async, reading_awaits
 from aloader.workers.runner import Result
 
@@ -34,6 +35,7 @@ class _Work:
     job: Job
     arena: Arena
     done: Callable[[Result], object]
+    progress: Callable[[], None] | None
     builder: BatchBuilder
     read: Any = None
     """The samples before their transform, where they aren't read one by one."""
@@ -55,8 +57,9 @@ class Overlap:
         self._in_flight = 0
         self._server: asyncio.Task[Any] | None = None
         self._read_many = recipe.read_many
-        self._lanes = runner.open_lanes(recipe, worker, seed)
-        self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        lanes = runner.open_lanes(recipe, worker, seed)
+        on_threads = threads is not None and not reading_awaits(recipe.kind, recipe.dataset)
+        self._lanes = None if lanes is None else LaneReaders(lanes, on_threads=on_threads)
         self._read = self._caller(getattr(recipe.dataset, "__getitem__", None))
         self._transform = None if recipe.transform is None else self._caller(recipe.transform)
 
@@ -88,10 +91,17 @@ class Overlap:
                 await self._lanes.close()
             raise
 
-    def submit(self, job: Job, arena: Arena, done: Callable[[Result], object]) -> None:
+    def submit(
+        self,
+        job: Job,
+        arena: Arena,
+        done: Callable[[Result], object],
+        progress: Callable[[], None] | None = None,
+    ) -> None:
+        """``progress`` is called as each of the job's samples ends."""
         if self._seed is not None:
             self._seed(job)
-        work = _Work(job, arena, done, self._new_builder(job, arena), job.cargo)
+        work = _Work(job, arena, done, progress, self._new_builder(job, arena), job.cargo)
         whole = self._lanes is not None or self._read_many is not None
         places = [_WHOLE_BATCH] if whole else range(len(job.indices))
         work.unfinished = len(places)
@@ -129,6 +139,8 @@ class Overlap:
                     self._server.cancel()  # Should the user go on, the jobs are run again.
                 raise failure.error from None
             work.failures[place] = failure
+        if work.progress is not None:
+            work.progress()
         self._in_flight -= 1
         self._start_samples()
         work.unfinished -= 1
@@ -162,12 +174,7 @@ class Overlap:
 
     async def _from_lane(self, work: _Work) -> None:
         assert self._lanes is not None
-        async with self._turns[work.job.cargo.lane]:
-            if reading_awaits(self._recipe.kind, self._recipe.dataset):
-                fetched = await self._lanes.fetch(work.job)
-            else:
-                fetched = await self._caller(self._lanes.fetch_now)(work.job)
-        work.job, failure, work.report = fetched
+        work.job, failure, work.report = await self._lanes.fetch(work.job)
         if failure is not None:
             raise failure
         work.read, work.builder = work.job.cargo, self._new_builder(work.job, work.arena)

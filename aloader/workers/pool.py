@@ -26,6 +26,7 @@ from aloader.workers.messages import (
     Failed,
     Learn,
     Message,
+    Progress,
     Ready,
     Run,
     Settle,
@@ -78,7 +79,7 @@ class ProcessPool(Executor):
         slab = self._held[worker][job_id] = self._slabs.acquire(worker, self._slab_limit())
         packed = None
         if job.cargo is not None or not set(map(type, job.indices)) <= {int}:
-            arena = layout.Arena(None if slab is None else slab.segment.view())
+            arena = layout.Arena(None if slab is None else slab.buffer)
             try:
                 tree = layout.pack((job.indices, job.cargo), self._known, arena, self._teach)
             except BaseException as error:
@@ -195,6 +196,8 @@ class ProcessPool(Executor):
                 worker.ready = True
                 worker.outgoing += self._lessons
                 listener.worker_ready(number)
+            elif type(message) is Progress:
+                listener.job_progressed(number, message.id)
             elif type(message) is Warn and message.text not in self._warned:
                 self._warned.add(message.text)
                 listener.warn(message.text)
@@ -219,7 +222,7 @@ class ProcessPool(Executor):
                 slab = self._adopt(worker, done.id, *done.created)
             if slab is not None:
                 self._slabs.note_use(slab, done.used)
-            buffer = None if slab is None else slab.segment.view()
+            buffer = None if slab is None else slab.buffer
             batch = layout.unpack(done.tree, self._parcel.known, buffer, done.used, lease)
             segment = slab.segment if slab is not None and leased else None
             return Outcome(batch, None, segment, self._read_report(done.report))

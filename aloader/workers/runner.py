@@ -6,7 +6,6 @@ overlap, and shares the pieces here that don't depend on that.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from types import CoroutineType
 from typing import Any, NamedTuple
@@ -53,8 +52,8 @@ class Runner:
             context.cursor.reset(token)
         return None
 
-    def run(self, job: Job, arena: Arena, stop: threading.Event | None = None) -> Result:
-        """Once ``stop`` is set, the job fails at its next sample."""
+    def run(self, job: Job, arena: Arena, between: Callable[[], None] | None = None) -> Result:
+        """``between`` is called before each sample. If it raises, that sample fails."""
         report = None
         if self._lanes is not None:
             job, failure, report = self._lanes.fetch_now(job)
@@ -66,7 +65,7 @@ class Runner:
         token = context.cursor.set(cursor)
         try:
             builder = new_builder(self._recipe, job, arena)
-            failures = self._make_samples(job, cursor, builder, stop)
+            failures = self._make_samples(job, cursor, builder, between)
             cursor.place = context.COLLATING
             return finish(self._recipe, job, builder, failures, report)
         finally:
@@ -77,7 +76,7 @@ class Runner:
             self._lanes.close_now()
 
     def _make_samples(
-        self, job: Job, cursor: Cursor, builder: BatchBuilder, stop: threading.Event | None
+        self, job: Job, cursor: Cursor, builder: BatchBuilder, between: Callable[[], None] | None
     ) -> dict[int, Failure]:
         recipe = self._recipe
         source, keys = recipe.dataset, job.indices
@@ -93,8 +92,8 @@ class Runner:
         transform, samples, failures = recipe.transform, builder.samples, {}
         for cursor.place, key in enumerate(keys):
             try:
-                if stop is not None and stop.is_set():
-                    raise LoaderError("the loader was closed")
+                if between is not None:
+                    between()
                 sample = source[key]
                 if transform is not None:
                     sample = transform(sample)
@@ -128,8 +127,11 @@ def new_builder(recipe: Recipe, job: Job, arena: Arena) -> BatchBuilder:
 
 def takes_any_batch(recipe: Recipe) -> bool:
     """Whether only the user's ``collate`` sees what ``__getitems__`` returns, list or not."""
-    built_in = recipe.collate is collate or type(recipe.collate) is Collator
-    return recipe.transform is None and not built_in
+    return recipe.transform is None and not is_built_in(recipe.collate)
+
+
+def is_built_in(function: Any) -> bool:
+    return function is collate or type(function) is Collator
 
 
 def check_many(recipe: Recipe, samples: Any, count: int) -> Any:
@@ -147,7 +149,10 @@ def finish(
     samples = builder.samples
     if recipe.serving:
         batches, report = salvage(
-            samples, failures, lambda places: builder.collate([samples[at] for at in places], None)
+            samples,
+            failures,
+            lambda places: builder.collate([samples[at] for at in places], None),
+            by_type=is_built_in(recipe.collate),
         )
         return Result(batches, None, report)
     if failures:

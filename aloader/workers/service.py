@@ -7,6 +7,8 @@ import contextlib
 import functools
 import os
 import sys
+import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -22,11 +24,13 @@ from aloader.workers import parcel
 from aloader.workers.failures import Failure, name_samples
 from aloader.workers.iterable_lane import stand_in_for_torch
 from aloader.workers.messages import (
+    PROGRESS_SHARE,
     Done,
     Drop,
     Failed,
     Learn,
     Message,
+    Progress,
     Ready,
     Run,
     Settle,
@@ -73,7 +77,7 @@ def _serve_in_turn(service: Service, channel: Channel) -> Failure:
         while True:
             for message in channel.receive():
                 if (order := service.accept(message)) is not None:
-                    service.reply(order, runner.run(order.job, order.arena))
+                    service.reply(order, runner.run(order.job, order.arena, order.progress))
     finally:
         runner.close()
 
@@ -106,7 +110,7 @@ def _serve_overlapping(service: Service, channel: Channel) -> Failure:
             for message in channel.receive():
                 if (order := service.accept(message)) is not None:
                     done = functools.partial(guarded, service.reply, order)
-                    overlap.submit(order.job, order.arena, done)
+                    overlap.submit(order.job, order.arena, done, order.progress)
 
         if (failure := await overlap.initialise()) is not None:
             return failure
@@ -129,12 +133,14 @@ class Order(NamedTuple):
     job: Job
     arena: layout.Arena
     cargo_size: int
+    progress: Callable[[], None] | None
 
 
 class Service:
     def __init__(self, channel: Channel, setup: Setup) -> None:
         self._channel, self._setup = channel, setup
         self._slabs: dict[int, Segment] = {}
+        self._buffers: dict[int, np.ndarray] = {}  # Their views, which cost a microsecond to make.
         self._objects: list[Any] = []
         self._known: dict[int, int] = {}
         self._address = parcel.Address(*setup.parcel)
@@ -185,10 +191,9 @@ class Service:
         if run.slab is not None and run.attach is not None:
             # Without it, the job makes a slab of its own or reports why it can't.
             with contextlib.suppress(LoaderError):
-                self._slabs[run.slab] = segments.attach(*run.attach)
+                self._add(run.slab, segments.attach(*run.attach))
                 self._slabs[run.slab].withdraw()
-        slab = None if run.slab is None else self._slabs.get(run.slab)
-        buffer = None if slab is None else slab.view()
+        buffer = None if run.slab is None else self._buffers.get(run.slab)
         arena = layout.Arena(buffer, functools.partial(self.make_slab, run.id))
         job, size = Job._make(run.job), 0
         if run.packed is not None:
@@ -196,7 +201,20 @@ class Service:
             indices, cargo = layout.unpack(tree, self._objects, buffer)  # As copies.
             job = job._replace(indices=indices, cargo=cargo)
             arena.expect(size)  # Cargo that didn't fit came by the pipe. The next one needn't.
-        return Order(run.id, job, arena, size)
+        progress = None if self.recipe.timeout is None else self._progress_of(run.id)
+        return Order(run.id, job, arena, size, progress)
+
+    def _progress_of(self, job_id: int) -> Callable[[], None]:
+        interval, last = (self.recipe.timeout or 0) * PROGRESS_SHARE, time.monotonic()
+
+        def progress() -> None:
+            nonlocal last
+            if (now := time.monotonic()) > last + interval:
+                last = now
+                with contextlib.suppress(BaseException):  # If the parent has gone, reading tells.
+                    self._channel.send(Progress(job_id))
+
+        return progress
 
     def make_slab(self, job_id: int, size: int) -> np.ndarray | None:
         self._drop(job_id)
@@ -204,8 +222,7 @@ class Service:
             return None
         size += size // 16 + _SLAB_UNIT  # Room for the small fields, and for a larger batch.
         label = f"{self._setup.label}{job_id:x}"
-        slab = self._slabs[job_id] = self._segments.create(size - size % _SLAB_UNIT, label)
-        return slab.view()
+        return self._add(job_id, self._segments.create(size - size % _SLAB_UNIT, label))
 
     def reply(self, order: Order, result: Result) -> None:
         failure, report = result.failure, None
@@ -240,7 +257,12 @@ class Service:
             return value.with_errors(self._portable)
         return value
 
+    def _add(self, slab_id: int, slab: Segment) -> np.ndarray:
+        self._slabs[slab_id], self._buffers[slab_id] = slab, slab.view()
+        return self._buffers[slab_id]
+
     def _drop(self, slab_id: int) -> None:
+        self._buffers.pop(slab_id, None)
         if (slab := self._slabs.pop(slab_id, None)) is not None:
             slab.withdraw()
 

@@ -39,14 +39,19 @@ class ShardLane(Lane):
 
     async def take(self, count: int) -> tuple[list[Any], LaneCursor | None]:
         ahead = self._ahead
-        while len(ahead) <= count and self._shard < len(self._numbers):
+        await self._fill(count)
+        samples = [ahead.popleft()[1] for _ in range(min(count, len(ahead)))]
+        samples = self._safe_to_peek_past(samples)
+        await self._fill(1)
+        self.taken += len(samples)
+        return samples, LaneCursor(self.taken, list(ahead[0][0])) if ahead else None
+
+    async def _fill(self, count: int) -> None:
+        while len(self._ahead) < count and self._shard < len(self._numbers):
             if self._window:
                 self._add_window(await self._read(self._window))
             else:
-                ahead.extend(await self._read(count + 1 - len(ahead)))
-        samples = [ahead.popleft()[1] for _ in range(min(count, len(ahead)))]
-        self.taken += len(samples)
-        return samples, LaneCursor(self.taken, list(ahead[0][0])) if ahead else None
+                self._ahead.extend(await self._read(count - len(self._ahead)))
 
     def _add_window(self, read: list[tuple[Any, Any]]) -> None:
         check = None

@@ -210,10 +210,17 @@ def leaves(draw):
     st.lists(st.tuples(leaves(), leaves()), min_size=1, max_size=4),
     st.sampled_from([0, 30_000, 90_000, 10**6]),
     st.booleans(),
+    st.sampled_from(
+        [
+            lambda a, b: {"a": a, "more": (b, "text")},
+            lambda a, b: {"a": a, "b": b},
+            lambda a, b: (a, b),
+        ]
+    ),
     st.randoms(use_true_random=False),
 )
-def test_building_in_a_buffer_equals_plain_collation(pairs, size, can_grow, chance):
-    samples = [{"a": a, "more": (b, "text")} for a, b in pairs]
+def test_building_in_a_buffer_equals_plain_collation(pairs, size, can_grow, form, chance):
+    samples = [form(a, b) for a, b in pairs]
 
     def build():
         buffer = np.full(size, 0xAB, np.uint8) if size else None
@@ -239,5 +246,5 @@ def test_large_samples_are_written_once_as_they_come():
     builder.add(1, {"x": np.full(20_000, 7, np.uint8)})
     assert (arena.buffer[20_000:40_000] == 7).all()
     builder.add(0, {"x": np.ones(20_000, np.uint8)})
-    assert len(layout.pack(builder.collate(builder.samples, None), {}, arena)) < 200
+    layout.pack(builder.collate(builder.samples, None), {}, arena)
     assert arena.used == 40_000

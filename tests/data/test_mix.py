@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aloader import Loader, WorkerError, mix
+from aloader import Loader, TokenBatches, WorkerError, mix
 from aloader.order.permutation import Permutation
 from tests.resuming import assert_resumes, plain, with_draw
 from tests.support import Awaited, Made, lists
@@ -191,3 +191,14 @@ class Streamed(torch.utils.data.IterableDataset):
 def test_a_bad_argument_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         mix(*arguments)
+
+
+def test_token_batches_are_refused_where_their_lengths_would_not_hold():
+    def loader(dataset, lengths):
+        return Loader(dataset, batch_sampler=TokenBatches([1] * lengths, 4))
+
+    assert len(loader(mix([range(4), range(2)], [1, 1], length=8), 8)) == 2
+    with pytest.raises(ValueError, match="other samples in each epoch"):
+        loader(mix([range(9), range(2)], [1, 1], length=8), 8)
+    with pytest.raises(ValueError, match="for 7 samples, but there are 8"):
+        loader(range(8), 7)

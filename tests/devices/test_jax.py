@@ -217,3 +217,13 @@ def test_across_processes_each_batch_is_its_ranks_part_of_a_global_array(tmp_pat
     with start(0) as first, start(1) as second:
         errors = [process.communicate(timeout=120)[1] for process in (first, second)]
     assert (first.returncode, second.returncode) == (0, 0), errors
+
+
+def test_a_jax_array_in_a_batch_goes_to_the_loaders_devices_too(tmp_path):
+    check(
+        tmp_path,
+        """
+        (batch,) = load([{"x": jax.numpy.arange(4)}], sharded("a"))
+        assert shard_shape(batch["x"]) == (2,) and batch["x"].tolist() == [0, 1, 2, 3]
+        """,
+    )

@@ -10,7 +10,7 @@ import torch
 
 from aloader import Loader
 from aloader.devices.choice import choose_device
-from aloader.testing import check_device
+from aloader.testing import SimulatedDevice, check_device
 from tests import resources
 from tests.support import Made, assert_whole, collect, outcomes, picture
 
@@ -98,3 +98,18 @@ async def test_a_dtype_that_torch_lacks_fails_only_its_batch():
     assert before.tolist() == after.tolist() == [1]
     assert isinstance(error, TypeError)
     assert "torch has no float8_e3m4" in str(error)
+
+
+def test_a_packed_sequence_keeps_its_sizes_on_the_host_and_an_error_names_its_field():
+    def pack(_):
+        return {"x": torch.nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)])}
+
+    device = SimulatedDevice()
+    device.fail("copy", MemoryError(), after=1)
+    with Loader(range(2), collate=pack, device=device, workers=0) as loader:
+        batches = iter(loader)
+        packed = next(batches)["x"]
+        assert (type(packed.data), type(packed.batch_sizes)) == (np.ndarray, torch.Tensor)
+        with pytest.raises(MemoryError) as caught:
+            next(batches)
+    assert "batch['x'].data" in caught.value.__notes__[0]
