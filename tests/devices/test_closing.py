@@ -89,7 +89,7 @@ async def by_dropping_the_loader(device, patience):
     device.resume_once_closing(loader, patience=patience)
     engine = loader._engine
     del loader
-    await engine.wait_closed()
+    await soon(lambda: engine._closed.ended)
 
 
 async def by_break_in_sync_code(device, patience):

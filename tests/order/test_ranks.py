@@ -115,8 +115,18 @@ def test_fewer_samples_than_ranks_are_repeated_only_for_equal_steps():
         ({"batch_sampler": [[0]], "drop_last": True}, "drop_last"),
         ({"batch_sampler": [[0]], "shuffle": True}, "shuffle"),
         ({"batch_sampler": BatchSampler(6, 2), "seed": 1}, "seed"),
-        ({"batch_sampler": BatchSampler(6, 2), "distributed": True}, "distributed"),
-        ({"batch_sampler": TokenBatches([1], 1), "rank": 0, "world_size": 2}, "rank"),
+        (
+            {"batch_sampler": BatchSampler(6, 2, distributed=False), "distributed": True},
+            "distributed",
+        ),
+        (
+            {
+                "batch_sampler": TokenBatches([1] * 6, 1, distributed=False),
+                "rank": 0,
+                "world_size": 2,
+            },
+            "rank",
+        ),
         ({"batch_sampler": TokenBatches([1] * 7, 1)}, "7 samples"),
     ],
 )
