@@ -142,7 +142,7 @@ async def async_timed_model(batch: tuple[np.ndarray, np.ndarray]) -> tuple[np.nd
     return timed_model(batch)
 
 
-def lone_request(handler: str) -> dict[str, float]:
+def lone_request(handler: str, max_wait: float) -> dict[str, float]:
     """Return a lone request's latency, less `max_wait`, its transform and its handler."""
     added = []
 
@@ -151,14 +151,14 @@ def lone_request(handler: str) -> dict[str, float]:
             {"async": async_timed_model, "sync": timed_model}[handler],
             transform=timed_transform,
             batch_size=BATCH_SIZE,
-            max_wait=MAX_WAIT,
+            max_wait=max_wait,
             workers=WORKERS,
         ) as batcher:
             for number in range(10 + LONE_REQUESTS):
                 await asyncio.sleep(0.002)  # Every thread and worker goes back to sleep.
                 start = time.perf_counter()
                 answer, own = await batcher.submit(request(number))
-                added.append(time.perf_counter() - start - MAX_WAIT - float(own))
+                added.append(time.perf_counter() - start - max_wait - float(own))
                 check(answer, number)
 
     uvloop.run(measure())
@@ -224,10 +224,15 @@ def load(repeats: int, seconds: float) -> Iterator[Check]:
 
 
 def lone(repeats: int, seconds: float) -> Iterator[Check]:
-    trials = {handler: Trial(lone_request, {"handler": handler}) for handler in ("async", "sync")}
-    for handler, runs in alternate(trials, repeats).items():
+    # A batch may leave up to a millisecond before `max_wait`. With no wait, that hides nothing.
+    trials = {
+        (handler, wait): Trial(lone_request, {"handler": handler, "max_wait": wait})
+        for wait in (MAX_WAIT, 0)
+        for handler in ("async", "sync")
+    }
+    for (handler, wait), runs in alternate(trials, repeats).items():
         for figure, value in medians(runs).items():
-            name = f"Added to a lone request, {handler} handler: {figure}"
+            name = f"Added to a lone request, max_wait={wait}, {handler} handler: {figure}"
             yield Check(name, value, at_most=2 if figure == "p50" else None, template=MILLISECONDS)
 
 

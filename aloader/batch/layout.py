@@ -25,14 +25,9 @@ _INLINE_PICKLE = 3072
 _SMALL_FIELD = 64 * 1024
 _SMALL_SHARE = 256
 _ALIGNMENT = 64
-_MAX_FLAT = 8
 
-Tree = bytes | tuple[int, int] | list[Any]
-"""A batch's pickle, or where in the buffer it starts and stops.
-
-The commonest batch, a plain tuple or dict of plain arrays, needs no pickler of its own: it is a
-list of its keys, or None, and then each array's description.
-"""
+Tree = bytes | tuple[int, int]
+"""A batch's pickle, or where in the buffer it starts and stops."""
 
 
 class Arena:
@@ -102,39 +97,24 @@ def pack(
     ``known`` maps the ids of objects that the reader has already to their numbers. ``teach``
     gives the reader a class that it can't import, and returns its number.
     """
-    written = 0 if arena is None else arena.used
-    placer = _Placer(arena)
-    tree: Tree
-    if arena is not None and _is_flat(value):
-        keys, arrays = (None, value) if type(value) is tuple else (tuple(value), value.values())
-        tree = [keys, *map(placer.describe, arrays)]
-    else:
-        file = io.BytesIO()
-        packer = _Packer(file, pickle.HIGHEST_PROTOCOL)
-        packer.known, packer.placer, packer.teach = known, placer, teach
+    file = io.BytesIO()
+    packer = _Packer(file, pickle.HIGHEST_PROTOCOL)
+    packer.known, packer.arena, packer.teach, packer.pending = known, arena, teach, []
+    if arena is None:
         packer.dump(value)
-        tree = file.getvalue()
-        if arena is not None and len(tree) > _INLINE_PICKLE:
-            start = arena.claim(len(tree))
-            placer.pending.append((start, np.frombuffer(tree, np.uint8)))
-            tree = start, start + len(tree)
-    if arena is not None:
-        if not arena.fit(arena.used, written):
-            return pack(value, known, None, teach)
-        for offset, array in placer.pending:
-            np.ndarray(array.shape, array.dtype, arena.buffer, offset)[...] = array
+        return file.getvalue()
+    written = arena.used
+    packer.dump(value)
+    tree: Tree = file.getvalue()
+    if file.tell() > _INLINE_PICKLE:
+        start = arena.claim(file.tell())
+        packer.pending.append((start, np.frombuffer(file.getvalue(), np.uint8)))
+        tree = start, start + file.tell()
+    if not arena.fit(arena.used, written):
+        return pack(value, known, None, teach)
+    for offset, array in packer.pending:
+        np.ndarray(array.shape, array.dtype, arena.buffer, offset)[...] = array
     return tree
-
-
-def _is_flat(value: Any) -> bool:
-    if type(value) is dict and all(type(key) is str for key in value):
-        value = tuple(value.values())
-    if type(value) is not tuple or len(value) > _MAX_FLAT:
-        return False
-    for array in value:
-        if type(array) is not np.ndarray or array.dtype.isbuiltin != 1 or array.dtype.kind == "O":
-            return False
-    return len(set(map(id, value))) == len(value)  # One array in two places must stay one.
 
 
 def unpack(
@@ -163,9 +143,6 @@ def unpack(
                 return np.ndarray(shape, dtype, leased[0], where)
         return array.copy()
 
-    if isinstance(tree, list):
-        arrays = [read_array(*description) for description in tree[1:]]
-        return tuple(arrays) if tree[0] is None else dict(zip(tree[0], arrays, strict=True))
     if not isinstance(tree, bytes):
         assert buffer is not None
         tree = buffer[tree[0] : tree[1]].tobytes()
@@ -195,35 +172,16 @@ class Unpacker(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Placer:
-    """Gives each array its place. Those in ``pending`` are still to be copied there."""
-
-    def __init__(self, arena: Arena | None) -> None:
-        self._arena = arena
-        self.pending: list[tuple[int, np.ndarray]] = []
-
-    def describe(self, array: np.ndarray) -> tuple[int | bytearray, tuple[int, ...], Any]:
-        arena, dtype = self._arena, array.dtype
-        where: int | bytearray | None
-        if arena is None or array.nbytes <= _INLINE_ARRAY:
-            where = bytearray(array.tobytes())
-        elif (where := arena.offset_of(array)) is None:
-            where = arena.claim(array.nbytes)
-            self.pending.append((where, array))
-        # A letter is many times quicker to pickle, but names only NumPy's own plain dtypes.
-        return where, array.shape, dtype.char if dtype.isbuiltin == 1 else dtype
-
-
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     known: Mapping[int, int]
-    placer: _Placer
+    arena: Arena | None
     teach: Callable[[type], int] | None
+    pending: list[tuple[int, np.ndarray]]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is np.ndarray or kind is np.memmap:
-            raw = not value.dtype.hasobject and value.dtype.itemsize
-            return (_array, self.placer.describe(value)) if raw else NotImplemented
+            return self._reduce_array(value)
         if value is _array:
             return NotImplemented
         if id(value) in self.known:
@@ -234,3 +192,18 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if reduced is not NotImplemented and self.teach is not None and isinstance(value, type):
             return _known, (self.teach(value),)
         return reduced
+
+    def _reduce_array(self, array: np.ndarray) -> Any:
+        dtype = array.dtype
+        if dtype.hasobject or dtype.itemsize == 0:
+            return NotImplemented
+        where: int | bytearray | None
+        if self.arena is None or array.nbytes <= _INLINE_ARRAY:
+            where = bytearray(array.tobytes())
+        else:
+            where = self.arena.offset_of(array)
+            if where is None:
+                where = self.arena.claim(array.nbytes)
+                self.pending.append((where, array))
+        # A string is many times quicker to pickle, but describes only NumPy's own plain dtypes.
+        return _array, (where, array.shape, dtype.str if dtype.isbuiltin == 1 else dtype)

@@ -20,6 +20,9 @@ from aloader.order.feed import Feed, Step
 from aloader.workers.executor import Executor, Outcome
 from aloader.workers.failures import name_samples
 
+# A loop rounds its sleeps up to this, so a timer for a deadline itself would always miss it.
+_TIMER_TICK = 0.001
+
 
 class Driver:
     """The executor's listener."""
@@ -63,7 +66,8 @@ class Driver:
             self.advance()
 
     def has_come(self, moment: float) -> bool:
-        """Whether ``time.monotonic()`` has reached ``moment``. If not, advance when it has."""
+        """Whether it is time for what must happen by ``moment``. If not, advance when it is."""
+        moment -= _TIMER_TICK
         if time.monotonic() >= moment:
             return True
         if self._alarm is not None:

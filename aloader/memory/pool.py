@@ -36,8 +36,6 @@ class Slab:
     segment: Segment
     mapped_by: set[int]
     """The workers that have the slab mapped."""
-    buffer: np.ndarray
-    """The pool's own view, which is no lease."""
     freed_at: int = 0
     sparse_batches: int = 0
     reusable: bool = True
@@ -76,7 +74,7 @@ class SlabPool:
         """Take in a slab that ``worker`` made. It is with that worker's job."""
         if sum(slab.segment.name is not None for slab in self._slabs) >= MAX_NAMED:
             segment.withdraw()
-        slab = Slab(slab_id, segment, {worker}, segment.view())
+        slab = Slab(slab_id, segment, {worker})
         self._slabs.add(slab)
         return slab
 

@@ -79,7 +79,7 @@ class ProcessPool(Executor):
         slab = self._held[worker][job_id] = self._slabs.acquire(worker, self._slab_limit())
         packed = None
         if job.cargo is not None or not set(map(type, job.indices)) <= {int}:
-            arena = layout.Arena(None if slab is None else slab.buffer)
+            arena = layout.Arena(None if slab is None else slab.segment.view())
             try:
                 tree = layout.pack((job.indices, job.cargo), self._known, arena, self._teach)
             except BaseException as error:
@@ -222,7 +222,7 @@ class ProcessPool(Executor):
                 slab = self._adopt(worker, done.id, *done.created)
             if slab is not None:
                 self._slabs.note_use(slab, done.used)
-            buffer = None if slab is None else slab.buffer
+            buffer = None if slab is None else slab.segment.view()
             batch = layout.unpack(done.tree, self._parcel.known, buffer, done.used, lease)
             segment = slab.segment if slab is not None and leased else None
             return Outcome(batch, None, segment, self._read_report(done.report))

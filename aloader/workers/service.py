@@ -140,7 +140,6 @@ class Service:
     def __init__(self, channel: Channel, setup: Setup) -> None:
         self._channel, self._setup = channel, setup
         self._slabs: dict[int, Segment] = {}
-        self._buffers: dict[int, np.ndarray] = {}  # Their views, which cost a microsecond to make.
         self._objects: list[Any] = []
         self._known: dict[int, int] = {}
         self._address = parcel.Address(*setup.parcel)
@@ -191,9 +190,10 @@ class Service:
         if run.slab is not None and run.attach is not None:
             # Without it, the job makes a slab of its own or reports why it can't.
             with contextlib.suppress(LoaderError):
-                self._add(run.slab, segments.attach(*run.attach))
+                self._slabs[run.slab] = segments.attach(*run.attach)
                 self._slabs[run.slab].withdraw()
-        buffer = None if run.slab is None else self._buffers.get(run.slab)
+        slab = None if run.slab is None else self._slabs.get(run.slab)
+        buffer = None if slab is None else slab.view()
         arena = layout.Arena(buffer, functools.partial(self.make_slab, run.id))
         job, size = Job._make(run.job), 0
         if run.packed is not None:
@@ -222,7 +222,8 @@ class Service:
             return None
         size += size // 16 + _SLAB_UNIT  # Room for the small fields, and for a larger batch.
         label = f"{self._setup.label}{job_id:x}"
-        return self._add(job_id, self._segments.create(size - size % _SLAB_UNIT, label))
+        slab = self._slabs[job_id] = self._segments.create(size - size % _SLAB_UNIT, label)
+        return slab.view()
 
     def reply(self, order: Order, result: Result) -> None:
         failure, report = result.failure, None
@@ -257,12 +258,7 @@ class Service:
             return value.with_errors(self._portable)
         return value
 
-    def _add(self, slab_id: int, slab: Segment) -> np.ndarray:
-        self._slabs[slab_id], self._buffers[slab_id] = slab, slab.view()
-        return self._buffers[slab_id]
-
     def _drop(self, slab_id: int) -> None:
-        self._buffers.pop(slab_id, None)
         if (slab := self._slabs.pop(slab_id, None)) is not None:
             slab.withdraw()
 
