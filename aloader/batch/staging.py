@@ -20,28 +20,64 @@ from aloader.batch.layout import Arena
 from aloader.batch.stacking import Space
 
 _LARGE = 16 * 1024
-_Path = tuple[Any, ...]
 
 
 class _Field:
-    """One large field: its block, and the rows that have been written."""
+    """One large field: its block, and that block's rows."""
 
-    def __init__(self, like: Any, count: int, arena: Arena) -> None:
-        self._like = type(like), like.dtype, like.shape
-        self._is_tensor = type(like) is not np.ndarray
-        dtype = tensors.carrier(like.dtype) if self._is_tensor else like.dtype
-        self._array = arena.allocate((count, *like.shape), dtype)
-        self.block = self._array
-        if self._is_tensor:
-            self.block = tensors.from_array(self._array, tensors.dtype_name(like.dtype))
-        self.rows: list[Any] = [None] * count
+    def __init__(self, like: Any) -> None:
+        self.size: int = like.nbytes
+        self._kind, self._dtype, self._shape = type(like), like.dtype, like.shape
 
-    def write(self, place: int, value: Any) -> Any:
-        if not _is_large(value) or (type(value), value.dtype, value.shape) != self._like:
+    def allocate(self, count: int, arena: Arena) -> None:
+        if self._kind is np.ndarray:
+            self.block = arena.allocate((count, *self._shape), self._dtype)
+            self._targets = self.rows = list(self.block)
+        else:
+            array = arena.allocate((count, *self._shape), tensors.carrier(self._dtype))
+            self.block = tensors.from_array(array, tensors.dtype_name(self._dtype))
+            self._targets, self.rows = list(array), list(self.block)
+
+    def stage(self, value: Any, place: int) -> Any:
+        if type(value) is not self._kind:
             return value
-        self._array[place] = tensors.to_array(value) if self._is_tensor else value
-        row = self.rows[place] = self.block[place]
-        return row
+        if self._kind is not np.ndarray and not tensors.is_plain(value):
+            return value
+        if value.dtype != self._dtype or value.shape != self._shape:
+            return value
+        self._targets[place][...] = value if self._kind is np.ndarray else tensors.to_array(value)
+        return self.rows[place]
+
+
+class _Branch:
+    """A plain dict or tuple with large fields. A copy of one can't differ from the original."""
+
+    def __init__(self, like: Any, parts: list[tuple[Any, _Field | _Branch]]) -> None:
+        self._kind, self._length, self._parts = type(like), len(like), parts
+
+    def stage(self, node: Any, place: int) -> Any:
+        if type(node) is not self._kind or len(node) != self._length:
+            return node
+        is_dict = self._kind is dict
+        copy: Any = node.copy() if is_dict else list(node)
+        for key, part in self._parts:
+            if not is_dict or key in node:
+                copy[key] = part.stage(node[key], place)
+        return copy if is_dict else tuple(copy)
+
+
+def _plan(node: Any, fields: list[_Field]) -> _Field | _Branch | None:
+    """The ways to the sample's large fields, which are added to ``fields``."""
+    if type(node) is dict or type(node) is tuple:
+        parts = []
+        for key, child in node.items() if type(node) is dict else enumerate(node):
+            if (part := _plan(child, fields)) is not None:
+                parts.append((key, part))
+        return _Branch(node, parts) if parts else None
+    if not _is_large(node):
+        return None
+    fields.append(_Field(node))
+    return fields[-1]
 
 
 class BatchBuilder(Space):
@@ -51,15 +87,16 @@ class BatchBuilder(Space):
         self.samples: list[Any] = [None] * count
         self._collate = collate
         self._arena = arena
-        self._fields: dict[_Path, _Field] = {}
+        self._fields: list[_Field] = []
+        self._root: _Field | _Branch | None = None
         # A user's function never sees a row: it could keep one, and the slab is reused.
         self.staging = type(collate) is Collator and collate.pad is None
         """Once False, a sample may simply be put in ``samples``."""
 
     def add(self, place: int, sample: Any) -> None:
-        if self.staging and not self._fields:
-            self._plan(sample)
-        self.samples[place] = self._stage(sample, (), place) if self.staging else sample
+        if self._root is None and self.staging:
+            self._begin(sample)
+        self.samples[place] = sample if self._root is None else self._root.stage(sample, place)
 
     def collate(self, samples: list[Any], names: Sequence[Any] | None) -> Any:
         """The batch of ``samples``, which are the builder's own or some of them."""
@@ -71,37 +108,20 @@ class BatchBuilder(Space):
         return self._arena.allocate(shape, dtype)
 
     def already_stacked(self, rows: Sequence[Any]) -> Any:
-        for field in self._fields.values():
+        for field in self._fields:
             if len(rows) == len(field.rows) and all(map(operator.is_, rows, field.rows)):
                 return field.block
         return None
 
-    def _plan(self, sample: Any) -> None:
-        large: dict[_Path, Any] = {}
-        _find_large(sample, (), large)
-        self.staging = bool(large)
-        if large:
-            count = len(self.samples)
-            self._arena.expect(count * sum(value.nbytes for value in large.values()))
-            self._fields = {path: _Field(like, count, self._arena) for path, like in large.items()}
-
-    # Both walks enter only plain dicts and tuples, whose copies can't differ from the originals.
-
-    def _stage(self, node: Any, path: _Path, place: int) -> Any:
-        if type(node) is dict:
-            return {key: self._stage(child, (*path, key), place) for key, child in node.items()}
-        if type(node) is tuple:
-            return tuple([self._stage(x, (*path, key), place) for key, x in enumerate(node)])
-        field = self._fields.get(path)
-        return node if field is None else field.write(place, node)
-
-
-def _find_large(node: Any, path: _Path, found: dict[_Path, Any]) -> None:
-    if type(node) is dict or type(node) is tuple:
-        for key, child in node.items() if type(node) is dict else enumerate(node):
-            _find_large(child, (*path, key), found)
-    elif _is_large(node):
-        found[path] = node
+    def _begin(self, sample: Any) -> None:
+        fields: list[_Field] = []
+        root, count = _plan(sample, fields), len(self.samples)
+        self.staging = root is not None
+        if root is not None:
+            self._arena.expect(count * sum(field.size for field in fields))
+            for field in fields:
+                field.allocate(count, self._arena)
+            self._root, self._fields = root, fields
 
 
 def _is_large(value: Any) -> bool:
