@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from aloader import checks
+from aloader.assembly import assemble
 from aloader.batch.rows import split_rows
 from aloader.devices.choice import choose_device
-from aloader.engine.assembly import assemble
 from aloader.engine.engine import Engine
 from aloader.engine.outbox import Outbox
 from aloader.engine.request_feed import Request, RequestFeed

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from aloader.assembly import assemble
 from aloader.devices.choice import choose_device
-from aloader.engine.assembly import assemble
 from aloader.engine.engine import Engine
 from aloader.engine.live_feed import LiveFeed
 from aloader.engine.passes import END, EnginePass, OnDemandPass
@@ -16,9 +16,9 @@ from aloader.engine.read_ahead import ReadAhead
 from aloader.errors import LoaderError
 from aloader.options import check_options
 from aloader.order.feed import Feed
+from aloader.order.live_order import LiveOrder
 from aloader.order.ranks import Placement, launched
 from aloader.order.sampler import Sampler, Walk
-from aloader.order.streams import LiveOrder
 from aloader.ordering import choose_sampler
 from aloader.sources import Kind, kind_of
 from aloader.workers.local import LocalWorker

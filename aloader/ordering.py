@@ -6,9 +6,10 @@ from typing import Any
 
 from aloader import checks
 from aloader.order.batch_sampler import BatchSampler, SplitSampler
+from aloader.order.lane_order import IterableOrder, ShardOrder
+from aloader.order.live_order import LiveOrder
 from aloader.order.ranks import Placement
 from aloader.order.sampler import Sampler
-from aloader.order.streams import IterableOrder, LiveOrder, ShardOrder
 from aloader.order.token_batches import TokenBatches
 from aloader.order.user_sampler import UserSampler
 from aloader.sources import Kind

@@ -1,14 +1,12 @@
 """Measure aloader's start-up, event-loop lag, overlap with a blocking consumer, and memory."""
 
-import argparse
 from collections.abc import Iterator
 from itertools import product
-from pathlib import Path
 from statistics import median
 
 from benchmarks import probes
 from benchmarks.harness import Trial, alternate
-from benchmarks.report import Check, machine, print_checks, save_json
+from benchmarks.report import Check, run_parts
 from benchmarks.workloads import WORKERS
 
 MILLISECONDS = "{:.1f} ms"
@@ -70,26 +68,5 @@ def memory(repeats: int, seconds: float) -> Iterator[Check]:
 PARTS = {"start": start, "lag": lag, "overlap": overlap, "memory": memory}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.latency", description=__doc__)
-    add = parser.add_argument
-    add("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
-    add("--repeats", type=int, default=5, help="runs to take the median of (default: 5)")
-    add("--seconds", type=float, default=1.5, help="length of a lag or overlap run (default: 1.5)")
-    add("--json", type=Path, metavar="PATH", help="save the figures")
-    arguments = parser.parse_args()
-    if arguments.repeats < 1 or arguments.seconds <= 0:
-        parser.error("--repeats and --seconds must be positive")
-
-    print(machine(), end="\n\n", flush=True)
-    checks = []
-    for part in arguments.parts:
-        found = list(PARTS[part](arguments.repeats, arguments.seconds))
-        print_checks(found)
-        checks += found
-    if arguments.json:
-        save_json(arguments.json, checks, repeats=arguments.repeats, seconds=arguments.seconds)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts("latency", __doc__, PARTS, repeats=5, seconds=1.5)

@@ -1,9 +1,10 @@
 """Print measurements as Markdown tables, judge them against targets, and save them as JSON."""
 
+import argparse
 import json
 import os
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,3 +66,32 @@ def save_json(path: Path, checks: Sequence[Check], **details: Any) -> None:
     judged = [{**vars(check), "met": check.met} for check in checks]
     record = {"machine": machine(), **details, "checks": judged}
     path.write_text(json.dumps(record, indent=2) + "\n")
+
+
+def run_parts(
+    name: str,
+    description: str | None,
+    parts: Mapping[str, Callable[[int, float], Iterable[Check]]],
+    *,
+    repeats: int,
+    seconds: float,
+) -> None:
+    """The command line of a benchmark whose parts each take the repeats and seconds."""
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=description)
+    add = parser.add_argument
+    add("--parts", nargs="+", choices=list(parts), default=list(parts))
+    add("--repeats", type=int, default=repeats, help=f"runs to take the median of ({repeats})")
+    add("--seconds", type=float, default=seconds, help=f"length of a timed run ({seconds})")
+    add("--json", type=Path, metavar="PATH", help="save the figures")
+    arguments = parser.parse_args()
+    if arguments.repeats < 1 or arguments.seconds <= 0:
+        parser.error("--repeats and --seconds must be positive")
+
+    print(machine(), end="\n\n", flush=True)
+    checks = []
+    for part in arguments.parts:
+        found = list(parts[part](arguments.repeats, arguments.seconds))
+        print_checks(found)
+        checks += found
+    if arguments.json:
+        save_json(arguments.json, checks, repeats=arguments.repeats, seconds=arguments.seconds)

@@ -6,12 +6,10 @@ a slow transform or model narrows the gap. Everything runs on uvloop, and every 
 The pool runs with glibc's allocator tuned for it, and aloader with the defaults.
 """
 
-import argparse
 import asyncio
 import itertools
 import time
 from collections.abc import AsyncIterator, Iterator
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -22,7 +20,7 @@ import uvloop
 import aloader
 from benchmarks.harness import Trial, alternate
 from benchmarks.pool_batcher import TUNED_MALLOC, PoolBatcher
-from benchmarks.report import Check, machine, print_checks, save_json
+from benchmarks.report import Check, run_parts
 
 WORKERS = 2
 BATCH_SIZE = 32  # The best of 2, 8 and 32 for the pool.
@@ -251,26 +249,5 @@ def memory(repeats: int, seconds: float) -> Iterator[Check]:
 PARTS = {"load": load, "lone": lone, "memory": memory}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
-    add = parser.add_argument
-    add("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
-    add("--repeats", type=int, default=3, help="runs to take the median of (default: 3)")
-    add("--seconds", type=float, default=1.0, help="length of a run under load (default: 1)")
-    add("--json", type=Path, metavar="PATH", help="save the figures")
-    arguments = parser.parse_args()
-    if arguments.repeats < 1 or arguments.seconds <= 0:
-        parser.error("--repeats and --seconds must be positive")
-
-    print(machine(), end="\n\n", flush=True)
-    checks = []
-    for part in arguments.parts:
-        found = list(PARTS[part](arguments.repeats, arguments.seconds))
-        print_checks(found)
-        checks += found
-    if arguments.json:
-        save_json(arguments.json, checks, repeats=arguments.repeats, seconds=arguments.seconds)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts("serving", __doc__, PARTS, repeats=3, seconds=1.0)

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 from aloader.errors import LoaderError, deliverable
 from aloader.order.feed import Feed, Step
+from aloader.order.live_order import LiveOrder
 from aloader.order.sampler import Walk
-from aloader.order.streams import LiveOrder
 from aloader.threads import TURN, Guest, Waiters
 
 if TYPE_CHECKING:

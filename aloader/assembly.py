@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from aloader.devices.base import Device
 from aloader.devices.copier import Copier
 from aloader.engine.engine import Engine
 from aloader.engine.scheduler import Scheduler
+from aloader.options import Options
 from aloader.workers.executor import Executor
 from aloader.workers.local import LocalWorker, OneThread, OnLoop
 from aloader.workers.messages import PROGRESS_SHARE
 from aloader.workers.recipe import is_async
-
-if TYPE_CHECKING:
-    from aloader.options import Options
 
 
 def assemble(

@@ -1,20 +1,16 @@
-"""The samplers of sources that have no indices: what their positions are, and their states."""
+"""The samplers of sources that are read in lanes: what their positions are, and their states."""
 
 from __future__ import annotations
 
 import abc
 import copy
-import inspect
-import itertools
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from aloader.context import Job
-from aloader.errors import LoaderError, StateError
+from aloader.errors import StateError
 from aloader.order import state as states
-from aloader.order.feed import Step
 from aloader.order.lane_walk import LaneCursor, LanePlan, LaneWalk, Progress
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
@@ -200,122 +196,8 @@ class IterableOrder(_LaneOrder):
         return progress._replace(finals=tuple(finals))
 
 
-class LiveOrder(Sampler):
-    """A source that is read once, in this process. It counts epochs, and has no position."""
-
-    _kind = "live"
-
-    def __init__(
-        self,
-        source: Any,
-        batch_size: int,
-        *,
-        drop_last: bool,
-        max_wait: float | None,
-        seed: int,
-        placement: Placement,
-    ) -> None:
-        super().__init__(seed, placement)
-        self.source, self.batch_size = source, batch_size
-        self.drop_last, self.max_wait = drop_last, max_wait
-        self.one_shot = hasattr(source, "__next__") or hasattr(source, "__anext__")
-        self.on_demand = max_wait is None and not hasattr(source, "__aiter__")
-        """Whether the consumer's own thread can read it, with no loop and no clock."""
-        self._last: Walk | None = None
-        self._open: Any = None
-        self._opened_early: Any = None
-
-    def __len__(self) -> int:
-        raise TypeError("the loader has no length, because its source is live")
-
-    def state_dict(self) -> dict[str, Any]:
-        raise _no_position()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        raise _no_position()
-
-    def _describe(self, point: Point) -> dict[str, Any]:
-        raise _no_position()
-
-    def _restore(self, state: Mapping[str, Any]) -> Point:
-        raise _no_position()
-
-    def _close(self) -> None:
-        source = self.source if self._open is None else self._open
-        if inspect.isgenerator(source) and not source.gi_running:
-            source.close()
-
-    async def _aclose(self) -> None:
-        if inspect.isasyncgen(self.source) and not self.source.ag_running:
-            await self.source.aclose()
-
-    def open(self) -> Any:
-        """The source's iterator for a new pass."""
-        early, self._opened_early = self._opened_early, None
-        self._open = self._iterator() if early is None else early
-        return self._open
-
-    def _iterator(self) -> Any:
-        return aiter(self.source) if hasattr(self.source, "__aiter__") else iter(self.source)
-
-    def _gives_same_iterator(self, last: Walk) -> bool:
-        """A source that only wraps an iterator can't start again either."""
-        if not last.finished and self._open is not None:
-            self._opened_early = self._iterator()
-            self.one_shot = self._opened_early is self._open
-        return self.one_shot
-
-    def _ranks_for_pass(self) -> Ranks:
-        return self._placement.identity()
-
-    def _begin(self, *, ordered: bool = True) -> Walk:
-        if self._last is None or not (self.one_shot or self._gives_same_iterator(self._last)):
-            self._last = super()._begin(ordered=ordered)
-        elif self._last.finished:
-            raise LoaderError(
-                "the source is an iterator, and is used up. For more than one pass, give the "
-                "loader something that can be iterated again."
-            )
-        else:
-            self._last.renew()  # It can't start again, and what was read ahead must not be lost.
-        return self._last
-
-    def _walk(self, start: Point, ranks: Ranks, ordered: bool) -> Walk:
-        self._scope = ranks.rank + 1 if ranks.world_size > 1 else 0
-        return Walk(self._position, start.epoch, self._read_here(start.epoch), ordered)
-
-    def step(self, epoch: int, start: int, items: list[Any]) -> Step:
-        stop = start + len(items)
-        job = Job(range(start, stop), self._seed, epoch, start, self._scope, items)
-        return Step(job, Point(epoch, stop))
-
-    def _read_here(self, epoch: int) -> Iterator[Step]:
-        """The steps of a pass that reads a sync source on demand, in the consumer's thread."""
-        source, start = self.open(), 0
-        while True:
-            items: list[Any] = []
-            try:
-                items.extend(itertools.islice(source, self.batch_size))
-            except Exception:
-                if items and not self.drop_last:
-                    yield self.step(epoch, start, items)
-                raise
-            if len(items) == self.batch_size or (items and not self.drop_last):
-                yield self.step(epoch, start, items)
-            if len(items) < self.batch_size:
-                return
-            start += len(items)
-
-
 def _name_of(shard: Any) -> Any:
     """What stays the same when the data is moved or a URL is signed again."""
     if isinstance(shard, (str, os.PathLike)):
         return ascii(os.fsdecode(shard).partition("?")[0].replace("\\", "/").rpartition("/")[2])
     return shard if type(shard) is int else None
-
-
-def _no_position() -> StateError:
-    return StateError(
-        "a live source has no position, so there is no state to save or load. For a stream that "
-        "resumes, use aloader.Shards."
-    )
