@@ -352,3 +352,38 @@ async def test_closing_closes_a_generator_that_no_pass_has_read():
     for source in plain, other:
         await Loader(source).aclose()
     assert list(plain) == await collect(other) == []
+
+
+async def test_a_generators_clean_up_may_await():
+    async def source():
+        try:
+            while True:
+                yield 0
+        finally:
+            for _ in range(5):
+                await asyncio.sleep(0)
+            await asyncio.sleep(0.001)
+            closed.append(True)
+
+    closed = []
+    for _ in range(50):
+        async with Loader(source(), 2, workers=0) as loader:
+            await anext(aiter(loader))
+    assert len(closed) == 50
+
+
+async def test_an_iterator_that_rewinds_itself_is_not_used_up():
+    class Rewinding:
+        def __iter__(self):
+            self.items = iter(range(3))
+            return self
+
+        def __next__(self):
+            return next(self.items)
+
+    async with Loader(Rewinding(), 3, workers=0) as loader:
+        assert await lists(loader) == await lists(loader) == [[0, 1, 2]]
+    loader = Loader(iter(range(3)), 3, workers=0)
+    assert sum(1 for _ in loader) == 1
+    with pytest.raises(LoaderError, match="used up"):
+        next(iter(loader))

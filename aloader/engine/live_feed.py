@@ -69,7 +69,7 @@ class LiveFeed(Feed):
             self._room.wake()
         if ended and (step is None or not items):
             self.exhausted = True
-            self.walk.end(self._error)
+            self.walk.end(self._error or (None if self._cut or count else order.why_empty()))
         return step
 
     def attend(self, loop: Any) -> None:
@@ -105,20 +105,22 @@ class LiveFeed(Feed):
             self._end()
 
     async def _read_async(self) -> None:
-        source, turn_ends = None, time.monotonic() + TURN
+        # Only cancellation stops this. Were it to see `stop` first, the cancellation would land
+        # in the middle of the source's own clean-up.
+        task, source, turn_ends = asyncio.current_task(), None, time.monotonic() + TURN
+        assert task is not None
         try:
             source = self._order.open()
-            while not self._stopped and (item := await anext(source, _END)) is not _END:
+            while not task.cancelling() and (item := await anext(source, _END)) is not _END:
                 if self._add(item) > turn_ends:  # The source may never really wait.
                     await asyncio.sleep(0)
                     turn_ends = time.monotonic() + TURN
-                while not self._may_go_on():
-                    await self._room.wait(self._may_go_on)
+                while not self._has_room():
+                    await self._room.wait(self._has_room)
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
-            task = asyncio.current_task()
-            self._fail(_cancelled() if task is not None and task.cancelling() else error)
+            self._fail(_cancelled() if task.cancelling() else error)
         if inspect.isasyncgen(source):
             with contextlib.suppress(Exception):
                 await source.aclose()
@@ -138,7 +140,10 @@ class LiveFeed(Feed):
         return now
 
     def _may_go_on(self) -> bool:
-        return self._stopped or len(self._items) < 2 * self._size
+        return self._stopped or self._has_room()
+
+    def _has_room(self) -> bool:
+        return len(self._items) < 2 * self._size
 
     def _fail(self, error: BaseException) -> None:
         self._error = deliverable(error, "while reading the source")

@@ -39,6 +39,7 @@ class LiveOrder(Sampler):
         self._last: Walk | None = None
         self._open: Any = None
         self._opened_early: Any = None
+        self._reopened = False
 
     def __len__(self) -> int:
         raise TypeError("the loader has no length, because its source is live")
@@ -67,15 +68,25 @@ class LiveOrder(Sampler):
     def open(self) -> Any:
         """The source's iterator for a new pass."""
         early, self._opened_early = self._opened_early, None
-        self._open = self._iterator() if early is None else early
-        return self._open
+        iterator = self._iterator() if early is None else early
+        self._reopened, self._open = iterator is self._open, iterator
+        return iterator
+
+    def why_empty(self) -> LoaderError | None:
+        """The error for a pass that found no item, if that isn't simply an empty source."""
+        if not self._reopened:
+            return None
+        return LoaderError(
+            "the source is an iterator, and is used up. For more than one pass, give the loader "
+            "something that can be iterated again."
+        )
 
     def _iterator(self) -> Any:
         return aiter(self.source) if hasattr(self.source, "__aiter__") else iter(self.source)
 
-    def _gives_same_iterator(self, last: Walk) -> bool:
+    def _gives_same_iterator(self) -> bool:
         """A source that only wraps an iterator can't start again either."""
-        if not last.finished and self._open is not None:
+        if self._open is not None:
             self._opened_early = self._iterator()
             self.one_shot = self._opened_early is self._open
         return self.one_shot
@@ -84,15 +95,12 @@ class LiveOrder(Sampler):
         return self._placement.identity()
 
     def _begin(self, *, ordered: bool = True) -> Walk:
-        if self._last is None or not (self.one_shot or self._gives_same_iterator(self._last)):
+        last = self._last
+        if last is None or last.finished or not (self.one_shot or self._gives_same_iterator()):
             self._last = super()._begin(ordered=ordered)
-        elif self._last.finished:
-            raise LoaderError(
-                "the source is an iterator, and is used up. For more than one pass, give the "
-                "loader something that can be iterated again."
-            )
         else:
-            self._last.renew()  # It can't start again, and what was read ahead must not be lost.
+            last.renew()  # It can't start again, and what was read ahead must not be lost.
+        assert self._last is not None
         return self._last
 
     def _walk(self, start: Point, ranks: Ranks, ordered: bool) -> Walk:
@@ -117,6 +125,8 @@ class LiveOrder(Sampler):
                 raise
             if len(items) == self.batch_size or (items and not self.drop_last):
                 yield self.step(epoch, start, items)
+            if not (start or items) and (error := self.why_empty()) is not None:
+                raise error
             if len(items) < self.batch_size:
                 return
             start += len(items)
