@@ -58,14 +58,18 @@ class Kind(enum.Enum):
     LIVE = "a live source"
 
 
+def is_torch_iterable(dataset: Any) -> bool:
+    """Ask this first: some of these have a ``__getitem__`` that doesn't do what the name says."""
+    return isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ()))
+
+
 def kind_of(dataset: Any, *, has_sampler: bool) -> Kind:
     kind = type(dataset)
     if isinstance(dataset, (str, bytes)):
         raise TypeError(f"dataset must be a dataset, not {dataset!r}. See aloader.ImageFolder.")
     if isinstance(dataset, Shards):
         return Kind.SHARDS
-    # Before the next test: some of these have a __getitem__ that doesn't do what the name says.
-    if isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
+    if is_torch_iterable(dataset):
         return Kind.ITERABLE
     if hasattr(kind, "__getitem__") and (has_sampler or hasattr(kind, "__len__")):
         return Kind.INDEXED

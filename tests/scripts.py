@@ -18,16 +18,21 @@ from {} import run
 """
 
 
-@contextlib.contextmanager
 def started(folder, source, loop_module="asyncio", *, env=None, prefix=()):
     """The script, leading a new process group, with every warning an error."""
     path = Path(folder) / "script.py"
     path.write_text(_IMPORTS.format(loop_module) + textwrap.dedent(source))
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    return in_own_group([*prefix, sys.executable, "-W", "error", path], environment, folder)
+
+
+@contextlib.contextmanager
+def in_own_group(command, env, cwd=None):
+    """The command's process. If it is still running afterwards, its whole group is killed."""
     with subprocess.Popen(
-        [*prefix, sys.executable, "-W", "error", path],
-        cwd=folder,
-        env=environment,
+        command,
+        cwd=cwd,
+        env=env,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

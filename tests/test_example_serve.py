@@ -8,7 +8,6 @@ import os
 import re
 import signal
 import socket
-import subprocess
 import sys
 from urllib.parse import urlsplit
 
@@ -21,7 +20,7 @@ from sklearn.datasets import load_digits
 
 import aloader
 from tests import resources
-from tests.scripts import ROOT
+from tests.scripts import ROOT, in_own_group
 from tests.support import soon
 
 EXAMPLES = ROOT / "examples"
@@ -35,22 +34,9 @@ def encoded(pixels, kind="PNG"):
     return file.getvalue()
 
 
-@contextlib.contextmanager
 def launched(port=0):
-    with subprocess.Popen(
-        [sys.executable, EXAMPLES / "serve.py", "--port", str(port)],
-        env={**os.environ, "PYTHONWARNINGS": "error"},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            yield process
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
+    command = [sys.executable, EXAMPLES / "serve.py", "--port", str(port)]
+    return in_own_group(command, {**os.environ, "PYTHONWARNINGS": "error"})
 
 
 def address_of(process):

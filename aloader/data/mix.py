@@ -13,7 +13,6 @@ import inspect
 import itertools
 import math
 import operator
-import sys
 import weakref
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
@@ -21,6 +20,7 @@ from typing import Any
 
 from aloader import checks, context
 from aloader.order.permutation import Permutation, derive_key
+from aloader.sources import is_torch_iterable
 from aloader.threads import Threads
 
 
@@ -155,11 +155,9 @@ def _listed(name: str, values: Any) -> list[Any]:
 
 
 def _size(source: Any, number: int) -> int:
-    # Some iterable datasets have a __getitem__ too, which doesn't do what the name says.
-    iterable = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())
     kind = type(source)
     indexed = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
-    if not indexed or isinstance(source, (str, bytes, iterable)):
+    if not indexed or isinstance(source, (str, bytes)) or is_torch_iterable(source):
         raise TypeError(
             f"datasets[{number}] must be an indexed dataset, with __len__ and __getitem__, and "
             f"{kind.__name__} is not"

@@ -104,7 +104,7 @@ class LiveOrder(Sampler):
         return self._last
 
     def _walk(self, start: Point, ranks: Ranks, ordered: bool) -> Walk:
-        self._scope = ranks.rank + 1 if ranks.world_size > 1 else 0
+        self._scope = ranks.scope
         return Walk(self._position, start.epoch, self._read_here(start.epoch), ordered)
 
     def step(self, epoch: int, start: int, items: list[Any]) -> Step:

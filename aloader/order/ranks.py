@@ -14,6 +14,11 @@ class Ranks(NamedTuple):
     rank: int
     world_size: int
 
+    @property
+    def scope(self) -> int:
+        """For the jobs of a rank that counts its positions alone."""
+        return self.rank + 1 if self.world_size > 1 else 0
+
 
 ALONE = Ranks(0, 1)
 

@@ -5,6 +5,7 @@ Every later release must go on reading each version that was ever written.
 
 from __future__ import annotations
 
+import copy
 import json
 import zlib
 from collections.abc import Mapping
@@ -53,6 +54,16 @@ def require_same(state: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
             raise StateError(
                 f"the state was saved with {key}={state[key]!r}, but here {key}={value!r}"
             )
+
+
+def own_states(holders: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Copies of the states of those of the user's objects that can save and load one, if any."""
+    own = {
+        name: copy.deepcopy(holder.state_dict())
+        for name, holder in holders.items()
+        if hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
+    }
+    return own or None
 
 
 def _checksum(state: Mapping[str, Any]) -> int:

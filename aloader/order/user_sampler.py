@@ -125,7 +125,7 @@ class UserSampler(IndexSampler):
 
     def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]:
         epoch, offset, seed = start.epoch, start.offset, self._seed
-        scope = ranks.rank + 1 if ranks.world_size > 1 else 0
+        scope = ranks.scope
         note: _Note = start.detail
         if not offset:
             if note is not None and note is not self._stands_at:
@@ -264,12 +264,7 @@ class UserSampler(IndexSampler):
             del holders["iterator"]
         if iterator is None and not hasattr(self._source, "state_dict"):
             holders["wrapped"] = self._parts[-1]
-        own = {
-            name: copy.deepcopy(holder.state_dict())
-            for name, holder in holders.items()
-            if hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
-        }
-        return own or None
+        return states.own_states(holders)
 
     def _load_own(self, note: _Note) -> None:
         with self._refusals():

@@ -22,6 +22,7 @@ from aloader.context import Job, WorkerInfo
 from aloader.errors import StateError
 from aloader.order.lane_walk import LaneCursor
 from aloader.order.permutation import derive_key
+from aloader.order.state import own_states
 from aloader.workers.lanes import END, Lane
 
 _CHECKED = 4
@@ -122,12 +123,7 @@ class IterableLane(Lane):
         holders = {"dataset": self._dataset}
         if iterator is not self._dataset:
             holders["iterator"] = iterator
-        own = {
-            name: copy.deepcopy(holder.state_dict())
-            for name, holder in holders.items()
-            if hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
-        }
-        return own or None
+        return own_states(holders)
 
 
 def _checksum(samples: list[Any]) -> int:
