@@ -6,9 +6,34 @@ import enum
 import inspect
 import sys
 from collections.abc import AsyncIterable, Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aloader import checks
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_WINDOW_BYTES = 256 << 20
+
+
+class Blocks(NamedTuple):
+    """The runs of an indexed dataset's samples that are stored together, such as shards.
+
+    A dataset gives them as its attribute ``_blocks``. If it has ``_read_ahead(numbers)``, workers
+    call that with the numbers of the blocks that are needed now and next, soonest first. It must
+    return at once, and leave any error for the sample that needs the block.
+    """
+
+    ends: np.ndarray
+    """The number of samples up to the end of each block, as ``int64``. No block is empty."""
+    window: int | None
+    """How many blocks a shuffle mixes at once. None where any sample is as near as any other."""
+
+
+def default_window(blocks: int, size: int) -> int:
+    """For ``size`` bytes in all. The order for a seed depends on it, so it can never change."""
+    fitting = _WINDOW_BYTES * blocks // max(size, 1)
+    return max(4, min(fitting, max(8, blocks // 16), 128))
 
 
 class Shards:
@@ -66,7 +91,7 @@ def is_torch_iterable(dataset: Any) -> bool:
 def kind_of(dataset: Any, *, has_sampler: bool) -> Kind:
     kind = type(dataset)
     if isinstance(dataset, (str, bytes)):
-        raise TypeError(f"dataset must be a dataset, not {dataset!r}. See aloader.ImageFolder.")
+        raise TypeError(f"dataset must be a dataset, not {dataset!r}. See aloader.open_dataset.")
     if isinstance(dataset, Shards):
         return Kind.SHARDS
     if is_torch_iterable(dataset):
