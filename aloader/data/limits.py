@@ -1,0 +1,6 @@
+"""How large the things in a file may be, so that a bad file is an error and not a full memory."""
+
+MAX_RECORD_BYTES = 1 << 30
+"""One sample as it is stored: a line, a row, or the members of a tar that share a key."""
+MAX_NESTING = 100
+"""Lists and objects inside each other, in JSON."""
