@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,8 +52,6 @@ def check_options(
     if workers is None:
         workers = 1 if kind is Kind.ITERABLE else default_workers()
     workers = checks.integer("workers", workers, 0)
-    if workers and sys.platform == "win32":
-        raise ValueError("workers must be 0 on Windows, where worker processes aren't supported")
     if timeout is not None:
         if (timeout := checks.seconds("timeout", timeout)) == 0:
             raise ValueError("timeout must be more than 0, or None for no limit")

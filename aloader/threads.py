@@ -11,6 +11,7 @@ import contextlib
 import contextvars
 import functools
 import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -22,6 +23,8 @@ PATIENCE = 5.0
 """Seconds that closing waits for the user's code on a thread, which can't be killed."""
 TURN = 0.001
 """Seconds that a task which never has to wait may keep the user's loop from its other tasks."""
+# On Windows a thread that waits for another doesn't see a Ctrl-C until it wakes.
+_LONGEST_WAIT = 0.1 if sys.platform == "win32" else None
 
 
 def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:
@@ -83,7 +86,9 @@ class Waiters:
         self._waiters.append(waiter)
         try:
             if not condition():
-                signal.get()
+                signal.get(timeout=_LONGEST_WAIT)
+        except queue.Empty:
+            pass
         finally:
             self._withdraw(waiter)
 

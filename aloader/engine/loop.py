@@ -8,12 +8,27 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import signal
 import sys
 import threading
 from typing import Any
 
 if sys.platform == "win32":
-    EngineLoop = asyncio.ProactorEventLoop
+
+    class EngineLoop(asyncio.ProactorEventLoop):
+        """The only kind here that can run subprocesses. The caller's own may be of either kind."""
+
+        def __init__(self) -> None:
+            if threading.current_thread() is not threading.main_thread():
+                super().__init__()
+                return
+            # Made on this thread, it would take Ctrl-C's wake-up from the caller's loop for good.
+            callers = signal.set_wakeup_fd(-1)
+            try:
+                super().__init__()
+            finally:
+                signal.set_wakeup_fd(callers)
+
 elif sys.version_info >= (3, 14):
     EngineLoop = asyncio.SelectorEventLoop
 else:

@@ -10,6 +10,7 @@ import errno
 import functools
 import os
 
+from aloader.memory import posix
 from aloader.memory.mapping import Segment
 
 PREFIX = "/proc/"
@@ -61,7 +62,7 @@ def _open(name: str) -> int:
 
 def _map(descriptor: int, size: int) -> Segment:
     try:
-        segment = Segment(descriptor, size)
+        segment = posix.map_descriptor(descriptor, size)
     except BaseException:
         os.close(descriptor)
         raise

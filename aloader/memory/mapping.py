@@ -6,23 +6,9 @@ hundreds of slabs under a limit of 256 descriptors.
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import mmap
-import os
 from collections.abc import Callable
 
 import numpy as np
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_long]
-    libc.mmap.restype = pointer
-    libc.munmap.argtypes = [pointer, size]
-    return libc
 
 
 class Segment:
@@ -31,19 +17,10 @@ class Segment:
     Every array from ``view`` refers to the segment, so nothing can unmap memory under an array.
     """
 
-    _unmap: Callable[[int, int], object] | None = None
-
-    def __init__(self, descriptor: int, size: int, *, private: bool = False) -> None:
-        """Map ``descriptor``, which stays the caller's. A private mapping is copy-on-write."""
-        # One call that fills the page tables is far cheaper than a fault for each page.
-        flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
-        if address == ctypes.c_void_p(-1).value:
-            code = ctypes.get_errno()
-            raise OSError(code, os.strerror(code))
-        self.address: int = address
+    def __init__(self, address: int, size: int, unmap: Callable[[], object]) -> None:
+        self._unmap = unmap
+        self.address = address
         self.size = size
-        self._unmap = _libc().munmap
         self.name: str | None = None
         self._withdraw: Callable[[], object] | None = None
         self.__array_interface__ = {
@@ -68,5 +45,4 @@ class Segment:
             withdraw()
 
     def __del__(self) -> None:
-        if self._unmap is not None:
-            self._unmap(self.address, self.size)
+        self._unmap()

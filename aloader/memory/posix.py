@@ -1,31 +1,55 @@
 """Segments as POSIX shared-memory objects, for systems where ``linux`` doesn't work.
 
 A name outlives its processes, so it is unlinked as soon as the second side has the segment.
-The limits are those of macOS: names of at most 31 characters, and one ``ftruncate``.
+The limits are those of macOS: names of at most 31 characters, one ``ftruncate``, no reads or
+writes on the descriptor, and no copy-on-write mappings.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib
+import mmap
 import os
 
 from aloader.memory.mapping import Segment
 
+_ZEROS_AT_ONCE = 1 << 20
+
 
 def open_anonymous(size: int) -> int:
-    name = f"/aloader-{os.urandom(8).hex()}"
-    descriptor = _open_new(name, size)
-    unlink(name)
-    return descriptor
+    """A temporary file with no name, which can be mapped copy-on-write."""
+    import tempfile
+
+    with tempfile.TemporaryFile(prefix="aloader-") as file:
+        # Written out, so that a full disk is an error now and not a SIGBUS later.
+        for start in range(0, size, _ZEROS_AT_ONCE):
+            file.write(bytes(min(_ZEROS_AT_ONCE, size - start)))
+        file.flush()
+        return os.dup(file.fileno())
+
+
+def map_descriptor(descriptor: int, size: int, *, private: bool = False) -> Segment:
+    # One call that fills the page tables is far cheaper than a fault for each page.
+    flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return Segment(address, size, functools.partial(_libc().munmap, address, size))
+
+
+def close(descriptor: int) -> None:
+    os.close(descriptor)
 
 
 def create(size: int, label: str) -> Segment:
     name = name_for(label)
     descriptor = _open_new(name, size)
     try:
-        segment = Segment(descriptor, size)
+        segment = map_descriptor(descriptor, size)
     except BaseException:
         unlink(name)
         raise
@@ -42,9 +66,13 @@ def attach(name: str, size: int) -> Segment:
     finally:
         unlink(name)
     try:
-        return Segment(descriptor, size)
+        return map_descriptor(descriptor, size)
     finally:
         os.close(descriptor)
+
+
+def sweep(label: str) -> None:
+    unlink(name_for(label))
 
 
 def name_for(label: str) -> str:
@@ -54,6 +82,16 @@ def name_for(label: str) -> str:
 def unlink(name: str) -> None:
     with contextlib.suppress(OSError):
         importlib.import_module("_posixshmem").shm_unlink(name)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_long]
+    libc.mmap.restype = pointer
+    libc.munmap.argtypes = [pointer, size]
+    return libc
 
 
 def _open(name: str, flags: int) -> int:

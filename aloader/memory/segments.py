@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 
 from aloader.errors import LoaderError
-from aloader.memory import linux, posix
+from aloader.memory import linux
 from aloader.memory.mapping import Segment
+
+if sys.platform == "win32":
+    from aloader.memory import windows as _named
+else:
+    from aloader.memory import posix as _named
 
 _HAS_MEMFD = hasattr(os, "memfd_create")
 
@@ -16,7 +22,22 @@ _HAS_MEMFD = hasattr(os, "memfd_create")
 def open_anonymous(size: int) -> int:
     """A descriptor of new shared memory, for a child process to inherit."""
     with _explained(size):
-        return linux.open_anonymous(size) if _HAS_MEMFD else posix.open_anonymous(size)
+        return linux.open_anonymous(size) if _HAS_MEMFD else _named.open_anonymous(size)
+
+
+def map_descriptor(descriptor: int, size: int, *, private: bool = False) -> Segment:
+    """Map what ``open_anonymous`` gave, which stays open. A private mapping is copy-on-write."""
+    with _explained(size):
+        return _named.map_descriptor(descriptor, size, private=private)
+
+
+def close(descriptor: int) -> None:
+    _named.close(descriptor)
+
+
+def new_label() -> str:
+    """The start of one pool's labels: 12 characters, of which the first 6 tell whose they are."""
+    return f"{os.getpid() % (1 << 24):06x}{os.urandom(3).hex()}"
 
 
 def probe_for(descriptor: int) -> str | None:
@@ -33,17 +54,17 @@ class Segments:
     def create(self, size: int, label: str) -> Segment:
         """``label`` is unique on this machine, and at most 22 characters long."""
         with _explained(size):
-            return linux.create(size) if self._memfd else posix.create(size, label)
+            return linux.create(size) if self._memfd else _named.create(size, label)
 
 
 def attach(name: str, size: int) -> Segment:
     with _explained(size):
-        return (linux.attach if name.startswith(linux.PREFIX) else posix.attach)(name, size)
+        return (linux.attach if name.startswith(linux.PREFIX) else _named.attach)(name, size)
 
 
 def sweep(label: str) -> None:
     """Remove the name that a process may have created under ``label`` just before it died."""
-    posix.unlink(posix.name_for(label))
+    _named.sweep(label)
 
 
 @contextlib.contextmanager

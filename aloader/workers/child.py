@@ -7,18 +7,18 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import ctypes
+import errno
 import faulthandler
 import io
 import os
 import sys
 import traceback
+from collections.abc import Callable
+from typing import Any
 
-from aloader.workers import lifeline, messages
+from aloader.workers import messages, system
 
 _READ_SIZE = 1 << 16
-# glibc's mallopt parameters.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class ParentGone(BaseException):
@@ -28,19 +28,22 @@ class ParentGone(BaseException):
 class Channel:
     """The pipes that were stdin and stdout, where no ``print`` or child process can reach them."""
 
-    def __init__(self, parents_stdout: int) -> None:
-        self.input, self._output = os.dup(0), os.dup(1)
-        nothing = os.open(os.devnull, os.O_RDONLY)
-        for source, target in (nothing, 0), (parents_stdout, 1):
-            os.dup2(source, target)
-            os.close(source)
-        os.register_at_fork(after_in_child=self._sever)
+    def __init__(self, parents_stdout: str) -> None:
+        self._input, self._output = system.take_pipes(parents_stdout)
         self._parser = messages.Parser()
         self._write(messages.HELLO)
 
     def receive(self) -> list[messages.Message]:
         """What one read brings, which may be no whole message."""
-        data = os.read(self.input, _READ_SIZE)
+        return self.parse(os.read(self._input, _READ_SIZE))
+
+    def delivering(
+        self, loop: Any, deliver: Callable[[bytes], object]
+    ) -> contextlib.AbstractContextManager[None]:
+        """In place of ``receive``, have ``loop`` deliver what each read brings, for ``parse``."""
+        return system.keep_reading(loop, self._input, _READ_SIZE, deliver)
+
+    def parse(self, data: bytes) -> list[messages.Message]:
         if not data:
             raise ParentGone
         return self._parser.feed(data)
@@ -52,26 +55,21 @@ class Channel:
         try:
             while data:
                 data = data[os.write(self._output, data) :]
-        except BrokenPipeError:
-            raise ParentGone from None
-
-    def _sever(self) -> None:
-        lifeline.sever(self.input)
-        lifeline.sever(self._output)
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EINVAL):  # The second is Windows's word for it.
+                raise ParentGone from None
+            raise
 
 
-def main(lifeline_descriptor: int, parents_stdout: int) -> None:
+def main(lifeline: str, parents_stdout: str) -> None:
     status = 0
     try:
-        lifeline.hold(lifeline_descriptor)
-        lifeline.shrug_off_signals()
+        system.settle_in(lifeline)
         channel = Channel(parents_stdout)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # A killed worker flushes nothing.
         with contextlib.suppress(Exception):
             faulthandler.enable()
-        _keep_freed_memory()
-        _yield_to_the_parent()
 
         from aloader.workers.service import serve
 
@@ -82,22 +80,6 @@ def main(lifeline_descriptor: int, parents_stdout: int) -> None:
         traceback.print_exc()
         status = 1
     _exit(status)
-
-
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each sample's memory to the kernel, to fault it in again."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt is not None and not any(name.startswith("MALLOC_") for name in os.environ):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-
-
-def _yield_to_the_parent() -> None:
-    """Keep the same share of the CPU, but don't preempt the thread that has just sent a job."""
-    if hasattr(os, "SCHED_BATCH"):
-        with contextlib.suppress(OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _exit(status: int) -> None:

@@ -14,7 +14,6 @@ from __future__ import annotations
 import ctypes
 import io
 import marshal
-import os
 import pickle
 import types
 from dataclasses import dataclass
@@ -27,7 +26,6 @@ from aloader.batch import tensors
 from aloader.batch.layout import Unpacker, address_of
 from aloader.errors import LoaderError
 from aloader.memory import segments
-from aloader.memory.mapping import Segment
 from aloader.workers.culprit import find_culprit
 from aloader.workers.mapped_files import MappedFile, MappedFiles, bounds_of
 from aloader.workers.recipe import Recipe
@@ -51,7 +49,7 @@ class Parcel:
     known: list[Any]
 
     def close(self) -> None:
-        os.close(self.address.descriptor)
+        segments.close(self.address.descriptor)
 
 
 def pack(recipe: Recipe) -> Parcel:
@@ -70,20 +68,20 @@ def pack(recipe: Recipe) -> Parcel:
     size = start + sum(map(len, tail))
     address = Address(segments.open_anonymous(size), start, start + len(tail[0]), size)
     try:
-        segment = Segment(address.descriptor, size)
+        segment = segments.map_descriptor(address.descriptor, size)
         for source, offset, length in spans:
             ctypes.memmove(segment.address + offset, source, length)  # Releases the GIL.
         for offset, part in zip(address[1:3], tail, strict=True):
             segment.view()[offset : offset + len(part)] = np.frombuffer(part, np.uint8)
     except BaseException:
-        os.close(address.descriptor)
+        segments.close(address.descriptor)
         raise
     return Parcel(address, packer.known)
 
 
 def unpack(address: Address) -> tuple[Recipe, list[Any]]:
     """The recipe, and this process's copies of the parcel's ``known`` objects."""
-    memory = Segment(address.descriptor, address.size, private=True).view()
+    memory = segments.map_descriptor(address.descriptor, address.size, private=True).view()
     offsets = pickle.loads(memory[address.offsets_start :].data)
 
     def shared(number: int, *description: Any) -> np.ndarray:

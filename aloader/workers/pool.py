@@ -7,7 +7,6 @@ batch any more, so nothing is ever written to a slab that is free or leased.
 from __future__ import annotations
 
 import asyncio
-import os
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from aloader.context import Job
 from aloader.errors import LoaderError, WorkerDied, WorkerError
 from aloader.memory import segments
 from aloader.memory.pool import Slab, SlabPool
-from aloader.workers import parcel
+from aloader.workers import parcel, system
 from aloader.workers.executor import Executor, Listener, Outcome
 from aloader.workers.failures import Failure, Report, name_samples
 from aloader.workers.messages import (
@@ -53,12 +52,13 @@ class ProcessPool(Executor):
         self._recipe: Recipe | None = recipe
         self._dataset_type, self._count = type(recipe.dataset).__name__, workers
         self._launch = Launch.here(variables)
-        self._label = os.urandom(5).hex()
+        self._label = segments.new_label()
         self._parcel: parcel.Parcel | None = None
         self._workers: dict[int, WorkerProcess] = {}
         self._held: dict[int, dict[int, Slab | None]] = {number: {} for number in range(workers)}
         self._slabs = SlabPool(self._retired)
         self._restarts: set[asyncio.Task[None]] = set()
+        self._staggered: list[asyncio.TimerHandle] = []
         self._idle_deaths = self._largest = 0
         self._closing = False
         self._known: dict[int, int] = {}
@@ -73,7 +73,11 @@ class ProcessPool(Executor):
         self._parcel = parcel.pack(recipe)
         self._known = {id(value): number for number, value in enumerate(self._parcel.known)}
         for number in range(self._count):
-            await self._start_worker(number)
+            if delay := number * system.STAGGER:
+                loop = asyncio.get_running_loop()
+                self._staggered.append(loop.call_later(delay, self._start_soon, number))
+            else:
+                await self._start_worker(number)
 
     def run(self, worker: int, job_id: int, job: Job) -> None:
         slab = self._held[worker][job_id] = self._slabs.acquire(worker, self._slab_limit())
@@ -107,6 +111,8 @@ class ProcessPool(Executor):
 
     async def aclose(self) -> None:
         self._closing = True
+        for timer in self._staggered:
+            timer.cancel()
         if self._restarts:
             await asyncio.wait(self._restarts)
         await asyncio.gather(*map(self._stop_worker, self._workers.values()))
@@ -165,6 +171,11 @@ class ProcessPool(Executor):
             raise LoaderError(f"could not start worker {number}: {error}") from error
         worker.outgoing.append(setup)
         worker.flush()
+
+    def _start_soon(self, number: int) -> None:
+        restart = asyncio.create_task(self._restart_worker(number))
+        self._restarts.add(restart)
+        restart.add_done_callback(self._restarts.discard)
 
     async def _restart_worker(self, number: int) -> None:
         try:
@@ -264,9 +275,7 @@ class ProcessPool(Executor):
         elif self._idle_deaths > _MAX_IDLE_DEATHS + self._count:
             self._listener.fail(WorkerDied(f"{how}, and workers keep dying while idle"))
         else:
-            restart = asyncio.create_task(self._restart_worker(worker.number))
-            self._restarts.add(restart)
-            restart.add_done_callback(self._restarts.discard)
+            self._start_soon(worker.number)
             self._listener.worker_lost(worker.number, how)
             self._listener.advance()
 

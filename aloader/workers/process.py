@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -13,12 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from aloader.threads import resolve
-from aloader.workers import lifeline, messages
+from aloader.workers import messages, system
 from aloader.workers.messages import Message
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; from aloader.workers.child import main; "
-    "main(int(sys.argv[1]), int(sys.argv[2]))"
+    "main(*sys.argv[1:3])"
 )
 _DEFAULT_ENVIRONMENT = {
     # The workers are the parallelism. Native thread pools would only compete with them.
@@ -77,7 +76,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._transport: asyncio.SubprocessTransport | None = None
         self._pipes: list[Any] = []
         self._descriptors: list[int] = []
-        self._lifeline: int | None = None
+        self._lifeline = system.Lifeline()
         self._preamble: bytes | None = b""
         self._parser = messages.Parser()
         self._output_closed = self._ended = False
@@ -86,20 +85,17 @@ class WorkerProcess(asyncio.SubprocessProtocol):
 
     async def start(self, launch: Launch, parcel: int) -> None:
         with contextlib.ExitStack() as stack:
-            childs_end, self._lifeline = os.pipe()
-            stack.callback(os.close, childs_end)
             stdout = _copy_of_stdout()
             stack.callback(os.close, stdout)
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, lifeline.SHRUGGED_OFF)
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            starting = self._lifeline.starting(stdout, parcel, launch.environment)
+            program, words, options = stack.enter_context(starting)
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             await self._loop.subprocess_exec(
                 lambda: self,
-                *[sys.executable, *flags, "-c", _BOOT, str(childs_end), str(stdout), *launch.path],
+                *[program, *flags, "-c", _BOOT, *words, *launch.path],
                 stderr=None,
-                pass_fds=(childs_end, stdout, parcel),
                 cwd=launch.folder,
-                env=launch.environment,
+                **options,
             )
 
     def flush(self) -> None:
@@ -112,18 +108,12 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         """``fault`` is what the worker did to deserve it. Nothing more is read from it."""
         self._fault = self._fault or fault
         if self._transport is not None and not self._exited.done():
-            with contextlib.suppress(ProcessLookupError):
-                self._transport.kill()
+            self._lifeline.kill(self._transport)
 
     def how_it_ended(self) -> str:
         assert self._transport is not None
         code = self._transport.get_returncode() or 0
-        how = f"exited with status {code}"
-        if code < 0:
-            names = {number.value: number.name for number in signal.Signals}
-            how = f"was killed by {names.get(-code, f'signal {-code}')}"
-        if code == -signal.SIGKILL and self._fault:
-            how = self._fault
+        how = self._fault if self._fault and code == system.KILLED else system.describe_exit(code)
         return f"worker {self.number} (process {self.pid}) {how}"
 
     async def aclose(self, grace: float) -> None:
@@ -137,9 +127,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._release()
 
     def after_fork(self) -> None:
-        for descriptor in [*self._descriptors, self._lifeline]:
-            if descriptor is not None:
-                lifeline.sever(descriptor)
+        self._lifeline.after_fork(self._descriptors)
 
     # What asyncio calls.
 
@@ -147,7 +135,10 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._transport, self.pid = transport, transport.get_pid()
         self._pipes = [transport.get_pipe_transport(0), transport.get_pipe_transport(1)]
         pipes = [pipe.get_extra_info("pipe") for pipe in self._pipes]
-        self._descriptors = [pipe.fileno() for pipe in pipes if not pipe.closed]
+        self._descriptors = []
+        for pipe in pipes:
+            with contextlib.suppress(ValueError):  # It has closed already.
+                self._descriptors.append(pipe.fileno())
         # Each read allocates this much. asyncio's own size is large enough to need a system call.
         self._pipes[1].max_size = _READ_SIZE
 
@@ -201,9 +192,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             self._timer.cancel()
         if self._transport is not None:
             self._transport.close()
-        descriptor, self._lifeline = self._lifeline, None
-        if descriptor is not None:
-            os.close(descriptor)
+        self._lifeline.close()
 
 
 def _copy_of_stdout() -> int:

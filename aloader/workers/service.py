@@ -20,7 +20,7 @@ from aloader.errors import LoaderError
 from aloader.memory import segments
 from aloader.memory.mapping import Segment
 from aloader.sources import Kind
-from aloader.workers import parcel
+from aloader.workers import parcel, system
 from aloader.workers.failures import Failure, name_samples
 from aloader.workers.iterable_lane import stand_in_for_torch
 from aloader.workers.messages import (
@@ -85,8 +85,6 @@ def _serve_in_turn(service: Service, channel: Channel) -> Failure:
 def _serve_overlapping(service: Service, channel: Channel) -> Failure:
     import asyncio
 
-    import uvloop
-
     from aloader.threads import Threads
     from aloader.workers.overlap import Overlap
 
@@ -106,8 +104,8 @@ def _serve_overlapping(service: Service, channel: Channel) -> Failure:
                 if not ended.done():
                     ended.set_result(error)
 
-        def read() -> None:
-            for message in channel.receive():
+        def read(data: bytes) -> None:
+            for message in channel.parse(data):
                 if (order := service.accept(message)) is not None:
                     done = functools.partial(guarded, service.reply, order)
                     overlap.submit(order.job, order.arena, done, order.progress)
@@ -116,14 +114,13 @@ def _serve_overlapping(service: Service, channel: Channel) -> Failure:
             return failure
         service.ready()
         server = asyncio.create_task(overlap.serve())
-        loop.add_reader(channel.input, guarded, read)
-        error = await ended
-        loop.remove_reader(channel.input)
+        with channel.delivering(loop, functools.partial(guarded, read)):
+            error = await ended
         server.cancel()
         await asyncio.wait([server])
         raise error
 
-    return uvloop.new_event_loop().run_until_complete(main())
+    return system.new_loop().run_until_complete(main())
 
 
 class Order(NamedTuple):
@@ -153,7 +150,7 @@ class Service:
         except BaseException as error:
             return Failure(error, "while unpickling the dataset and its functions")
         finally:
-            os.close(self._address.descriptor)
+            segments.close(self._address.descriptor)
         self._known = {id(value): number for number, value in enumerate(self._objects)}
         self.worker = WorkerInfo(self._setup.worker, self._setup.workers, self.recipe.dataset)
         context.become_worker(self.worker)

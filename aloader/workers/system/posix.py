@@ -1,0 +1,185 @@
+"""Workers on Linux, macOS and their kin.
+
+The lifeline is a pipe that only the parent can write to and never does. It closes when the parent
+ends, however that happens. Short of SIGKILL, no one else's signal is meant to end a worker.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import selectors
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import asyncio
+
+assert sys.platform != "win32"
+
+KILLED = -signal.SIGKILL
+"""The exit code of a worker that its parent killed."""
+STAGGER = 0.0
+"""Seconds from one worker's start to the next one's."""
+
+_SHRUGGED_OFF = signal.SIGINT, signal.SIGTERM
+# glibc's mallopt parameters.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Lifeline:
+    """The parent's end of one worker's lifeline."""
+
+    def __init__(self) -> None:
+        self._descriptor: int | None = None
+
+    @contextlib.contextmanager
+    def starting(
+        self, stdout: int, parcel: int, environment: dict[str, str]
+    ) -> Iterator[tuple[str, list[str], dict[str, Any]]]:
+        """The program to start, its words for the lifeline and ``stdout``, and Popen's options."""
+        childs_end, self._descriptor = os.pipe()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHRUGGED_OFF)  # Until `settle_in`.
+        try:
+            options = {"pass_fds": (childs_end, stdout, parcel), "env": environment}
+            yield sys.executable, [str(childs_end), str(stdout)], options
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            os.close(childs_end)
+
+    def kill(self, transport: asyncio.SubprocessTransport) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            transport.kill()
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def after_fork(self, pipes: Iterable[int]) -> None:
+        _sever(*pipes)
+        if self._descriptor is not None:
+            _sever(self._descriptor)
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def settle_in(lifeline: str) -> None:
+    """A worker's first act."""
+    _hold(int(lifeline))
+    _shrug_off_signals()
+    _keep_freed_memory()
+    _yield_to_the_parent()
+
+
+def take_pipes(parents_stdout: str) -> tuple[int, int]:
+    """Move stdin and stdout to where no ``print`` or child process can reach them."""
+    pipes = os.dup(0), os.dup(1)
+    for source, target in (os.open(os.devnull, os.O_RDONLY), 0), (int(parents_stdout), 1):
+        os.dup2(source, target)
+        os.close(source)
+    os.register_at_fork(after_in_child=lambda: _sever(*pipes))
+    return pipes
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+@contextlib.contextmanager
+def keep_reading(
+    loop: asyncio.AbstractEventLoop, pipe: int, size: int, deliver: Callable[[bytes], object]
+) -> Iterator[None]:
+    """Have ``loop`` deliver what each read brings, which is ``b""`` once the pipe is shut."""
+
+    def read() -> None:
+        try:
+            data = os.read(pipe, size)
+        except OSError:
+            data = b""
+        deliver(data)
+
+    loop.add_reader(pipe, read)
+    try:
+        yield
+    finally:
+        loop.remove_reader(pipe)
+
+
+def _hold(lifeline: int) -> None:
+    """The kernel signals that the pipe has closed, so this works while a sample holds the GIL.
+
+    Linux's parent-death signal would not do: it follows the launching thread, not its process.
+    """
+    os.set_inheritable(lifeline, False)
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    else:
+        # The signal is SIGIO, which macOS ignores. C's `_exit` as its handler needs no GIL.
+        libc = ctypes.CDLL(None)
+        libc.signal(signal.SIGIO, libc._exit)
+        # For a system that doesn't send it, and a sample that takes the signal for itself.
+        threading.Thread(target=_watch, args=(lifeline,), daemon=True).start()
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+    with selectors.DefaultSelector() as selector:
+        selector.register(lifeline, selectors.EVENT_READ)
+        if selector.select(0):  # It had closed already.
+            os._exit(1)
+
+
+def _watch(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os._exit(1)
+
+
+def _shrug_off_signals() -> None:
+    """Let a parent that handles these signals go on taking batches, and save its state."""
+    for number in _SHRUGGED_OFF:
+        # A handler, because a sample's own children would inherit SIG_IGN.
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SHRUGGED_OFF)
+    os.register_at_fork(after_in_child=_restore_signals)
+
+
+def _restore_signals() -> None:
+    for number in _SHRUGGED_OFF:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each sample's memory to the kernel, to fault it in again."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None and not any(name.startswith("MALLOC_") for name in os.environ):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def _yield_to_the_parent() -> None:
+    """Keep the same share of the CPU, but don't preempt the thread that has just sent a job."""
+    if hasattr(os, "SCHED_BATCH"):
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _sever(*pipes: int) -> None:
+    """In a forked child, let go of pipes. Each number stays taken, for whatever still holds it."""
+    for pipe in pipes:
+        nothing = os.open(os.devnull, os.O_RDWR)
+        os.dup2(nothing, pipe, inheritable=False)
+        os.close(nothing)
