@@ -1,4 +1,10 @@
+import contextlib
+import uuid
+
+import obstore.store
 import pytest
+
+from tests.data.servers import Bucket, WebServer, moto_server
 
 
 @pytest.fixture(autouse=True)
@@ -7,3 +13,27 @@ def cache_dir(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("ALOADER_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _obstore_has_made_its_process_wide_descriptors():
+    obstore.store.MemoryStore().put("a", b"")
+
+
+@pytest.fixture
+def web(tmp_path):
+    """A web server for the files in `tmp_path`."""
+    with WebServer(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _moto():
+    with moto_server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(_moto):
+    with contextlib.closing(Bucket(_moto, uuid.uuid4().hex)) as made:
+        yield made
