@@ -19,11 +19,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from aloader.data.scanner import Scan, Scanner, Summary
+from aloader.data.scanner import Piece, Scan, Scanner, Summary
 
 MAGIC = b"aloadix1"
 CHECKS = "checks"
 """The array of a saved part that holds checksums of the content. See ``saved_index``."""
+_FORGOTTEN = ""
 _TAIL = 12
 _STEP = 1 << 20
 
@@ -40,7 +41,8 @@ def write_part(
     write: Callable[[bytes], object], scanner: Scanner, scan: Scan, stamp: dict[str, Any]
 ) -> None:
     """Store what ``scan`` gives. ``stamp`` says which state of the file that describes."""
-    dtypes, runs, checksum = dtypes_of(scanner), [], 0
+    dtypes, checksum = dtypes_of(scanner), 0
+    runs: list[tuple[str, int]] = []
 
     def put(data: bytes) -> None:
         nonlocal checksum
@@ -55,6 +57,8 @@ def write_part(
             except StopIteration as end:
                 summary: Summary = end.value
                 break
+            if piece.restart:
+                runs = [(_FORGOTTEN, sum(count for _, count in runs))]
             for name, items in piece.arrays.items():
                 if data := np.asarray(items, dtypes[name]).tobytes():
                     runs.append((name, len(data)))
@@ -96,7 +100,7 @@ class Part:
                 start = stream.seek(size - _TAIL - length)
                 footer = json.loads(stream.read(length))
             samples, content, facts = footer["summary"]
-            dtypes = dtypes_of(scanner)
+            dtypes = dtypes_of(scanner) | {_FORGOTTEN: np.dtype("u1")}
             runs = [(name, int(count)) for name, count in footer["runs"]]
             if (
                 footer["scanner"] != scanner.key()
@@ -109,6 +113,13 @@ class Part:
         except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             raise Unusable from error
 
+    def replay(self, scanner: Scanner) -> Scan:
+        """The scan that made this part."""
+        dtypes = dtypes_of(scanner)
+        for name, data in self.read():
+            yield Piece(0, {name: np.frombuffer(data, dtypes[name])})
+        return self.summary
+
     def read(self) -> Iterator[tuple[str, bytes]]:
         """The arrays' bytes, in order. Raises ``Unusable`` if the part has been replaced."""
         try:
@@ -118,8 +129,10 @@ class Part:
                     raise Unusable
                 stream.seek(len(MAGIC))
                 for name, count in self.runs:
-                    for data in _steps(stream, count):
-                        yield name, data
+                    if name == _FORGOTTEN:
+                        stream.seek(count, os.SEEK_CUR)
+                    else:
+                        yield from ((name, data) for data in _steps(stream, count))
         except OSError as error:
             raise Unusable from error
 

@@ -18,7 +18,7 @@ from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeAlias, TypedDic
 import numpy as np
 
 from aloader import checks
-from aloader.data.index import open_index
+from aloader.data.index import open_index, save_index
 from aloader.data.scanner import Scanner
 from aloader.data.storage import File, Storage, find_files
 from aloader.errors import DataError
@@ -26,7 +26,7 @@ from aloader.sources import Blocks, default_window
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_BLOCK_BYTES = 32 << 20  # The order for a seed depends on it, so it can never change.
+BLOCK_BYTES = 32 << 20  # The order for a seed depends on it, so it can never change.
 
 
 class FileOptions(TypedDict, total=False):
@@ -81,7 +81,7 @@ class IndexedFiles(abc.ABC):
         self._index = open_index(self._files, scanner, self._storage, self._progress)
         self._firsts = [0, *itertools.accumulate(s.samples for s in self._index.summaries)]
         if not len(self):
-            raise DataError(f"there are no samples in {self._where()}")
+            raise DataError(f"there are no samples in {self._where()}{self._why_empty()}")
 
     @abc.abstractmethod
     def _sample(self, number: int, row: int) -> Any:
@@ -94,7 +94,7 @@ class IndexedFiles(abc.ABC):
     def _spans(self, number: int) -> Iterator[Span]:
         """The blocks of a file that has samples. Empty blocks are left out afterwards."""
         samples, size, _ = self._index.summaries[number]
-        count = 1 if self._files[number].compression else max(1, size // _BLOCK_BYTES)
+        count = 1 if self._files[number].compression else max(1, size // BLOCK_BYTES)
         rows, offset_of, start = range(samples), functools.partial(self._offset, number), 0
         for cut in range(1, count):
             end = bisect.bisect_left(rows, size * cut // count, key=offset_of)
@@ -123,7 +123,16 @@ class IndexedFiles(abc.ABC):
 
     def _read(self, number: int, offset: int, length: int) -> bytes:
         """``File.read``, which also checks the bytes if the index was made from another copy."""
+        if number in self._index.borrowed:
+            return self._index.read_checked(number, self._files[number], offset, length)
         return self._files[number].read(offset, length)
+
+    def _save_index(self) -> list[str]:
+        """Store the index beside the data, which reads all of it. Returns the names written."""
+        return save_index(self._files, self._scanner, self._storage, self._progress)
+
+    def _why_empty(self) -> str:
+        return ""
 
     def _where(self) -> str:
         more = len(self._files) - 1
@@ -142,15 +151,20 @@ class IndexedFiles(abc.ABC):
     @property
     def _blocks(self) -> Blocks:
         ends, window = self._block_table[:, 0].copy(), self._window
-        dear = self._always_windowed or any(f.remote or f.compression for f in self._files)
-        if window is None and dear:
+        if window is None and self._is_dear():
             window = default_window(len(ends), sum(s.size for s in self._index.summaries))
         return Blocks(ends, window)
 
+    def _is_dear(self) -> bool:
+        return self._always_windowed or any(f.remote or f.compression for f in self._files)
+
     def _read_ahead(self, numbers: Iterable[int]) -> None:
         for block in numbers:
-            _, number, offset, length = self._block_table[block].tolist()
-            self._files[number].read_ahead(offset, length)
+            self._fetch(*self._block_table[block, 1:].tolist())
+
+    def _fetch(self, number: int, offset: int, length: int) -> None:
+        """Start to fetch what a ``Span`` of a file needs."""
+        self._files[number].read_ahead(offset, length)
 
 
 def storage_for(options: Mapping[str, Any]) -> Storage:

@@ -20,6 +20,8 @@ class Piece(NamedTuple):
     position: int
     """How many bytes of content the scan has passed, for the progress bar."""
     arrays: Mapping[str, ArrayLike]
+    restart: bool = False
+    """True if the pieces before this one are to be forgotten."""
 
 
 class Summary(NamedTuple):
