@@ -25,6 +25,10 @@ from aloader.data.partitions import partition_values, table_files
 from aloader.data.storage import find_files
 from aloader.errors import DataError, summary
 
+# A mapping keeps its disk space even after the cache has evicted the file.
+_MAPPED_GROUPS = 1024
+_MAPPED_BYTES = 256 << 20
+
 
 class Parquet(IndexedFiles):
     """The rows of Parquet files, as the dicts that pyarrow's ``to_pylist`` gives.
@@ -55,8 +59,10 @@ class Parquet(IndexedFiles):
         self._partitions = partition_values(self._files)
         self._columns = self._choose(chosen)
         self._ends = self._index.arrays["ends"]
-        # A batch can straddle two windows.
-        self._groups = _Recent(max(16, 2 * (self._blocks.window or 0)))
+        # Two windows, which a batch can straddle, and more for orders that ignore the window.
+        stored = sum(each.size for each in self._index.summaries)
+        spare = min(_MAPPED_GROUPS, _MAPPED_BYTES * len(self._ends) // stored)
+        self._groups = _Recent(max(2 * (self._blocks.window or 1), spare))
         self._footers = _Recent(4)
 
     def _sample(self, number: int, row: int) -> dict[str, Any]:
@@ -126,7 +132,8 @@ class Parquet(IndexedFiles):
         file, size = self._files[number], self._index.summaries[number].size
         where, read = f"{file.name!r}, row group {group},", functools.partial(self._read, number)
         with parquet_groups.damage_named(where):
-            reader = parquet_groups.open_parquet(file, read, size, self._footers.get(number))
+            buffer = 0 if file.remote else 1 << 20
+            reader = parquet_groups.open_parquet(read, size, self._footers.get(number), buffer)
         self._footers.keep(number, reader.metadata)
         parquet_groups.write_runs(parquet_groups.decode(reader, group, names, where), out)
 

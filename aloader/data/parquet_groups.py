@@ -16,7 +16,6 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from aloader.data.arrow_values import Getter, getter, pyarrow
-from aloader.data.storage import File
 from aloader.errors import DataError
 
 VERSION = 1
@@ -49,12 +48,15 @@ class _Ranges(io.RawIOBase):
         return self._read(self._at - size, size) if size else b""
 
 
-def open_parquet(file: File, read: Callable[[int, int], bytes], size: int, footer: Any) -> Any:
-    """pyarrow's reader, kept off pyarrow's threads, which a forked child doesn't have."""
+def open_parquet(read: Callable[[int, int], bytes], size: int, footer: Any, buffer: int) -> Any:
+    """pyarrow's reader, kept off pyarrow's threads, which a forked child doesn't have.
+
+    It reads ``buffer`` bytes of a column at a time, or with 0 all that a row group has of it.
+    """
     return pyarrow("pyarrow.parquet").ParquetFile(
         _Ranges(read, size),
         metadata=footer,
-        buffer_size=0 if file.remote else 1 << 20,  # 0: one request for each column.
+        buffer_size=buffer,
         pre_buffer=False,
         page_checksum_verification=True,
     )

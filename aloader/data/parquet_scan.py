@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from typing import Any, ClassVar
@@ -10,6 +11,7 @@ from aloader.data.arrow_values import pyarrow
 from aloader.data.parquet_groups import damage_named, open_parquet
 from aloader.data.scanner import Piece, Scan, Scanner, Summary
 from aloader.data.storage import File
+from aloader.errors import DataError
 
 _KINDS = {
     "numbers": ("integer", "floating"),  # pandas writes integers as floats if one is missing.
@@ -35,21 +37,47 @@ class ParquetScanner(Scanner):
     def scan(self, file: File) -> Scan:
         size = os.path.getsize(file.local_path()) if file.compression else file.size
         with damage_named(repr(file.name)):
-            reader = open_parquet(file, file.read, size, None)
+            reader = open_parquet(file.read, size, None, 0)
             schema, footer = reader.schema_arrow, reader.metadata
             owners = [path[0] for path in reader.reader.column_paths]
-            rows = 0
-            for group in map(footer.row_group, range(footer.num_row_groups)):
-                ranges: dict[str, tuple[int, int]] = {}
-                for leaf, name in enumerate(owners):
-                    chunk = group.column(leaf)
-                    start = chunk.dictionary_page_offset or chunk.data_page_offset
-                    stop = start + chunk.total_compressed_size
-                    first, last = ranges.get(name, (start, stop))
-                    ranges[name] = min(first, start), max(last, stop)
+            trial, rows = open_parquet(_stop_at_data, size, footer, 64), 0
+            for number in range(footer.num_row_groups):
+                if not (group := footer.row_group(number)).num_rows:
+                    ranges = dict.fromkeys(owners, (0, 0))
+                else:
+                    # pyarrow aborts the process if asked to describe a damaged column, but
+                    # raises if asked to read it. It checks them all before it reads any data.
+                    with contextlib.suppress(_ReachedData):
+                        trial.read_row_group(number, use_threads=False)
+                    ranges = _ranges(group, owners)
                 rows += group.num_rows
                 yield Piece(0, {"ends": [rows], "ranges": [ranges[name] for name in schema.names]})
+        if rows != footer.num_rows:
+            raise DataError(
+                f"{file.name!r} is damaged: its footer counts {footer.num_rows:,} rows, "
+                f"but {rows:,} in its row groups"
+            )
         return Summary(rows, size, {"columns": [[f.name, _describe(f.type)] for f in schema]})
+
+
+class _ReachedData(Exception):
+    pass
+
+
+def _stop_at_data(offset: int, length: int) -> bytes:
+    raise _ReachedData
+
+
+def _ranges(group: Any, owners: list[str]) -> dict[str, tuple[int, int]]:
+    """``owners`` names the column that each of the stored leaves is part of."""
+    ranges: dict[str, tuple[int, int]] = {}
+    for leaf, name in enumerate(owners):
+        chunk = group.column(leaf)
+        start = chunk.dictionary_page_offset or chunk.data_page_offset
+        stop = start + chunk.total_compressed_size
+        first, last = ranges.get(name, (start, stop))
+        ranges[name] = min(first, start), max(last, stop)
+    return ranges
 
 
 def _describe(kind: Any) -> Any:

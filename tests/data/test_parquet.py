@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import aloader
-from aloader.data import parquet_groups
+from aloader.data import parquet, parquet_groups
 from aloader.data.arrow_values import getter
 from aloader.data.parquet import Parquet
 from aloader.data.storage import File
@@ -195,6 +195,7 @@ def test_a_file_that_was_compressed_again_is_read(tmp_path, numbered):
 
 
 def test_each_row_group_is_decoded_once_in_any_order_and_few_stay_mapped(numbered, monkeypatch):
+    monkeypatch.setattr(parquet, "_MAPPED_GROUPS", 1)
     decoded, decode = [], parquet_groups.decode
     monkeypatch.setattr(
         parquet_groups, "decode", lambda *args: decoded.append(args[1]) or decode(*args)
@@ -232,6 +233,26 @@ def test_a_file_cut_short_is_refused_on_opening(tmp_path, numbered, keep):
         Parquet(path)
 
 
+def test_damage_anywhere_in_the_footer_is_an_error_or_loses_no_row(tmp_path):
+    """In a process of its own, because some such damage makes pyarrow abort."""
+    path = write(tmp_path / "a.parquet", {"x": [[1, 2]] * 4}, row_group_size=2, store_schema=False)
+    script = """if True:
+        import pathlib, sys
+        from aloader.data.parquet import Parquet
+        from aloader.errors import DataError
+        data = pathlib.Path(sys.argv[1]).read_bytes()
+        for at in range(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), len(data)):
+            path = pathlib.Path(f"{sys.argv[1]}-{at}.parquet")
+            path.write_bytes(data[:at] + bytes([data[at] ^ 2]) + data[at + 1 :])
+            try:
+                print(len(list(Parquet(path))))
+            except DataError:
+                print("refused")
+    """
+    output = subprocess.check_output([sys.executable, "-c", script, path], text=True)
+    assert set(output.split()) == {"4", "refused"}
+
+
 def test_a_damaged_row_group_is_named_and_the_others_are_read(tmp_path):
     options = {"row_group_size": 1, "compression": "none", "write_statistics": False}
     path = write(tmp_path / "a.parquet", {"x": ["aaa", "bbb"]}, write_page_checksum=True, **options)
@@ -256,6 +277,16 @@ def test_a_row_group_that_decodes_to_too_much_is_refused(tmp_path, monkeypatch, 
     with pytest.raises(DataError, match="row group 0, is over 100,000 bytes when decoded"):
         Parquet(path)[0]
     assert Parquet(path, columns=["n"])[-1] == {"n": 1999}
+
+
+def test_an_empty_row_group_is_no_block(tmp_path):
+    table = pa.table({"x": [1, 2]})
+    with pq.ParquetWriter(tmp_path / "a.parquet", table.schema) as writer:
+        for part in (table[:0], table, table[:0], table):
+            writer.write_table(part)
+    dataset = Parquet(tmp_path)
+    assert [row["x"] for row in dataset] == [1, 2, 1, 2]
+    assert dataset._blocks.ends.tolist() == [2, 4]
 
 
 def test_the_stored_forms_keep_their_meaning(tmp_path):
