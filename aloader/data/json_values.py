@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-MAX_NESTING = 100
+from aloader.data.limits import MAX_NESTING
+
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aloader.data.json_values import MAX_NESTING, parse_json
+from aloader.data.json_values import parse_json
+from aloader.data.limits import MAX_NESTING
 
 awkward_text = st.text(st.sampled_from('[]{}"\\,:\n\u2028é😀a'), max_size=8) | st.text(max_size=4)
 values = st.recursive(
