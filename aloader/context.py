@@ -26,6 +26,10 @@ class Job(NamedTuple):
     """0 where all ranks share the positions. Otherwise it tells apart those that count alone."""
     cargo: Any = None
     """The samples themselves, or the lane to read them from. ``indices`` then only number them."""
+    ahead: tuple[int, ...] = ()
+    """The dataset's storage blocks that are needed now and next."""
+    retry: Any = None
+    """A ``Retry``, once a worker has been lost with this job."""
 
 
 @dataclass(frozen=True)

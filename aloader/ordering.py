@@ -12,7 +12,7 @@ from aloader.order.ranks import Placement
 from aloader.order.sampler import Sampler
 from aloader.order.token_batches import TokenBatches
 from aloader.order.user_sampler import UserSampler
-from aloader.sources import Kind
+from aloader.sources import Kind, blocks_of
 
 
 def choose_sampler(
@@ -54,7 +54,7 @@ def choose_sampler(
     if sampler is None and batch_sampler is None:
         assert length is not None
         own = BatchSampler(length, size, shuffle=shuffle, seed=seed, drop_last=drop_last, even=even)
-        own._placement = placement
+        own._placement, own._blocks = placement, blocks_of(dataset)
         return own
 
     name, source = (

@@ -30,6 +30,16 @@ class Blocks(NamedTuple):
     """How many blocks a shuffle mixes at once. None where any sample is as near as any other."""
 
 
+def blocks_of(dataset: Any) -> Blocks | None:
+    try:
+        blocks = dataset._blocks
+    except Exception:  # Someone else's __getattr__ may raise anything.
+        return None
+    # A wrapper may pass on the attribute of a dataset that it takes only a part of.
+    whole = isinstance(blocks, Blocks) and blocks.ends[-1:].tolist() == [len(dataset)]
+    return blocks if whole else None
+
+
 def default_window(blocks: int, size: int) -> int:
     """For ``size`` bytes in all. The order for a seed depends on it, so it can never change."""
     fitting = _WINDOW_BYTES * blocks // max(size, 1)

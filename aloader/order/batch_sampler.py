@@ -7,6 +7,8 @@ takes the ``r``th slice of each. A short last step is split as evenly as it goes
 
 from __future__ import annotations
 
+import functools
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,15 +16,19 @@ import numpy as np
 
 from aloader import checks
 from aloader.context import Job
+from aloader.errors import StateError
 from aloader.order import state as states
+from aloader.order.block_order import BlockOrder, Shape, next_in_turn
 from aloader.order.feed import Step
 from aloader.order.permutation import Permutation, derive_key
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
 from aloader.order.sampler import IndexSampler
+from aloader.sources import Blocks
 
 # Indices are computed for up to this many samples at a time, to spread NumPy's cost per call.
 _CHUNK = 4096
+_Order = Permutation | BlockOrder | None
 
 
 class SplitSampler(IndexSampler):
@@ -59,6 +65,7 @@ class BatchSampler(SplitSampler):
     """
 
     _kind = "indexed"
+    _blocks: Blocks | None = None
 
     def __init__(
         self,
@@ -99,7 +106,7 @@ class BatchSampler(SplitSampler):
         size, seed, epoch = self._batch_size, self._seed, start.epoch
         stride = size * ranks.world_size
         full, last = self._plan(start.offset, ranks)
-        order = Permutation(self._length, derive_key(seed, epoch)) if self._shuffle else None
+        order, shape = self._order(start, ranks)
 
         def indices_at(positions: np.ndarray) -> Any:
             flat = positions.ravel()
@@ -109,18 +116,45 @@ class BatchSampler(SplitSampler):
         while (count := min(count, full - done)) > 0:
             bases = range(start.offset + done * stride, self._length, stride)[:count]
             firsts = np.array(bases) + ranks.rank * size
-            rows = indices_at(firsts[:, None] + np.arange(size))
-            for base, indices in zip(bases, rows, strict=True):
+            rows, hints = indices_at(firsts[:, None] + np.arange(size)), self._ahead(order, firsts)
+            for base, indices, ahead in zip(bases, rows, hints, strict=True):
                 done += 1
-                after = Point(epoch, base + stride) if done < full or last else Point(epoch + 1)
-                yield Step(Job(indices, seed, epoch, base + ranks.rank * size), after)
+                more = done < full or last
+                after = Point(epoch, base + stride, shape) if more else Point(epoch + 1)
+                job = Job(indices, seed, epoch, base + ranks.rank * size, 0, None, ahead)
+                yield Step(job, after)
             count = max(1, min(8 * count, _CHUNK // size))
         if last:
             indices = indices_at(np.arange(last.start, last.stop))
             yield Step(Job(indices, seed, epoch, last.start), Point(epoch + 1))
 
+    def _order(self, start: Point, ranks: Ranks) -> tuple[_Order, Shape | None]:
+        """An epoch that has begun keeps the kind of order that it began with."""
+        if not self._shuffle:
+            return None, None
+        key, blocks, shape = derive_key(self._seed, start.epoch), self._blocks, start.detail
+        if start.offset == 0 and blocks is not None and blocks.window is not None:
+            shape = Shape(blocks.window, self._batch_size, ranks.world_size)
+        if blocks is None or shape is None:
+            return Permutation(self._length, key), None
+        return BlockOrder(blocks.ends, shape, key), shape
+
+    def _ahead(self, order: _Order, positions: np.ndarray) -> list[tuple[int, ...]]:
+        if isinstance(order, BlockOrder):
+            return order.ahead(positions)
+        if order is None and self._blocks is not None and self._blocks.window is not None:
+            return next_in_turn(self._blocks.ends, self._blocks.window, positions)
+        return [()] * len(positions)
+
+    @functools.cached_property
+    def _blocks_checksum(self) -> int | None:
+        return self._blocks and zlib.crc32(self._blocks.ends.astype("<i8").tobytes())
+
     def _describe(self, point: Point) -> dict[str, Any]:
-        return {"length": self._length, "shuffle": self._shuffle}
+        fields: dict[str, Any] = {"length": self._length, "shuffle": self._shuffle}
+        if point.detail is not None:
+            fields["blocks"] = point.detail._asdict() | {"checksum": self._blocks_checksum}
+        return fields
 
     def _restore(self, state: Mapping[str, Any]) -> Point:
         epoch, offset = state["epoch"], state["offset"]
@@ -130,4 +164,11 @@ class BatchSampler(SplitSampler):
         states.require_same(state, {"shuffle": self._shuffle})
         if self._drop_last and self._plan(offset, self._placement.get())[0] == 0:
             return Point(epoch + 1)  # What is left makes no step of this size.
-        return Point(epoch, offset)
+        if (saved := state.get("blocks")) is None:
+            return Point(epoch, offset)
+        if saved["checksum"] != self._blocks_checksum:
+            raise StateError(
+                "the state was saved in an epoch that was shuffled by storage blocks, and this "
+                "dataset isn't stored in the same ones. Finish the epoch on the same files."
+            )
+        return Point(epoch, offset, Shape(*map(saved.__getitem__, Shape._fields)))
