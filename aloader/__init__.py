@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from aloader.order.batch_sampler import BatchSampler
     from aloader.order.token_batches import TokenBatches
     from aloader.sources import Shards
+    from aloader.stats import Stats
 
 __all__ = [
     "BatchSampler",
@@ -42,6 +43,7 @@ __all__ = [
     "Overloaded",
     "Shards",
     "StateError",
+    "Stats",
     "TokenBatches",
     "WorkerDied",
     "WorkerError",
@@ -61,6 +63,7 @@ _HOMES = {
     "ImageFolder": "data.image_folder",
     "Loader": "loader",
     "Shards": "sources",
+    "Stats": "stats",
     "TokenBatches": "order.token_batches",
     "collate": "batch.collation",
     "load_state": "checkpoint",

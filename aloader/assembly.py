@@ -5,6 +5,8 @@ from __future__ import annotations
 from aloader.devices.base import Device
 from aloader.devices.copier import Copier
 from aloader.engine.engine import Engine
+from aloader.engine.meter import Meter
+from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
 from aloader.options import Options
 from aloader.workers.executor import Executor
@@ -14,7 +16,11 @@ from aloader.workers.recipe import is_async
 
 
 def assemble(
-    options: Options, local: LocalWorker | None, device: Device | None, variables: dict[str, str]
+    options: Options,
+    local: LocalWorker | None,
+    device: Device | None,
+    variables: dict[str, str],
+    meter: Meter,
 ) -> Engine:
     """``variables`` are defaults for the worker processes' environment."""
     recipe, timeout = options.recipe, None
@@ -23,7 +29,7 @@ def assemble(
         from aloader.workers.pool import ProcessPool
 
         executor, timeout = ProcessPool(recipe, options.workers, variables), recipe.timeout
-        if timeout is not None:
+        if timeout is not None and recipe.serving:
             timeout *= 1 + PROGRESS_SHARE
             if is_async(recipe.transform):
                 timeout += 1  # The worker cancels it first, unless it blocks the loop.
@@ -31,4 +37,7 @@ def assemble(
         executor = (OneThread if local.runs_in_turn else OnLoop)(local)
     workers = options.workers or 1
     scheduler = Scheduler(workers, options.prefetch, recipe.concurrency, options.ordered)
-    return Engine(executor, scheduler, None if device is None else Copier(device), timeout)
+    max_errors = None if recipe.on_error == "raise" else options.max_errors
+    recovery = None if recipe.serving else Recovery(timeout, max_errors)
+    copier = None if device is None else Copier(device)
+    return Engine(executor, scheduler, copier, timeout, recovery, meter)

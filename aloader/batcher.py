@@ -13,6 +13,7 @@ from aloader.assembly import assemble
 from aloader.batch.rows import split_rows
 from aloader.devices.choice import choose_device
 from aloader.engine.engine import Engine
+from aloader.engine.meter import Meter
 from aloader.engine.outbox import Outbox
 from aloader.engine.request_feed import Request, RequestFeed
 from aloader.errors import LoaderError, Overloaded, deliverable
@@ -88,7 +89,9 @@ class Batcher:
         local = None if options.workers else LocalWorker(options.recipe)
         device = None if self._device is None else self._device._settled()
         # Requests come from strangers, who mustn't be able to choose keys that collide.
-        engine = self._engine = assemble(options, local, device, {"PYTHONHASHSEED": "random"})
+        engine = self._engine = assemble(
+            options, local, device, {"PYTHONHASHSEED": "random"}, Meter()
+        )
         seed = int.from_bytes(os.urandom(8))
         self._feed = RequestFeed(engine, self._batch_size, self._max_wait, seed)
         try:

@@ -12,12 +12,16 @@ _MAX_DEFAULT_WORKERS = 8
 
 
 def default_workers(root: Path = Path("/")) -> int:
+    return min(usable_cpus(root), _MAX_DEFAULT_WORKERS)
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
     """This rank's share of the usable CPUs. ``root`` is where ``proc`` and ``sys`` are."""
     affinity = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     cpus = min([len(affinity) if affinity else os.cpu_count() or 1, *_quotas(root)])
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     share = cpus // max(1, int(ranks)) if ranks.isdecimal() else cpus
-    return max(1, min(share, _MAX_DEFAULT_WORKERS))
+    return max(1, share)
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -19,7 +19,7 @@ class WorkerError(LoaderError):
 
 
 class WorkerDied(LoaderError):
-    """A worker process ended while it held this batch."""
+    """A sample keeps killing workers, or workers keep dying as they start."""
 
 
 class WorkerTimeout(LoaderError):
@@ -57,11 +57,15 @@ def deliverable(error: BaseException, where: str) -> Exception:
     if not (isinstance(error, Exception) and can_be_raised(error)):
         cause, error = error, WorkerError(f"{summary(error)} (raised {where})")
         error.__cause__ = cause
-    # Not by add_note, which a frozen dataclass would refuse.
-    notes, note = vars(error).setdefault("__notes__", []), f"Raised {where}."
+    add_note(error, f"Raised {where}.")
+    return error
+
+
+def add_note(error: Exception, note: str) -> None:
+    """Once, and also where the error's own ``add_note`` refuses, as in a frozen dataclass."""
+    notes = vars(error).setdefault("__notes__", [])
     if isinstance(notes, list) and note not in notes:
         notes.append(note)
-    return error
 
 
 def require(module: str, package: str, purpose: str) -> ModuleType:

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from aloader.assembly import assemble
 from aloader.devices.choice import choose_device
 from aloader.engine.engine import Engine
 from aloader.engine.live_feed import LiveFeed
+from aloader.engine.meter import Meter
 from aloader.engine.passes import END, EnginePass, OnDemandPass
 from aloader.engine.read_ahead import ReadAhead
+from aloader.engine.tally import Tally
+from aloader.engine.trace import Trace
 from aloader.errors import LoaderError
 from aloader.options import check_options
 from aloader.order.feed import Feed
 from aloader.order.live_order import LiveOrder
-from aloader.order.ranks import Placement, launched
+from aloader.order.ranks import Placement, as_launched, launched
 from aloader.order.sampler import Sampler, Walk
 from aloader.ordering import choose_sampler
 from aloader.sources import Kind, kind_of
+from aloader.stats import Stats, summarise
 from aloader.workers.local import LocalWorker
 
 
@@ -54,12 +59,18 @@ class Loader:
             full or not.
         device: Where batches are delivered: a torch device or its name, a JAX device or sharding,
             a PyOpenCL context or an ``aloader.devices.Device``. By default, the host.
+        on_error: What to do about a sample that raises, kills its worker or is stuck: ``"raise"``,
+            ``"skip"`` it for a shorter batch, or ``"replace"`` it by one chosen from the seed.
+        max_errors: Past this many bad samples in one pass, raise.
+        timeout: Seconds that a worker may spend on one batch, before it is replaced.
         worker_init: Called with the worker's number when it starts.
+        trace: A file to write a timeline to, which Perfetto opens.
     """
 
     _engine: Engine | None = None
     _local: LocalWorker | None = None
     _live: LiveFeed | None = None
+    _meter: Meter | None = None
 
     def __init__(
         self,
@@ -83,9 +94,14 @@ class Loader:
         ordered: bool = True,
         max_wait: float | None = None,
         device: Any = None,
+        on_error: Literal["raise", "skip", "replace"] = "raise",
+        max_errors: int = 100,
+        timeout: float | None = None,
         worker_init: Callable[[int], Any] | None = None,
+        trace: str | os.PathLike[str] | None = None,
     ) -> None:
-        kind = kind_of(dataset, has_sampler=sampler is not None or batch_sampler is not None)
+        has_sampler = sampler is not None or batch_sampler is not None
+        kind = kind_of(dataset, has_sampler=has_sampler)
         self._dataset = dataset
         self._options = check_options(
             kind,
@@ -98,6 +114,11 @@ class Loader:
             prefetch=prefetch,
             ordered=ordered,
             worker_init=worker_init,
+            timeout=timeout,
+            on_error=on_error,
+            max_errors=max_errors,
+            trace=trace,
+            any_sample_will_do=not has_sampler,
         )
         self._sampler = choose_sampler(
             kind,
@@ -120,7 +141,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy hasn't started. Workers get one wherever the dataset or a function leads here."""
-        running = ("_engine", "_local", "_live")
+        running = ("_engine", "_local", "_live", "_meter")
         return {name: value for name, value in vars(self).items() if name not in running}
 
     @property
@@ -155,6 +176,11 @@ class Loader:
         A state that doesn't fit raises ``StateError`` and leaves the loader as it was.
         """
         self._sampler.load_state_dict(state)
+
+    def stats(self) -> Stats:
+        """Totals so far, with the bottleneck. Print it to read what to change."""
+        slabs = (0, 0) if self._engine is None else self._engine.executor.slabs()
+        return summarise(self._meter or Meter(), self._options, slabs)
 
     def __len__(self) -> int:
         """The number of batches in an epoch, or ``TypeError`` where that isn't known."""
@@ -204,6 +230,8 @@ class Loader:
             self._sampler._close()
             if self._local is not None:
                 self._local.close()
+            if self._meter is not None:
+                self._meter.write_trace()
         return self._engine
 
     def _check_open(self) -> None:
@@ -218,7 +246,7 @@ class Loader:
         walk = self._sampler._begin(ordered=self._options.ordered)
         engine = self._engine or self._start()
         feed = self._feed_for(walk, engine, loop or engine.loop)
-        return EnginePass(engine, walk, self._check_open, feed)
+        return EnginePass(engine, walk, self._tally(), self._check_open, feed)
 
     def _feed_for(self, walk: Walk, engine: Engine, loop: asyncio.AbstractEventLoop) -> Feed:
         if not isinstance(self._sampler, LiveOrder):
@@ -238,7 +266,20 @@ class Loader:
         self._check_open()
         walk = order._begin(ordered=self._options.ordered)
         engine = None if self._device is None else self._engine or self._start()
-        return OnDemandPass(local, walk, self._check_open, engine)
+        return OnDemandPass(local, walk, self._tally(), self._check_open, engine)
+
+    def _tally(self) -> Tally:
+        options = self._options
+        several = max(self._sampler._placement.get().world_size, as_launched().world_size) > 1
+        return Tally(self._own_meter(), options.recipe.on_error, options.max_errors, several)
+
+    def _own_meter(self) -> Meter:
+        if self._meter is None:
+            path, ranks = self._options.trace, as_launched()
+            if path is not None and ranks.world_size > 1:
+                path = f".rank{ranks.rank}".join(os.path.splitext(path))
+            self._meter = Meter(None if path is None else Trace(path, self._options.workers or 1))
+        return self._meter
 
     def _local_worker(self) -> LocalWorker | None:
         if self._local is None and not self._options.workers:
@@ -251,7 +292,9 @@ class Loader:
             # It may split itself by rank, and a worker has no process group to ask.
             variables = {"RANK": str(ranks.rank), "WORLD_SIZE": str(ranks.world_size)}
         device = None if self._device is None else self._device._settled()
-        engine = self._engine = assemble(self._options, self._local_worker(), device, variables)
+        engine = self._engine = assemble(
+            self._options, self._local_worker(), device, variables, self._own_meter()
+        )
         finalizer = weakref.finalize(self, engine.abandon)
         finalizer.atexit = False
         engine.start(finalizer.detach)

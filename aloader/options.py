@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from aloader.batch import collation
 from aloader.environment import default_workers
 from aloader.sources import Kind
 from aloader.workers.recipe import Recipe, is_async, samples_await
+from aloader.workers.stopwatch import SHORTEST_LAP
 
 _ASYNC_CONCURRENCY = 64
 
@@ -20,6 +22,8 @@ class Options:
     workers: int
     prefetch: int
     ordered: bool
+    max_errors: int
+    trace: str | None
 
 
 def check_options(
@@ -36,7 +40,12 @@ def check_options(
     worker_init: Any = None,
     serving: bool = False,
     timeout: Any = None,
+    on_error: Any = "raise",
+    max_errors: Any = 100,
+    trace: Any = None,
+    any_sample_will_do: bool = False,
 ) -> Options:
+    """``any_sample_will_do`` in a bad one's place, unless a sampler might not have chosen it."""
     checks.function("transform", transform)
     checks.function("collate", collate)
     checks.function("worker_init", worker_init)
@@ -55,14 +64,34 @@ def check_options(
     if timeout is not None:
         if (timeout := checks.seconds("timeout", timeout)) == 0:
             raise ValueError("timeout must be more than 0, or None for no limit")
+        if not workers and not serving:
+            raise ValueError("timeout needs workers: what runs in this process can't be ended")
         if not workers and not is_async(transform):
             raise ValueError("timeout needs workers or an async transform: threads can't be ended")
-    shipped = None if kind is Kind.LIVE else dataset
+    if not isinstance(on_error, str) or on_error not in ("raise", "skip", "replace"):
+        raise ValueError(f"on_error must be 'raise', 'skip' or 'replace', not {on_error!r}")
+    replaces = on_error == "replace" and kind is Kind.INDEXED and any_sample_will_do
+    recipe = Recipe(
+        kind,
+        None if kind is Kind.LIVE else dataset,
+        *(transform, collate, worker_init, batched, concurrency, serving, timeout, on_error),
+        spares=len(dataset) if replaces else 0,
+        shortest_lap=SHORTEST_LAP if trace is None else 0.0,
+    )
     return Options(
-        Recipe(
-            kind, shipped, transform, collate, worker_init, batched, concurrency, serving, timeout
-        ),
+        recipe,
         workers,
         checks.integer("prefetch", prefetch, 1),
         checks.boolean("ordered", ordered),
+        checks.integer("max_errors", max_errors, 0),
+        None if trace is None else _trace_path(trace),
     )
+
+
+def _trace_path(trace: Any) -> str:
+    if not isinstance(trace, (str, os.PathLike)):
+        raise TypeError(f"trace must be the path of a file to write, not {trace!r}")
+    path = os.path.abspath(os.path.expanduser(os.fsdecode(trace)))
+    if os.path.isdir(path) or not os.access(os.path.dirname(path) + os.sep, os.W_OK):
+        raise ValueError(f"trace must be a file in a folder that can be written to, not {path!r}")
+    return path

@@ -2,17 +2,14 @@
 
 import asyncio
 import dataclasses
-import os
-import signal
 import threading
 import traceback
 
 import numpy as np
 import pytest
 
-from aloader import CollateError, Loader, LoaderError, WorkerDied, WorkerError
-from tests import resources
-from tests.support import Awaited, Made, collect, lists, outcomes, soon
+from aloader import CollateError, Loader, LoaderError, WorkerError
+from tests.support import Awaited, Made, collect, outcomes, soon
 from tests.test_loader import every_mode
 
 
@@ -177,40 +174,6 @@ def test_ctrl_c_in_a_sample_on_the_callers_thread_loses_nothing():
     with pytest.raises(KeyboardInterrupt):
         next(batches)
     assert [batch.tolist() for batch in batches] == [[2, 3], [4, 5]]
-
-
-@pytest.mark.parametrize(
-    ("die", "how"),
-    [
-        (lambda: os._exit(0), "exited with status 0"),
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by SIGKILL"),
-        (lambda: os.closerange(3, 100) or threading.Event().wait(), "closed its pipe"),
-    ],
-)
-async def test_a_dead_worker_costs_one_batch_and_is_replaced(die, how):
-    error = await only_error(Made(6, lambda index: die() if index == 3 else index), workers=1)
-    assert type(error) is WorkerDied
-    assert how in str(error) and "samples 2, 3" in str(error)
-
-
-async def test_a_worker_killed_between_epochs_costs_nothing():
-    async with Loader(range(4), 2, workers=1) as loader:
-        await collect(loader)
-        (worker,) = resources.children()
-        worker.kill()
-        await soon(lambda: resources.children() not in ([], [worker]))
-        assert await lists(loader) == [[0, 1], [2, 3]]
-
-
-async def test_a_worker_that_dies_while_starting_is_not_restarted(gate):
-    def initialise(number):
-        gate.note(number)
-        os._exit(3)
-
-    async with Loader(range(4), worker_init=initialise, workers=1) as loader:
-        with pytest.raises(WorkerDied, match="status 3 while it was starting"):
-            await collect(loader)
-    assert gate.notes() == [0]
 
 
 async def test_closing_wakes_a_task_that_waits_for_a_batch(gate):

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import threading
 
 import numpy as np
@@ -11,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aloader
-from aloader import DataError, Loader, Shards, StateError, WorkerDied
+from aloader import DataError, Loader, Shards, StateError
 from tests.support import assert_whole, collect, lists, outcomes, picture, soon
 
 
@@ -273,18 +272,6 @@ async def test_a_transforms_error_costs_one_batch(workers):
     async with Loader(Shards(spans([6]), read), 2, **options) as loader:
         first, error, last = await outcomes(loader)
     assert (first.tolist(), type(error), last.tolist()) == ([-3, -6], ZeroDivisionError, [3, 2])
-
-
-async def test_a_dead_worker_ends_the_pass_where_it_can_be_resumed(gate):
-    def deadly(sample):
-        return os._exit(1) if sample == 5 and not gate.is_open() else sample
-
-    async with Loader(Shards(spans([10]), read), 2, transform=deadly, workers=1) as loader:
-        *batches, error = await outcomes(loader)
-        assert type(error) is WorkerDied
-        gate.open()
-        loader.load_state_dict(loader.state_dict())
-        assert flat(batches + await lists(loader)) == list(range(10))
 
 
 @pytest.mark.parametrize("window", [0, 8])

@@ -21,6 +21,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,8 @@ class Copy:
     error: Exception | None
     sources: list[Any] = field(default_factory=list)
     event: Event | None = None
+    began: float = 0.0
+    ended: float = 0.0
 
 
 class _Arrived:
@@ -205,6 +208,7 @@ class Copier:
     def _enqueue_while_room(self) -> None:
         while self._has_room() and (queued := self._next_queued()) is not None:
             self._in_flight.add(queued[0])
+            queued[0].began = perf_counter()
             self._enqueue(queued[0])
             self._waiter.submit(functools.partial(self._wait_and_report, *queued))
 
@@ -235,6 +239,7 @@ class Copier:
 
     def _wait_and_report(self, copy: Copy, ended: asyncio.Future[None]) -> None:
         self._wait(copy)
+        copy.ended = perf_counter()
         call_on(self._loop, resolve, ended)
 
     def _wait(self, copy: Copy) -> None:

@@ -8,20 +8,24 @@ import asyncio
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
 
 from aloader.devices.copier import AHEAD, Copier, Copy
+from aloader.engine.meter import Meter
 from aloader.engine.outbox import Outbox
+from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
 from aloader.engine.watchdog import Watchdog
 from aloader.errors import WorkerDied, WorkerTimeout
 from aloader.memory.mapping import Segment
 from aloader.order.feed import Feed, Step
-from aloader.workers.executor import Executor, Outcome
+from aloader.workers.executor import Death, Executor, Outcome
 from aloader.workers.failures import name_samples
+from aloader.workers.watch import Mark
 
 # A loop rounds its sleeps up to this, so a timer for a deadline itself would always miss it.
 _TIMER_TICK = 0.001
+# A job that is run again ends its own worker at the timeout, with a stack. Seconds to allow for it.
+_GRACE = 1.0
 
 
 class Driver:
@@ -33,11 +37,15 @@ class Driver:
         scheduler: Scheduler,
         copier: Copier | None,
         timeout: float | None,
+        recovery: Recovery | None,
+        meter: Meter,
         *,
         warn: Callable[[str], None],
         fail: Callable[[Exception], None],
     ) -> None:
+        """Without ``recovery``, a lost job fails, and its feed does what it will about that."""
         self.warn, self.fail = warn, fail
+        self.worker_spent = meter.worker_spent
         self.outbox = Outbox()
         self.started = Outbox()
         """Ends once every worker is ready."""
@@ -45,8 +53,8 @@ class Driver:
         self.will_advance = False
         """Soon enough that a consumer which takes a batch needn't ask for it."""
         self._executor, self._scheduler, self._copier = executor, scheduler, copier
-        self._watchdog = None if timeout is None else Watchdog(timeout, self._too_slow)
-        self._timed_out: set[int] = set()
+        self._recovery, self._meter = recovery, meter
+        self._watchdog = None if timeout is None else Watchdog(timeout, self._too_slow, self._grace)
         self._offered: Step | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._stall: asyncio.TimerHandle | None = None
@@ -57,6 +65,8 @@ class Driver:
         self.outbox.ready.clear()
         self.outbox = outbox
         self._scheduler.begin(feed)
+        if self._recovery is not None:
+            self._recovery.clear()
         self.advance()
 
     def offer(self, step: Step, outcome: Outcome) -> None:
@@ -86,20 +96,46 @@ class Driver:
 
     def job_done(self, worker: int, job_id: int, outcome: Outcome) -> None:
         self._scheduler.job_done(worker, job_id, outcome)
+        if self._recovery is not None:
+            self._recovery.done(job_id)
+
+    def job_undone(self, worker: int, job_id: int) -> None:
+        if (step := self._scheduler.take_back(worker, job_id)) is not None:
+            if self._recovery is not None:
+                step = self._recovery.undone(job_id, step)
+            self._scheduler.run_again(job_id, step)
+
+    def sample_entered(self, job_id: int, mark: Mark, name: str, stack: str) -> None:
+        if self._recovery is not None:
+            self._recovery.entered(job_id, mark, name, stack, time.monotonic())
+
+    def sample_left(self, job_id: int, mark: Mark) -> None:
+        if self._recovery is not None:
+            self._recovery.left(job_id, mark)
 
     def job_progressed(self, worker: int, job_id: int) -> None:
         if self._watchdog is not None:
             self._watchdog.progressed(worker, job_id)
 
-    def worker_lost(self, worker: int, how: str | None) -> None:
-        kind = WorkerTimeout if worker in self._timed_out else WorkerDied
-        self._timed_out.discard(worker)
-        for job_id, step, was_running in self._scheduler.worker_lost(worker):
-            if how is not None and was_running:
-                error = kind(f"{how} while it held the batch of {name_samples(step.job)}")
-                self._scheduler.settle(job_id, Outcome(error=error))
+    def worker_lost(self, worker: int, death: Death | None) -> None:
+        recovery, jobs = self._recovery, self._scheduler.worker_lost(worker)
+        if death is not None:
+            self._meter.worker_lost(worker, death.how)
+            if recovery is not None and not any(job_id in recovery for job_id, _, _ in jobs):
+                self.warn(f"aloader's {death.how}. It is replaced, and its batches are made again.")
+        if self._watchdog is not None:
+            self._watchdog.forget(worker)
+        for job_id, step, was_running in jobs:
+            then: Step | Exception = step
+            if death is not None and was_running and recovery is not None:
+                then = recovery.lost(job_id, step, death, time.monotonic())
+            elif death is not None and was_running:
+                kind = WorkerTimeout if death.timed_out else WorkerDied
+                then = kind(f"{death.how} while it held the batch of {name_samples(step.job)}")
+            if isinstance(then, Step):
+                self._scheduler.run_again(job_id, then)
             else:
-                self._scheduler.run_again(job_id)
+                self._scheduler.settle(job_id, Outcome(error=then))
 
     def slab_retired(self, slab: Segment) -> None:
         if self._copier is not None:
@@ -124,6 +160,8 @@ class Driver:
         if scheduler.stocked:
             self.will_advance = True
         self._set_timers()
+        if self._meter.trace is not None:
+            self._meter.write_trace(everything=scheduler.drained)
         if scheduler.drained and not (copier and copier.pending):
             outbox.end()
         elif outbox.ready:
@@ -131,11 +169,13 @@ class Driver:
 
     def _copy(self, copier: Copier, step: Step, outcome: Outcome) -> None:
         copy = Copy(outcome.batch, outcome.slab, outcome.error)
-        copier.start(copy, functools.partial(self._copied, self.outbox, step, copy, outcome.report))
+        rest = outcome._replace(batch=None, error=None, slab=None)
+        copier.start(copy, functools.partial(self._copied, self.outbox, step, copy, rest))
 
-    def _copied(self, outbox: Outbox, step: Step, copy: Copy, report: Any) -> None:
+    def _copied(self, outbox: Outbox, step: Step, copy: Copy, rest: Outcome) -> None:
+        self._meter.copied(copy.began, copy.ended)
         if outbox is self.outbox and not self.stopping:
-            outbox.ready.append((step, Outcome(copy.batch, copy.error, None, report)))
+            outbox.ready.append((step, rest._replace(batch=copy.batch, error=copy.error)))
         self.advance()
 
     def _set_timers(self) -> None:
@@ -154,7 +194,9 @@ class Driver:
         self._scheduler.widen()
         self.advance()
 
+    def _grace(self, job_id: int) -> float:
+        return _GRACE if self._recovery is not None and job_id in self._recovery else 0.0
+
     def _too_slow(self, worker: int) -> None:
         if not self.stopping:
-            self._timed_out.add(worker)
-            self._executor.kill(worker, "was killed for taking longer than the timeout")
+            self._executor.time_out(worker)

@@ -19,7 +19,9 @@ from aloader.devices.copier import Copier
 from aloader.engine import exits
 from aloader.engine.driver import Driver
 from aloader.engine.loop import EngineLoop
+from aloader.engine.meter import Meter
 from aloader.engine.outbox import Outbox
+from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
 from aloader.errors import LoaderError
 from aloader.order.feed import Feed, Step
@@ -29,9 +31,15 @@ from aloader.workers.executor import Executor, Outcome
 
 class Engine:
     def __init__(
-        self, executor: Executor, scheduler: Scheduler, copier: Copier | None, timeout: float | None
+        self,
+        executor: Executor,
+        scheduler: Scheduler,
+        copier: Copier | None,
+        timeout: float | None,
+        recovery: Recovery | None,
+        meter: Meter,
     ) -> None:
-        self.executor, self.copier = executor, copier
+        self.executor, self.copier, self.meter = executor, copier, meter
         self.warnings: deque[str] = deque()
         """For the consumer to issue: its filters may turn one into an exception."""
         self.inherited = False
@@ -40,7 +48,9 @@ class Engine:
         self.loop.set_debug(False)
         self.loop.set_exception_handler(self._unexpected)
         self.warn = self.warnings.append
-        self.driver = Driver(executor, scheduler, copier, timeout, warn=self.warn, fail=self._fail)
+        self.driver = Driver(
+            executor, scheduler, copier, timeout, recovery, meter, warn=self.warn, fail=self._fail
+        )
         self._stop: asyncio.Future[None] = self.loop.create_future()
         self._unattended = False
         self._error: Exception | None = None
@@ -165,6 +175,7 @@ class Engine:
             self.loop.run_until_complete(self._main())
         finally:
             self.loop.close()
+            self.meter.write_trace()
             if self._unattended:
                 with contextlib.suppress(Warning):
                     self.issue_warnings(1)

@@ -38,6 +38,7 @@ class LiveFeed(Feed):
         self._order, self._engine = order, engine
         self._items: deque[tuple[float, Any]] = deque()
         self._room = Waiters()
+        self._since = time.monotonic()  # The source has had the time since then.
         self._cut = walk.offset
         self._ended = self._stopped = False
         self._error: Exception | None = None
@@ -96,6 +97,7 @@ class LiveFeed(Feed):
                 self._add(item)
                 while not self._may_go_on():
                     self._room.wait_blocking(self._may_go_on)
+                    self._since = time.monotonic()
         except BaseException as error:
             self._fail(error)
         finally:
@@ -117,6 +119,7 @@ class LiveFeed(Feed):
                     turn_ends = time.monotonic() + TURN
                 while not self._has_room():
                     await self._room.wait(self._has_room)
+                    self._since = time.monotonic()
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
@@ -133,6 +136,8 @@ class LiveFeed(Feed):
     def _add(self, item: Any) -> float:
         now = time.monotonic()
         self._items.append((now, item))
+        self._engine.meter.source += now - self._since
+        self._since = now
         # The engine looks again whenever it has cut a batch, so only these two counts are news.
         count = len(self._items)
         if count == self._size or (count == 1 and self._order.max_wait is not None):

@@ -10,10 +10,12 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from aloader.devices.copier import Released
 from aloader.engine.engine import Engine
+from aloader.engine.tally import Tally
 from aloader.errors import deliverable
 from aloader.order.feed import Feed, Step
 from aloader.order.sampler import Walk
@@ -28,9 +30,14 @@ _NOT_YET = object()
 
 class EnginePass:
     def __init__(
-        self, engine: Engine, walk: Walk, check_open: Callable[[], None], feed: Feed | None
+        self,
+        engine: Engine,
+        walk: Walk,
+        tally: Tally,
+        check_open: Callable[[], None],
+        feed: Feed | None,
     ) -> None:
-        self._engine, self._walk, self._check_open = engine, walk, check_open
+        self._engine, self._walk, self._tally, self._check_open = engine, walk, tally, check_open
         self._number = walk.number
         self._outbox = engine.begin(feed)
         self._turn_ends = 0.0
@@ -51,7 +58,16 @@ class EnginePass:
             self._outbox.wait_blocking()
         return batch
 
+    def next_offered(self) -> Any:
+        """``next_blocking`` for one offered batch, which gives ``_NOT_YET`` if it is left out."""
+        self._attend(self._engine.loop)
+        deliveries = self._walk.deliveries
+        while (batch := self._take()) is _NOT_YET and self._walk.deliveries == deliveries:
+            self._outbox.wait_blocking()
+        return batch
+
     def _attend(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._tally.asked = self._tally.asked or perf_counter()
         if not self._outbox.ended:
             self._check_open()
             self._engine.attend(loop)
@@ -70,7 +86,7 @@ class EnginePass:
             pass
         else:
             try:
-                outcome = self._hand_over(taken[1])
+                outcome = self._tally.admit(self._hand_over(taken[1]))
                 engine.poke()
                 self._walk.delivered(taken[0])
             except Released:
@@ -79,6 +95,8 @@ class EnginePass:
                 outbox.ready.appendleft(taken)
                 raise
             else:
+                if outcome is None:
+                    return _NOT_YET
                 if outcome.error is None:
                     return outcome.batch
                 try:
@@ -96,7 +114,7 @@ class EnginePass:
         if self._engine.copier is None or outcome.error is not None:
             return outcome
         try:
-            return Outcome(self._engine.copier.hand_over(outcome.batch))
+            return outcome._replace(batch=self._engine.copier.hand_over(outcome.batch))
         except Released:
             raise
         except Exception as error:
@@ -110,11 +128,16 @@ class OnDemandPass:
     """
 
     def __init__(
-        self, worker: LocalWorker, walk: Walk, check_open: Callable[[], None], engine: Engine | None
+        self,
+        worker: LocalWorker,
+        walk: Walk,
+        tally: Tally,
+        check_open: Callable[[], None],
+        engine: Engine | None,
     ) -> None:
-        self._worker, self._walk, self._check_open = worker, walk, check_open
+        self._worker, self._walk, self._tally, self._check_open = worker, walk, tally, check_open
         self._engine = engine
-        self._copies = None if engine is None else EnginePass(engine, walk, check_open, None)
+        self._copies = None if engine is None else EnginePass(engine, walk, tally, check_open, None)
         self._number = walk.number
         self._count = walk.deliveries  # With the batches offered since.
         self._step: Step | None = None
@@ -123,24 +146,28 @@ class OnDemandPass:
     def next_blocking(self) -> Any:
         self._check_open()
         self._walk.check_current(self._number)
-        if self._engine is None or self._copies is None:
-            if self._make():
-                self._walk.delivered(self._due[0][0])
-                batch, error = self._due[0][1][:2]
-                del self._due[0]
-                if error is None:
-                    return batch
+        self._tally.asked = self._tally.asked or perf_counter()
+        while self._copies is None and self._make():
+            outcome = self._tally.admit(self._due[0][1])
+            self._walk.delivered(self._due[0][0])
+            del self._due[0]
+            if outcome is not None and outcome.error is None:
+                return outcome.batch
+            if outcome is not None and outcome.error is not None:
                 try:
-                    raise error
+                    raise outcome.error
                 finally:
-                    del error
-        else:
+                    del outcome
+        while self._engine is not None and self._copies is not None:
             while self._offered() < 2 and self._make():
                 self._engine.offer(*self._due[0])  # Harmless to repeat, after a Ctrl-C.
                 del self._due[0]
                 self._count += 1
-            if self._offered():
-                return self._copies.next_blocking()
+            if not self._offered():
+                break
+            if (batch := self._copies.next_offered()) is not _NOT_YET:
+                return batch
+        self._tally.meter.write_trace()
         self._walk.finish()
         return END
 
@@ -151,10 +178,15 @@ class OnDemandPass:
         """Have a batch due, unless there are no more."""
         while not self._due:
             if self._step is None and not self._walk.exhausted:
+                began = perf_counter()
                 self._step = self._walk.next_step()
+                self._tally.meter.source += perf_counter() - began
             if self._step is None:
                 return False
-            result = self._worker.run_job(self._step.job)
+            result, lap = self._worker.run_job(self._step.job)
+            if lap is not None:
+                self._tally.meter.worker_spent(0, lap)
+                self._tally.meter.write_trace(everything=False)
             if result.failure is not None:  # In these two cases the step is still to be made.
                 if isinstance(result.failure.error, KeyboardInterrupt):
                     raise result.failure.error

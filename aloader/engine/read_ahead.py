@@ -6,6 +6,7 @@ That code runs on a helper thread, a few steps ahead, so that it stalls neither 
 from __future__ import annotations
 
 from collections import deque
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from aloader.order.feed import Feed, Step
@@ -36,8 +37,10 @@ class ReadAhead(Feed):
 
     def _read(self) -> None:
         while len(self._steps) < _AHEAD and not (self._ended or self._stopped):
+            began = perf_counter()
             if (step := self._feed.next_step()) is not None:
                 self._steps.append(step)
+            self._engine.meter.source += perf_counter() - began
             self._ended = self._feed.exhausted
             self._engine.wake()
         self._reading = False

@@ -96,18 +96,25 @@ class Scheduler:
     def widen(self) -> None:
         self._slack += max(1, self._workers - 1)
 
-    def run_again(self, job_id: int) -> None:
+    def run_again(self, job_id: int, step: Step) -> None:
+        assert self._feed is not None
+        self._steps[job_id] = self._feed.again(step)
         heapq.heappush(self._again, job_id)
 
-    def job_done(self, worker: int, job_id: int, outcome: Any) -> None:
+    def take_back(self, worker: int, job_id: int) -> Step | None:
+        """The job's step, unless its pass was replaced. It is ended as after ``worker_lost``."""
         self._held[worker].remove(job_id)
         del self._sizes[job_id]
         self._alone.discard(worker)
-        if job_id in self._steps:
+        return self._steps.get(job_id)
+
+    def job_done(self, worker: int, job_id: int, outcome: Any) -> None:
+        if self.take_back(worker, job_id) is not None:
             self.settle(job_id, outcome)
 
     def settle(self, job_id: int, outcome: Any) -> None:
         assert self._feed is not None
+        self._feed.hear(self._steps[job_id], outcome)
         if not self._ordered:
             self.due += self._feed.sift(self._steps.pop(job_id), outcome)
             return

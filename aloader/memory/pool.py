@@ -53,6 +53,11 @@ class SlabPool:
     def __len__(self) -> int:
         return len(self._slabs)
 
+    def usage(self) -> tuple[int, int]:
+        """From any thread: how many slabs there are, and their bytes."""
+        slabs = self._slabs.copy()
+        return len(slabs), sum(slab.segment.size for slab in slabs)
+
     def acquire(self, worker: int, limit: int) -> Slab | None:
         """A slab for ``worker``'s next job, or None if the worker should make one.
 

@@ -34,6 +34,13 @@ class Feed(abc.ABC):
     def next_step(self, idle: bool = True) -> Step | None:
         """None if there is none for now, or none left. ``idle``: a worker is waiting for it."""
 
+    def hear(self, step: Step, outcome: Any) -> None:  # noqa: B027
+        """A step's outcome has come, though it may not be due yet."""
+
+    def again(self, step: Step) -> Step:
+        """What to run in the place of a step that its worker didn't finish."""
+        return step
+
     def sift(self, step: Step, outcome: Any) -> Iterable[tuple[Step, Any]]:
         """A step's outcome is due. The result is what the consumer is to get now."""
         return ((step, outcome),)

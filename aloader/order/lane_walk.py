@@ -40,6 +40,8 @@ class LaneJob(NamedTuple):
     """At or before the job's start, for a worker that doesn't have the lane open there."""
     shuffle: bool
     drop_last: bool
+    check: int | None = None
+    """What the last job reported of this one's first sample, if that is known."""
 
 
 class LaneReport(NamedTuple):
@@ -48,6 +50,8 @@ class LaneReport(NamedTuple):
     """After these samples. None if the lane has no more."""
     final: Any
     """If it has just ended, the place from which its next epoch starts. Usually None."""
+    check: int | None
+    """A checksum of the next sample, for a worker that has to read the lane again."""
 
 
 class Progress(NamedTuple):
@@ -85,6 +89,7 @@ class LaneWalk(Walk):
         self._made = start.offset
         self._outstanding = 0
         self._held: tuple[Step, Any] | None = None
+        self._checks: dict[tuple[int, int], int | None] = {}  # By the scope and start of a job.
         self._begin_cycle(start.detail or self._fresh(0))
         self._barren = 0  # Cycles begun since the last batch.
         self._after_last_answer()
@@ -99,14 +104,27 @@ class LaneWalk(Walk):
             lane, start = plan.mine[slot], self._asked[slot]
             self._turn, self._asked[slot] = slot + 1, start + plan.batch_size
             self._outstanding += 1
-            cargo = LaneJob(
-                lane, plan.lanes, self._cycle, self.number, cursor, plan.shuffle, plan.drop_last
-            )
             scope = plan.first_scope + self._cycle * plan.lanes + lane
+            check = self._checks.setdefault((scope, start), None)
+            how = plan.shuffle, plan.drop_last, check
+            cargo = LaneJob(lane, plan.lanes, self._cycle, self.number, cursor, *how)
             indices = range(start, start + plan.batch_size)
             job = Job(indices, plan.seed, self.epoch, start, scope, cargo)
             return Step(job, Point(self.epoch), lane=slot)
         return None
+
+    def hear(self, step: Step, outcome: Any) -> None:
+        job, report = step.job, outcome.report
+        self._checks.pop((job.scope, job.start), None)
+        if step.lane is not None and report is not None and report.check is not None:
+            after = job.scope, job.start + len(job.indices)
+            if after in self._checks or after[1] == self._asked[step.lane]:
+                self._checks[after] = report.check
+
+    def again(self, step: Step) -> Step:
+        job = step.job
+        cargo = job.cargo._replace(check=self._checks.get((job.scope, job.start)))
+        return step._replace(job=job._replace(cargo=cargo))
 
     def sift(self, step: Step, outcome: Any) -> Iterable[tuple[Step, Any]]:
         self._outstanding -= 1

@@ -44,6 +44,13 @@ def launched() -> Ranks | None:
         ) from None
 
 
+def as_launched() -> Ranks:
+    try:
+        return launched() or ALONE
+    except ValueError:  # No one asked us to read these variables.
+        return ALONE
+
+
 class Placement:
     """The ranks that data is split among, found when first needed and then fixed."""
 
@@ -89,9 +96,4 @@ class Placement:
 
     def identity(self) -> Ranks:
         """Which rank this is, whether or not the loader splits the data."""
-        if self.chosen:
-            return self.get()
-        try:
-            return launched() or ALONE
-        except ValueError:  # No one asked us to read these variables.
-            return ALONE
+        return self.get() if self.chosen else as_launched()

@@ -12,6 +12,7 @@ import faulthandler
 import io
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -29,8 +30,9 @@ class Channel:
     """The pipes that were stdin and stdout, where no ``print`` or child process can reach them."""
 
     def __init__(self, parents_stdout: str) -> None:
-        self._input, self._output = system.take_pipes(parents_stdout)
-        self._parser = messages.Parser()
+        self._input, self.output = system.take_pipes(parents_stdout)
+        self._parser = messages.Parser(limit=2**32)
+        self._writing = threading.Lock()
         self._write(messages.HELLO)
 
     def receive(self) -> list[messages.Message]:
@@ -46,15 +48,22 @@ class Channel:
     def parse(self, data: bytes) -> list[messages.Message]:
         if not data:
             raise ParentGone
-        return self._parser.feed(data)
+        received = self._parser.feed(data)
+        if self._parser.junk is not None:
+            raise OSError("something other than the loader has read from this worker's pipe")
+        return received
 
-    def send(self, message: messages.Message) -> None:
-        self._write(messages.frame((message,)))
+    def send(self, *sent: messages.Message) -> None:
+        """From any thread."""
+        data = messages.frame(sent)
+        with self._writing:
+            self._write(data)
 
     def _write(self, data: bytes) -> None:
         try:
-            while data:
-                data = data[os.write(self._output, data) :]
+            done = os.write(self.output, data)
+            while done < len(data):
+                done += os.write(self.output, memoryview(data)[done:])
         except OSError as error:
             if error.errno in (errno.EPIPE, errno.EINVAL):  # The second is Windows's word for it.
                 raise ParentGone from None

@@ -17,10 +17,23 @@ class Outcome(NamedTuple):
     """What the batch's large arrays are views of."""
     report: Any = None
     """For the feed: a ``LaneReport`` or a ``Salvage``."""
+    samples: int = 0
+    bad: tuple[Exception, ...] = ()
+    """The errors of the samples that ``on_error`` left out. With no samples, there is no batch."""
+
+
+class Death(NamedTuple):
+    how: str
+    """Reads like "worker 1 (process 70) was killed by SIGSEGV"."""
+    timed_out: bool = False
+    by_sigkill: bool = False
+    """And not from the loader."""
+    last_words: str = ""
+    """What ``faulthandler`` wrote."""
 
 
 class Listener(Protocol):
-    """What an executor reports. Each job ends in one ``job_done``, or in its ``worker_lost``."""
+    """What an executor reports. A job ends in ``job_done``, ``job_undone`` or ``worker_lost``."""
 
     warn: Callable[[str], None]
     fail: Callable[[Exception], None]
@@ -36,8 +49,17 @@ class Listener(Protocol):
 
     def job_progressed(self, worker: int, job_id: int) -> None: ...
 
-    def worker_lost(self, worker: int, how: str | None) -> None:
-        """``how`` it died, or None if its jobs are not to blame."""
+    def job_undone(self, worker: int, job_id: int) -> None:
+        """The job must be run again, through no fault of its own."""
+
+    def sample_entered(self, job_id: int, mark: tuple[int, int], name: str, stack: str) -> None: ...
+
+    def sample_left(self, job_id: int, mark: tuple[int, int]) -> None: ...
+
+    def worker_spent(self, worker: int, lap: tuple[float, ...]) -> None: ...
+
+    def worker_lost(self, worker: int, death: Death | None) -> None:
+        """None if it didn't die, and its jobs are only to be run again."""
 
     def slab_retired(self, slab: Segment) -> None: ...
 
@@ -57,9 +79,13 @@ class Executor(abc.ABC):
     def flush(self) -> None:  # noqa: B027
         pass
 
-    def kill(self, worker: int, fault: str) -> None:
-        """End a worker for what it did, where that is possible. It is then reported lost."""
+    def time_out(self, worker: int) -> None:
+        """End a worker that is too slow, where that is possible. It is then reported lost."""
         raise NotImplementedError
+
+    def slabs(self) -> tuple[int, int]:
+        """From any thread: how many slabs there are, and their bytes."""
+        return 0, 0
 
     def attend(self, loop: Any) -> None:  # noqa: B027
         """From the consumer's thread, before each batch: the loop for the user's async code."""

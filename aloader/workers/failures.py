@@ -12,6 +12,8 @@ from aloader.context import Job
 from aloader.errors import WorkerError, can_be_raised, deliverable, summary
 
 _MAX_NAMED = 8
+VERDICT = "_aloader_verdict"
+"""Set on an error that the parent made, whose traceback in the worker would say nothing."""
 
 
 class RemoteTraceback(Exception):
@@ -24,19 +26,26 @@ class Failure(Exception):
     def __init__(self, error: BaseException, where: str, index: Any = None) -> None:
         self.error, self.where, self.index = error, where, index
 
+    @staticmethod
+    def of_all(failures: list[Failure]) -> Failure:
+        """The first, with word of the others."""
+        for other in failures[1:]:
+            failures[0].where += f", as was {summary(other.error)} {other.where}"
+        return failures[0]
+
     def for_consumer(self) -> Exception:
         """The error to raise, where the code ran in the consumer's process."""
         return _annotated(self.error, self.where, self.index)
 
     def report(self, worker: int, known: Mapping[int, int], objects: Sequence[Any]) -> Report:
         """The error, ready to leave a worker process. ``objects`` are what ``known`` numbers."""
-        index = None
+        index, is_verdict = None, vars(self.error).pop(VERDICT, False)
         with contextlib.suppress(Exception):
             index = layout.pack(self.index, known)
         return Report(
             _pickled(self.error, known, objects) if can_be_raised(self.error) else None,
             summary(self.error),
-            "".join(traceback.format_exception(self.error)),
+            "" if is_verdict else "".join(traceback.format_exception(self.error)),
             f"in worker {worker} {self.where}",
             index,
         )
@@ -53,8 +62,8 @@ class Report(NamedTuple):
         error = _unpickled(self.pickled, known)
         if not isinstance(error, Exception):
             error = WorkerError(f"{self.summary} (raised {self.where})")
-        # Not by assignment, which a frozen dataclass would refuse.
-        object.__setattr__(error, "__cause__", RemoteTraceback(f"\n{self.traceback.rstrip()}"))
+        if self.traceback:  # Not by assignment, which a frozen dataclass would refuse.
+            object.__setattr__(error, "__cause__", RemoteTraceback(f"\n{self.traceback.rstrip()}"))
         return _annotated(error, self.where, _unpickled(self.pickled_sample_index, known))
 
 

@@ -11,18 +11,15 @@ import contextlib
 import copy
 import importlib
 import pickle
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from aloader.batch import tensors, tree
 from aloader.context import Job, WorkerInfo
 from aloader.errors import StateError
 from aloader.order.lane_walk import LaneCursor
 from aloader.order.permutation import derive_key
 from aloader.order.state import own_states
+from aloader.workers import checksums
 from aloader.workers.lanes import END, Lane
 
 _CHECKED = 4
@@ -65,7 +62,7 @@ class IterableLane(Lane):
         samples = self._safe_to_peek_past(samples)
         before, self.taken = self.taken, self.taken + len(samples)
         own = self._own_state(self._reader)
-        place = [_checksum(samples[-_CHECKED:]) if own is None else None, own]
+        place = [checksums.of_identity(samples[-_CHECKED:]) if own is None else None, own]
         self._read(1)
         at_the_seam = self.taken == self._resumes_at or not self._ahead
         if (
@@ -75,7 +72,8 @@ class IterableLane(Lane):
         ):
             raise StateError(
                 "the dataset didn't repeat the samples that were delivered before the state was "
-                "saved. Seed its shuffling, or give it state_dict and load_state_dict."
+                "saved or its worker was lost. Seed its shuffling, or give it state_dict and "
+                "load_state_dict."
             )
         if self._ahead:
             return samples, LaneCursor(self.taken, place)
@@ -124,29 +122,6 @@ class IterableLane(Lane):
         if iterator is not self._dataset:
             holders["iterator"] = iterator
         return own_states(holders)
-
-
-def _checksum(samples: list[Any]) -> int:
-    """Of the samples' keys; else their labels and text, which augmentation spares; else arrays."""
-    if all(type(sample) is dict and "__key__" in sample for sample in samples):
-        samples = [sample["__key__"] for sample in samples]
-    labels: list[bytes] = []
-    arrays: list[bytes] = []
-
-    def note(leaf: Any) -> Any:
-        array = tensors.to_array(leaf) if tensors.is_plain(leaf) else leaf
-        if isinstance(leaf, (int, np.integer)):
-            labels.append(b"%d" % leaf)
-        elif isinstance(leaf, (str, bytes)):
-            labels.append(
-                leaf[:256].encode(errors="replace") if isinstance(leaf, str) else leaf[:256]
-            )
-        elif isinstance(array, np.ndarray) and not array.dtype.hasobject:
-            arrays.append(np.asarray(array.flat[:: max(1, array.size // 64)]).tobytes())
-        return leaf
-
-    tree.map_leaves(note, samples)
-    return zlib.crc32(b",".join(labels or arrays))
 
 
 def _tell_epoch(dataset: Any, epoch: int) -> None:

@@ -9,8 +9,9 @@ import asyncio
 from aloader.context import Job
 from aloader.threads import Threads, resolve
 from aloader.workers.lanes import Fetched, Lanes
+from aloader.workers.watch import Watch
 
-_Requests = asyncio.Queue[tuple[Job, asyncio.Future[Fetched]]]
+_Requests = asyncio.Queue[tuple[Job, Watch | None, asyncio.Future[Fetched]]]
 # Seconds to wait for a sync reader to close. One that is blocked is closed when it returns.
 _PATIENCE = 0.25
 
@@ -20,13 +21,13 @@ class LaneReaders:
         self._lanes, self._on_threads = lanes, on_threads
         self._readers: dict[int, tuple[_Requests, asyncio.Task[None]]] = {}
 
-    async def fetch(self, job: Job) -> Fetched:
+    async def fetch(self, job: Job, watch: Watch | None) -> Fetched:
         lane = job.cargo.lane
         if lane not in self._readers:
             requests: _Requests = asyncio.Queue()
             self._readers[lane] = requests, asyncio.create_task(self._read(lane, requests))
         fetched: asyncio.Future[Fetched] = asyncio.get_running_loop().create_future()
-        self._readers[lane][0].put_nowait((job, fetched))
+        self._readers[lane][0].put_nowait((job, watch, fetched))
         return await fetched
 
     async def close(self) -> None:
@@ -42,9 +43,11 @@ class LaneReaders:
         thread = Threads(1, "aloader-lane") if self._on_threads else None
         try:
             while not task.cancelling():
-                job, fetched = await requests.get()
-                reading = lanes.fetch(job) if thread is None else thread.run(lanes.fetch_now, job)
-                resolve(fetched, await reading)
+                job, watch, fetched = await requests.get()
+                if thread is None:
+                    resolve(fetched, await lanes.fetch(job, watch))
+                else:
+                    resolve(fetched, await thread.run(lanes.fetch_now, job, watch))
         finally:
             if thread is None:
                 await lanes.close(lane)

@@ -17,9 +17,11 @@ from typing import Any, NamedTuple, TypeVar
 from aloader import context
 from aloader.batch.copying import with_own_arrays
 from aloader.context import Cursor, Job, WorkerInfo
-from aloader.errors import summary
+from aloader.errors import StateError
 from aloader.order.lane_walk import LaneCursor, LaneJob, LaneReport
+from aloader.workers import checksums
 from aloader.workers.failures import Failure
+from aloader.workers.watch import READING, Watch
 
 T = TypeVar("T")
 END = object()
@@ -27,12 +29,12 @@ END = object()
 _READING = 1 << 63
 
 
-def _run_now(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
-    raise AssertionError("a sync reader's coroutine was suspended")
+    raise AssertionError("the coroutine of sync code was suspended")
 
 
 class Lane(abc.ABC):
@@ -45,12 +47,17 @@ class Lane(abc.ABC):
         self._reader: Any = None
         self._ahead: deque[Any] = deque()
         self._reading = Cursor(worker)
+        self.watch = Watch()
         self.final: Any = None
         """Once it has ended, the place from which the next epoch starts, if that matters."""
 
     @abc.abstractmethod
     async def take(self, count: int) -> tuple[list[Any], LaneCursor | None]:
         """Up to ``count`` samples, and the cursor after them if there is another."""
+
+    def next_sample(self) -> Any:
+        """After a ``take`` that gave a cursor, the sample that it points to."""
+        return self._ahead[0]
 
     async def close(self) -> None:
         reader, self._reader = self._reader, None
@@ -81,8 +88,13 @@ class Lane(abc.ABC):
 class Fetched(NamedTuple):
     job: Job
     """With the samples as its cargo."""
-    failure: Failure | None
     report: LaneReport | None
+    unread: dict[int, Failure]
+    """The reader's errors, by their places among the samples."""
+    size: int
+    """How many samples the batch should have."""
+    failure: Failure | None = None
+    """Why the lane can't be read at all."""
 
 
 class Lanes:
@@ -93,48 +105,56 @@ class Lanes:
         self._open: dict[int, Lane] = {}
         self._ended: dict[int, tuple[int, int, int]] = {}
 
-    async def fetch(self, job: Job) -> Fetched:
+    async def fetch(self, job: Job, watch: Watch | None) -> Fetched:
         """One call at a time for each lane, in the order of the jobs."""
         order: LaneJob = job.cargo
-        token = context.cursor.set(None)
+        watch, token = watch or Watch(), context.cursor.set(None)
         try:
-            samples, cursor, final = await self._read(job, order)
+            watch.enter(READING)
+            samples, cursor, final = await self._read(job, order, watch)
+            # In this process no worker can be lost.
+            check = None if cursor is None or self._seed is None else self._check(order.lane)
         except BaseException as error:
             await self.close(order.lane)
-            return Fetched(job, Failure(error, f"while reading lane {order.lane}"), None)
+            return Fetched(job, None, {}, 0, Failure(error, f"while reading lane {order.lane}"))
         finally:
             context.cursor.reset(token)
-        failures = [sample for sample in samples if type(sample) is Failure]
-        failure = failures[0] if failures else None
-        for other in failures[1:]:
-            failures[0].where += f", as was {summary(other.error)} {other.where}"
-        if order.drop_last and len(samples) < len(job.indices) and failure is None:
+            watch.leave(READING)
+        unread = {at: sample for at, sample in enumerate(samples) if type(sample) is Failure}
+        if order.drop_last and len(samples) < len(job.indices) and not unread:
             samples = []
+        size = len(job.indices) if order.drop_last else len(samples)
         job = job._replace(indices=job.indices[: len(samples)], cargo=samples)
-        return Fetched(job, failure, LaneReport(len(samples), cursor, final))
+        return Fetched(job, LaneReport(len(samples), cursor, final, check), unread, size)
 
     async def close(self, only: int | None = None) -> None:
         for number in list(self._open) if only is None else [only]:
             if (lane := self._open.pop(number, None)) is not None:
                 await lane.close()
 
-    def fetch_now(self, job: Job) -> Fetched:
-        return _run_now(self.fetch(job))
+    def fetch_now(self, job: Job, watch: Watch | None) -> Fetched:
+        return run_now(self.fetch(job, watch))
 
     def close_now(self, only: int | None = None) -> None:
-        _run_now(self.close(only))
+        run_now(self.close(only))
 
-    async def _read(self, job: Job, order: LaneJob) -> tuple[list[Any], LaneCursor | None, Any]:
+    def _check(self, lane: int) -> int:
+        return checksums.of_content(self._open[lane].next_sample())
+
+    async def _read(
+        self, job: Job, order: LaneJob, watch: Watch
+    ) -> tuple[list[Any], LaneCursor | None, Any]:
         now = order.walk, order.cycle
         ended = self._ended.get(order.lane)
         if ended is not None and ended[:2] == now and job.start > ended[2]:
             return [], None, None
-        lane = self._open.get(order.lane)
+        lane, replayed = self._open.get(order.lane), False
         if lane is None or (lane.order.walk, lane.order.cycle) != now or lane.taken > job.start:
             if lane is not None:
                 await lane.close()
             lane = self._open[order.lane] = self._open_lane(job)
-        size = len(job.indices)
+            replayed = True
+        lane.watch, size = watch, len(job.indices)
         while True:
             # Skipped batches are seeded as they were, for a reader that uses a global generator.
             start = lane.taken
@@ -145,7 +165,20 @@ class Lanes:
             if cursor is None:
                 self._ended[order.lane] = *now, start
                 await self.close(order.lane)
-            if start == job.start:
-                return samples, cursor, lane.final
-            if cursor is None:
-                return [], None, lane.final
+            if start == job.start or cursor is None:
+                break
+            replayed = True
+            watch.catching_up()
+        samples = samples if start == job.start else []
+        if replayed and order.check is not None:
+            _require_same(samples, order)
+        return samples, cursor, lane.final
+
+
+def _require_same(samples: list[Any], order: LaneJob) -> None:
+    if not samples or checksums.of_content(samples[0]) != order.check:
+        raise StateError(
+            f"a worker was lost, and lane {order.lane} gave other samples when it was read again, "
+            "so the pass can't go on exactly. Have the reader take its randomness from "
+            "aloader.rng(), or move that into transform."
+        )

@@ -11,7 +11,7 @@ import asyncio
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable
+import time
 from typing import Any
 
 from aloader.batch.copying import with_own_arrays
@@ -22,9 +22,13 @@ from aloader.threads import PATIENCE, Guest, Threads, call_on
 from aloader.workers.executor import Executor, Listener, Outcome
 from aloader.workers.failures import Failure
 from aloader.workers.overlap import Overlap
-from aloader.workers.recipe import Recipe
-from aloader.workers.runner import Result, Runner, is_built_in
+from aloader.workers.recipe import Recipe, is_built_in
+from aloader.workers.runner import Result, Runner
 from aloader.workers.salvage import Salvage
+from aloader.workers.stopwatch import Stopwatch
+from aloader.workers.watch import Mark, Watch
+
+_Lap = tuple[float, ...] | None
 
 
 class LocalWorker:
@@ -37,20 +41,21 @@ class LocalWorker:
         self.info = WorkerInfo(0, 1, recipe.dataset)
         self.initialised = False
         self._turn = threading.RLock()
-        self._runner = Runner(recipe, self.info, None)
+        self._stopwatch = Stopwatch(recipe.shortest_lap, time.thread_time)
+        self._runner = Runner(recipe, self.info, None, self._stopwatch)
 
     @property
     def runs_in_turn(self) -> bool:
         return self.recipe.concurrency == 1 and not self.recipe.awaits
 
-    def run_job(self, job: Job, between: Callable[[], None] | None = None) -> Result:
+    def run_job(self, job: Job, watch: Watch | None = None) -> tuple[Result, _Lap]:
         """While ``initialised`` is false afterwards, the failure is that of ``worker_init``."""
         # The caller's thread may get here while a helper thread has an abandoned pass's job.
         with self._turn:
             if not self.initialised and (failure := self._runner.initialise()) is not None:
-                return Result(None, failure)
+                return Result(None, failure), None
             self.initialised = True
-            return self._runner.run(job, Arena(), between)
+            return self._runner.run(job, Arena(), watch), self._stopwatch.lap()
 
     def close(self) -> None:
         """Close the lanes' generators, unless a sample is stuck in one."""
@@ -67,10 +72,22 @@ def _copied(collate: Any, sample: Any) -> Any:
 
 
 def outcome_of(result: Result) -> Outcome:
-    batch, failure, report = result
+    batch, failure, report, samples, bad = result
     if type(report) is Salvage:
         report = report.with_errors(Failure.for_consumer)
-    return Outcome(batch, None if failure is None else failure.for_consumer(), None, report)
+    error = None if failure is None else failure.for_consumer()
+    errors = tuple(map(Failure.for_consumer, bad)) if bad else ()
+    return Outcome(batch, error, None, report, samples, errors)
+
+
+class _Stop(Watch):
+    """Fails the samples that haven't begun, once ``wanted``."""
+
+    wanted = False
+
+    def enter(self, mark: Mark, index: Any = None) -> None:
+        if self.wanted:
+            raise LoaderError("the loader was closed")
 
 
 class _LocalExecutor(Executor):
@@ -95,7 +112,9 @@ class _LocalExecutor(Executor):
         self._listener.worker_ready(0)
         self._listener.advance()
 
-    def _done(self, job_id: int, result: Result) -> None:
+    def _done(self, job_id: int, result: Result, lap: _Lap) -> None:
+        if lap is not None:
+            self._listener.worker_spent(0, lap)
         self._listener.job_done(0, job_id, outcome_of(result))
         self._listener.advance()
 
@@ -105,7 +124,7 @@ class OneThread(_LocalExecutor):
 
     def __init__(self, worker: LocalWorker) -> None:
         super().__init__(worker)
-        self._stop = threading.Event()
+        self._stop = _Stop()
 
     async def start(self, listener: Listener) -> None:
         await super().start(listener)
@@ -116,23 +135,19 @@ class OneThread(_LocalExecutor):
         self._threads.submit(functools.partial(self._run, job_id, job))
 
     async def aclose(self) -> None:
-        self._stop.set()
+        self._stop.wanted = True
         if self._threads is not None:
             self._threads.submit(self._worker.close)
         await super().aclose()
 
-    def _check_stop(self) -> None:
-        if self._stop.is_set():
-            raise LoaderError("the loader was closed")
-
     def _run(self, job_id: int, job: Job) -> None:
-        if self._stop.is_set():
+        if self._stop.wanted:
             return
-        result = self._worker.run_job(job, self._check_stop)
+        result, lap = self._worker.run_job(job, self._stop)
         if self._worker.initialised:
-            call_on(self._loop, self._done, job_id, result)
+            call_on(self._loop, self._done, job_id, result, lap)
         else:
-            self._stop.set()
+            self._stop.wanted = True
             call_on(self._loop, self._listener.fail, outcome_of(result).error)
 
 
@@ -175,7 +190,11 @@ class OnLoop(_LocalExecutor):
     def run(self, worker: int, job_id: int, job: Job) -> None:
         stay = self._serving
         assert stay is not None and stay.overlap is not None
-        done = functools.partial(self._report, stay, self._done, job_id)
+        stopwatch = stay.overlap.stopwatch
+
+        def done(result: Result) -> None:
+            self._report(stay, self._done, job_id, result, stopwatch.lap())
+
         call_on(stay.loop, stay.overlap.submit, job, Arena(), done)
 
     async def aclose(self) -> None:

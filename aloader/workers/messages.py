@@ -1,15 +1,17 @@
 """What the parent and a worker say to each other, and how it is framed on their pipes.
 
-A frame is a 4-byte length and a pickled list of messages. A worker's output starts with ``HELLO``:
-whatever comes before it was printed while the interpreter started.
+A frame is a length, a check of that, a checksum, and a pickled list of messages. A worker's output
+starts with ``HELLO``: whatever comes before it was printed while the interpreter started. Once
+anything but a frame arrives, the pipe is of no more use.
 """
 
 from __future__ import annotations
 
 import pickle
 import struct
+import zlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 if TYPE_CHECKING:
     from aloader.batch.layout import Tree
@@ -17,7 +19,11 @@ if TYPE_CHECKING:
 HELLO = b"\x00aloader worker\x00"
 PROGRESS_SHARE = 0.25
 """A job reports progress at most this often, as a share of the timeout."""
-_LENGTH = struct.Struct("<I")
+MAX_FRAME = 1 << 30
+"""Only a batch that finds no shared memory comes anywhere near it."""
+_HEADER = struct.Struct("<III")
+_LENGTH_KEY = 0xA10AD3E5
+_MAX_JUNK = 1 << 16
 
 
 class Setup(NamedTuple):
@@ -40,6 +46,8 @@ class Run(NamedTuple):
     """The slab's name and size, if this worker hasn't mapped it yet."""
     packed: tuple[Tree, int] | None
     """The job's indices and cargo, unless they are plain integers; and the room that they need."""
+    may_grow: bool
+    """Whether the worker may make a slab."""
 
 
 class Learn(NamedTuple):
@@ -69,6 +77,8 @@ class Done(NamedTuple):
     created: tuple[str, int] | None
     """The name and size of a new slab that holds the batch. It takes the job's id as its own."""
     report: Tree | None
+    samples: int
+    bad: tuple[tuple[Any, ...], ...]
 
 
 class Failed(NamedTuple):
@@ -84,38 +94,83 @@ class Progress(NamedTuple):
     id: int
 
 
+class Entered(NamedTuple):
+    """A job that is being run again has begun a sample, or is still at it."""
+
+    id: int
+    mark: tuple[int, int]
+    name: str
+    stack: str
+
+
+class Left(NamedTuple):
+    id: int
+    mark: tuple[int, int]
+
+
+class Unmapped(NamedTuple):
+    """The job's items are in a slab that the worker can't map."""
+
+    id: int
+    why: str
+
+
+class Spent(NamedTuple):
+    lap: tuple[float, ...]
+
+
+class Short(NamedTuple):
+    """The worker could not make a slab."""
+
+    why: str
+
+
 class Warn(NamedTuple):
     text: str
 
 
-Message = Setup | Run | Learn | Settle | Drop | Ready | Done | Failed | Progress | Warn
+_ToWorker = Setup | Run | Learn | Settle | Drop
+_AboutJob = Done | Failed | Progress | Entered | Left | Unmapped
+Message = _ToWorker | _AboutJob | Ready | Spent | Short | Warn
 # On the wire a message is a number and a plain tuple: its class would double the cost to pickle.
-_KINDS: tuple[Any, ...] = Setup, Run, Learn, Settle, Drop, Ready, Done, Failed, Progress, Warn
+_KINDS: tuple[Any, ...] = get_args(Message)
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 
 
 def frame(messages: Iterable[Message]) -> bytes:
     body = pickle.dumps([(_NUMBERS[type(message)], message[:]) for message in messages], 5)
-    return _LENGTH.pack(len(body)) + body
+    return _HEADER.pack(len(body), len(body) ^ _LENGTH_KEY, zlib.crc32(body)) + body
 
 
 class Parser:
-    """Bytes in, in pieces of any size; whole messages out."""
+    """Bytes in, in pieces of any size; whole messages out, up to the first thing that isn't one."""
 
-    def __init__(self) -> None:
-        self._buffer = bytearray()
+    def __init__(self, limit: int = MAX_FRAME) -> None:
+        self.junk: bytes | None = None
+        """The start of all that has come since."""
+        self._buffer, self._limit = bytearray(), limit
 
     def feed(self, data: bytes) -> list[Message]:
+        if self.junk is not None:
+            self.junk = (self.junk + data)[:_MAX_JUNK]
+            return []
         buffer = self._buffer
         buffer += data
         messages: list[Message] = []
         start = 0
-        while len(buffer) - start >= _LENGTH.size:
-            stop = start + _LENGTH.size + _LENGTH.unpack_from(buffer, start)[0]
-            if stop > len(buffer):
-                break
-            for number, fields in pickle.loads(buffer[start + _LENGTH.size : stop]):
-                messages.append(tuple.__new__(_KINDS[number], fields))
-            start = stop
+        try:
+            while len(buffer) - start >= _HEADER.size:
+                length, check, checksum = _HEADER.unpack_from(buffer, start)
+                if length ^ check != _LENGTH_KEY or length > self._limit:
+                    raise ValueError
+                if (stop := start + _HEADER.size + length) > len(buffer):
+                    break
+                if zlib.crc32(body := buffer[stop - length : stop]) != checksum:
+                    raise ValueError
+                for number, fields in pickle.loads(body):
+                    messages.append(tuple.__new__(_KINDS[number], fields))
+                start = stop
+        except Exception:
+            self.junk, start = bytes(buffer[start : start + _MAX_JUNK]), len(buffer)
         del buffer[:start]
         return messages

@@ -8,10 +8,12 @@ have, with the failure of the first in the batch that failed, so timing never pi
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 from aloader import context
@@ -23,8 +25,11 @@ from aloader.threads import Threads
 from aloader.workers import runner
 from aloader.workers.failures import Failure
 from aloader.workers.lane_readers import LaneReaders
+from aloader.workers.mending import Mending
 from aloader.workers.recipe import Recipe, is_async, reading_awaits
 from aloader.workers.runner import Result
+from aloader.workers.stopwatch import COLLATE, READ, TRANSFORM, OverlapStopwatch
+from aloader.workers.watch import Watch
 
 _WHOLE_BATCH = -2
 """In the queue, in the place of a sample: reading a lane, or the call to ``__getitems__``."""
@@ -32,17 +37,15 @@ _WHOLE_BATCH = -2
 
 @dataclass(slots=True)
 class _Work:
-    job: Job
+    mending: Mending
     arena: Arena
     done: Callable[[Result], object]
-    progress: Callable[[], None] | None
     builder: BatchBuilder
     read: Any = None
     """The samples before their transform, where they aren't read one by one."""
     report: Any = None
     unfinished: int = 0
     generators: dict[int, Any] = field(default_factory=dict)
-    failures: dict[int, Failure] = field(default_factory=dict)
 
 
 class Overlap:
@@ -50,18 +53,23 @@ class Overlap:
         self, recipe: Recipe, worker: WorkerInfo, threads: Threads | None, seed: runner.Seed
     ) -> None:
         """Sync samples run on ``threads``, if any. In the consumer's process, so does collation."""
+        self.stopwatch = OverlapStopwatch(recipe.shortest_lap)
         self._recipe, self._worker, self._threads, self._seed = recipe, worker, threads, seed
         self._own_loop = seed is not None
         self._queue: deque[tuple[_Work, int]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._in_flight = 0
+        self._in_flight = self._jobs = 0
+        self._limit = recipe.concurrency
         self._server: asyncio.Task[Any] | None = None
-        self._read_many = recipe.read_many
+        self._herald = runner.Herald(recipe)
+        self._read_many = None if recipe.read_many is None else self._caller(recipe.read_many)
         lanes = runner.open_lanes(recipe, worker, seed)
         on_threads = threads is not None and not reading_awaits(recipe.kind, recipe.dataset)
         self._lanes = None if lanes is None else LaneReaders(lanes, on_threads=on_threads)
         self._read = self._caller(getattr(recipe.dataset, "__getitem__", None))
         self._transform = None if recipe.transform is None else self._caller(recipe.transform)
+        # A batcher cancels an async transform, which spares its worker. A sync one can't be.
+        self._patience = recipe.timeout if recipe.serving and is_async(recipe.transform) else None
 
     async def initialise(self) -> Failure | None:
         context.cursor.set(Cursor(self._worker))
@@ -92,21 +100,29 @@ class Overlap:
             raise
 
     def submit(
-        self,
-        job: Job,
-        arena: Arena,
-        done: Callable[[Result], object],
-        progress: Callable[[], None] | None = None,
+        self, job: Job, arena: Arena, done: Callable[[Result], object], watch: Watch | None = None
     ) -> None:
-        """``progress`` is called as each of the job's samples ends."""
+        if not self._jobs:
+            self.stopwatch.start()
+        self._jobs += 1
+        if job.ahead:
+            self._herald.announce(job.ahead)
         if self._seed is not None:
             self._seed(job)
-        work = _Work(job, arena, done, progress, self._new_builder(job, arena), job.cargo)
+        # A job that is to run serially has the worker to itself.
+        self._limit = 1 if watch is not None and watch.serial else self._recipe.concurrency
+        mending = Mending(self._recipe, job, watch)
+        work = _Work(mending, arena, done, self._new_builder(job, arena), job.cargo)
         whole = self._lanes is not None or self._read_many is not None
-        places = [_WHOLE_BATCH] if whole else range(len(job.indices))
-        work.unfinished = len(places)
-        self._queue.extend((work, place) for place in places)
+        self._add(work, [_WHOLE_BATCH] if whole else range(len(job.indices)))
         self._start_samples()
+
+    def _add(self, work: _Work, places: Sequence[int], *, first: bool = False) -> None:
+        work.unfinished += len(places)
+        if first:
+            self._queue.extendleft((work, place) for place in reversed(places))
+        else:
+            self._queue.extend((work, place) for place in places)
 
     def _new_builder(self, job: Job, arena: Arena) -> BatchBuilder:
         builder = runner.new_builder(self._recipe, job, arena)
@@ -117,104 +133,89 @@ class Overlap:
         return self._server is not None and not self._server.cancelling()
 
     def _start_samples(self) -> None:
-        while self._queue and self._in_flight < self._recipe.concurrency and self._serving():
+        while self._queue and self._in_flight < self._limit and self._serving():
             self._in_flight += 1
             task = asyncio.create_task(self._run(*self._queue.popleft()))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
     async def _run(self, work: _Work, place: int) -> None:
-        cursor = Cursor(self._worker, work.job, max(place, 0), work.generators)
+        cursor = Cursor(self._worker, work.mending.job, max(place, 0), work.generators)
         context.cursor.set(cursor)
-        try:
-            if place != _WHOLE_BATCH:
-                await self._one(work, place)
-            elif self._lanes is not None:
-                await self._from_lane(work)
-            else:
-                await self._many(work, cursor)
-        except Failure as failure:
-            if isinstance(failure.error, KeyboardInterrupt) and not self._own_loop:
-                if self._server is not None:
-                    self._server.cancel()  # Should the user go on, the jobs are run again.
-                raise failure.error from None
-            work.failures[place] = failure
-        if work.progress is not None:
-            work.progress()
+        if place == _WHOLE_BATCH:
+            await self._read_all(work, cursor)
+        else:
+            make = functools.partial(self._one, work)
+            await work.mending.attempt(place, make)
+            if place in work.mending.failures:
+                make = functools.partial(self._one, work, spare=True)
+                await work.mending.replace(place, cursor, make, self._serving)
+        if work.mending.failures and not self._own_loop:
+            self._pass_on_ctrl_c(work.mending.failures.values())
         self._in_flight -= 1
         self._start_samples()
         work.unfinished -= 1
         if work.unfinished == 0 and self._serving():
             cursor.place = context.COLLATING
-            work.done(await self._finish(work))
-
-    async def _one(self, work: _Work, place: int) -> None:
-        try:
-            if work.read is None:
-                sample = await self._read(work.job.indices[place])
+            arguments = self._recipe, work.builder, work.mending, work.report
+            if self._own_loop or self._threads is None:
+                work.done(runner.finish(*arguments))
             else:
-                sample = work.read[place]
-            if self._transform is not None:
-                making = self._transform(sample)
-                sample = await (making if self._recipe.timeout is None else self._in_time(making))
-            work.builder.add(place, sample)
-        except BaseException as error:
-            raise runner.sample_failure(error, work.job, place) from None
+                work.done(await self._threads.run(runner.finish, *arguments))
+            self._jobs -= 1
+
+    def _pass_on_ctrl_c(self, failures: Iterable[Failure]) -> None:
+        for failure in failures:
+            if isinstance(failure.error, KeyboardInterrupt) and self._serving():
+                assert self._server is not None
+                self._server.cancel()  # Should the user go on, the jobs are run again.
+                raise failure.error from None
+
+    async def _one(self, work: _Work, place: int, spare: bool = False) -> None:
+        now = perf_counter()
+        if work.read is None or spare:
+            index = work.mending.index(place)
+            if self._read_many is None:
+                sample = await self._read(index)
+            else:
+                sample = (await self._read_many([index]))[0]
+            now = self.stopwatch.ended(READ, now)
+        else:
+            sample = work.read[place]
+        if self._transform is not None:
+            making = self._transform(sample)
+            sample = await (making if self._patience is None else self._in_time(making))
+            self.stopwatch.ended(TRANSFORM, now)
+        work.builder.add(place, sample)
+        if work.builder.staging:
+            self.stopwatch.mark(COLLATE)
 
     async def _in_time(self, making: Any) -> Any:
-        """An async transform can be cancelled, which spares its worker. A sync one can't."""
-        seconds = self._recipe.timeout if is_async(self._recipe.transform) else None
         try:
-            async with asyncio.timeout(seconds) as limit:
+            async with asyncio.timeout(self._patience) as limit:
                 return await making
         except TimeoutError as error:
             if limit.expired():
-                raise WorkerTimeout(f"the transform took more than {seconds:g} s") from error
+                raise WorkerTimeout(f"the transform took more than {self._patience:g} s") from error
             raise
 
-    async def _from_lane(self, work: _Work) -> None:
-        assert self._lanes is not None
-        work.job, failure, work.report = await self._lanes.fetch(work.job)
-        if failure is not None:
-            raise failure
-        work.read, work.builder = work.job.cargo, self._new_builder(work.job, work.arena)
-        self._queue_samples(work)
-
-    async def _many(self, work: _Work, cursor: Cursor) -> None:
-        job, read = work.job, self._caller(self._read_many)
-        try:
-            work.read = runner.check_many(
-                self._recipe, await read(list(job.indices)), len(job.indices)
-            )
-        except BaseException as error:
-            failure = runner.many_failure(error, job)
+    async def _read_all(self, work: _Work, cursor: Cursor) -> None:
+        began, job, watch = perf_counter(), work.mending.job, work.mending.watch
+        if self._lanes is not None:
+            fetched = await self._lanes.fetch(job, watch)
+            job, work.report, work.read = fetched.job, fetched.report, fetched.job.cargo
+            work.mending = runner.mending_of(self._recipe, fetched, watch)
+            work.builder = self._new_builder(job, work.arena)
         else:
-            if runner.takes_any_batch(self._recipe):
-                work.builder.samples = work.read
-            else:
-                self._queue_samples(work)
-            return
-        for cursor.place, index in enumerate(job.indices):
-            if not self._serving():
-                break
-            try:
-                await read([index])
-            except BaseException as error:
-                raise runner.sample_failure(error, job, cursor.place) from None
-        raise failure
-
-    def _queue_samples(self, work: _Work) -> None:
-        count = len(work.job.indices)
-        work.unfinished += count
-        self._queue.extendleft((work, place) for place in reversed(range(count)))
-
-    async def _finish(self, work: _Work) -> Result:
-        if not work.job.indices and not work.failures:
-            return Result(None, None, work.report)
-        arguments = self._recipe, work.job, work.builder, work.failures, work.report
-        if self._own_loop or self._threads is None:
-            return runner.finish(*arguments)
-        return await self._threads.run(runner.finish, *arguments)
+            assert self._read_many is not None
+            again = runner.reseeding(self._seed, job)
+            work.read = await work.mending.read_many(self._read_many, cursor, again, self._serving)
+        self.stopwatch.ended(READ, began)
+        if self._lanes is None and self._recipe.takes_any_batch:
+            work.builder.samples = work.read
+        elif not work.mending.hopeless:
+            unread = work.mending.failures
+            self._add(work, [at for at in range(len(job.indices)) if at not in unread], first=True)
 
     def _caller(self, function: Any) -> Callable[[Any], Any]:
         """``function`` as something to await, run where its kind of code belongs."""

@@ -7,6 +7,9 @@ batch any more, so nothing is ever written to a slab that is free or leased.
 from __future__ import annotations
 
 import asyncio
+import errno
+import time
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -22,18 +25,24 @@ from aloader.workers.failures import Failure, Report, name_samples
 from aloader.workers.messages import (
     Done,
     Drop,
+    Entered,
     Failed,
     Learn,
+    Left,
     Message,
     Progress,
     Ready,
     Run,
     Settle,
     Setup,
+    Short,
+    Spent,
+    Unmapped,
     Warn,
 )
-from aloader.workers.process import Launch, WorkerProcess
+from aloader.workers.process import GARBLED, Launch, WorkerProcess
 from aloader.workers.recipe import Recipe
+from aloader.workers.restarts import Restarts
 from aloader.workers.salvage import Salvage
 
 # Slabs for the consumer to keep, beyond those that prefetching may fill. After that it gets copies.
@@ -43,8 +52,13 @@ _BUSY_GRACE, _IDLE_GRACE = 0.5, 3.0
 # Set well above what new pages cost. A worker that is making a slab looks like a slow batch, and
 # answering that with another slab would grow the pool to its limit.
 _SECONDS_PER_NEW_BYTE = 5e-9
-# Workers in a row that may die without one job getting done.
-_MAX_IDLE_DEATHS = 8
+# Seconds for which no new slab is tried, after one couldn't be had.
+_SHORTAGE = 1.0
+_SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC
+
+
+class _Unread(Exception):
+    """The batch is in a slab that can't be mapped."""
 
 
 class ProcessPool(Executor):
@@ -59,7 +73,11 @@ class ProcessPool(Executor):
         self._slabs = SlabPool(self._retired)
         self._restarts: set[asyncio.Task[None]] = set()
         self._staggered: list[asyncio.TimerHandle] = []
-        self._idle_deaths = self._largest = 0
+        self._limits = Restarts()
+        self._largest = 0
+        self._short_until: float | None = None
+        self._by_pipe: set[int] = set()
+        self._unread: deque[int] = deque(maxlen=256)
         self._closing = False
         self._known: dict[int, int] = {}
         self._lessons: list[Learn] = []
@@ -80,7 +98,13 @@ class ProcessPool(Executor):
                 await self._start_worker(number)
 
     def run(self, worker: int, job_id: int, job: Job) -> None:
-        slab = self._held[worker][job_id] = self._slabs.acquire(worker, self._slab_limit())
+        slab, may_grow = None, self._short_until is None or time.monotonic() > self._short_until
+        if job_id in self._by_pipe:
+            self._by_pipe.remove(job_id)
+            may_grow = False
+        else:
+            slab = self._slabs.acquire(worker, self._slab_limit())
+        self._held[worker][job_id] = slab
         packed = None
         if job.cargo is not None or not set(map(type, job.indices)) <= {int}:
             arena = layout.Arena(None if slab is None else slab.segment.view())
@@ -96,11 +120,14 @@ class ProcessPool(Executor):
             assert slab.segment.name is not None
             attach = slab.segment.name, slab.segment.size
             slab.mapped_by.add(worker)
-        message = Run(job_id, job[:], None if slab is None else slab.id, attach, packed)
+        message = Run(job_id, job[:], None if slab is None else slab.id, attach, packed, may_grow)
         self._workers[worker].outgoing.append(message)
 
-    def kill(self, worker: int, fault: str) -> None:
-        self._workers[worker].kill(fault)
+    def time_out(self, worker: int) -> None:
+        self._workers[worker].time_out()
+
+    def slabs(self) -> tuple[int, int]:
+        return self._slabs.usage()
 
     def flush(self) -> None:
         for worker in self._workers.values():
@@ -156,6 +183,10 @@ class ProcessPool(Executor):
             return report.with_errors(lambda error: error.for_consumer(known))
         return report
 
+    def _read_error(self, fields: tuple[Any, ...]) -> Exception:
+        assert self._parcel is not None
+        return Report(*fields).for_consumer(self._parcel.known)
+
     def _slab_limit(self) -> int:
         return self._listener.capacity + SPARE_SLABS
 
@@ -189,32 +220,57 @@ class ProcessPool(Executor):
         self._reclaim(worker.number)
 
     def _received(self, worker: WorkerProcess, received: list[Message]) -> None:
-        assert self._parcel is not None
         number, listener = worker.number, self._listener
         for message in received:
-            if type(message) is Done:
-                self._idle_deaths = 0
-                listener.job_done(number, message.id, self._read_batch(worker, message))
-            elif type(message) is Failed:
-                report = Report(*message.error)
-                error = report.for_consumer(self._parcel.known)
-                if message.id is None:
-                    listener.fail(_start_error(error, report, self._dataset_type))
-                    return
-                outcome = Outcome(None, error, None, self._read_report(message.report))
-                self._job_failed(number, message.id, outcome)
+            if type(message) is Spent:
+                listener.worker_spent(number, message.lap)
             elif type(message) is Ready:
                 worker.ready = True
                 worker.outgoing += self._lessons
+                self._limits.ready(number, time.monotonic())
                 listener.worker_ready(number)
-            elif type(message) is Progress:
-                listener.job_progressed(number, message.id)
-            elif type(message) is Warn and message.text not in self._warned:
-                self._warned.add(message.text)
-                listener.warn(message.text)
+            elif type(message) is Short:
+                self._go_short(message.why)
+            elif type(message) is Warn:
+                if message.text not in self._warned:
+                    self._warned.add(message.text)
+                    listener.warn(message.text)
+            elif type(message) is Failed and message.id is None:
+                error = self._read_error(message.error)
+                listener.fail(_start_error(error, Report(*message.error), self._dataset_type))
+                return
+            elif getattr(message, "id", None) in self._held[number]:
+                self._heard_of_job(worker, message)
+            elif type(message) is not Progress:  # A lane's thread may be late with one.
+                worker.kill(GARBLED)
+                break
         listener.advance()
 
-    def _read_batch(self, worker: WorkerProcess, done: Done) -> Outcome:
+    def _heard_of_job(self, worker: WorkerProcess, message: Message) -> None:
+        number, listener = worker.number, self._listener
+        if type(message) is Done:
+            self._limits.worked(number)
+            if (outcome := self._read_batch(worker, message)) is None:
+                listener.job_undone(number, message.id)
+            else:
+                listener.job_done(number, message.id, outcome)
+        elif type(message) is Failed and message.id is not None:
+            error, report = self._read_error(message.error), self._read_report(message.report)
+            self._job_failed(number, message.id, Outcome(None, error, None, report))
+        elif type(message) is Progress:
+            listener.job_progressed(number, message.id)
+        elif type(message) is Entered:
+            listener.sample_entered(*message)
+        elif type(message) is Left:
+            listener.sample_left(*message)
+        elif type(message) is Unmapped:
+            if (slab := self._held[number].pop(message.id)) is not None:
+                self._slabs.retire(slab)
+            self._go_short(message.why, message.id)
+            listener.job_undone(number, message.id)
+
+    def _read_batch(self, worker: WorkerProcess, done: Done) -> Outcome | None:
+        """None if the job must be run again."""
         assert self._parcel is not None
         slab = self._held[worker.number].pop(done.id)
         leased = False
@@ -236,7 +292,10 @@ class ProcessPool(Executor):
             buffer = None if slab is None else slab.segment.view()
             batch = layout.unpack(done.tree, self._parcel.known, buffer, done.used, lease)
             segment = slab.segment if slab is not None and leased else None
-            return Outcome(batch, None, segment, self._read_report(done.report))
+            bad = tuple(map(self._read_error, done.bad)) if done.bad else ()
+            return Outcome(batch, None, segment, self._read_report(done.report), done.samples, bad)
+        except _Unread:
+            return None
         except LoaderError as error:
             return Outcome(error=error)
         except BaseException as cause:
@@ -252,12 +311,21 @@ class ProcessPool(Executor):
             segment = segments.attach(name, size)
         except LoaderError as error:
             worker.outgoing.append(Drop(slab_id))
-            if isinstance(error.__cause__, (FileNotFoundError, ProcessLookupError)):
-                raise WorkerDied(f"worker {worker.number} died as it handed over a batch") from None
-            raise
+            # A worker that has just died takes its slab with it, whatever the system calls that.
+            if getattr(error.__cause__, "errno", None) in _SHORTAGES or slab_id in self._unread:
+                self._go_short(str(error), slab_id)
+            self._unread.append(slab_id)
+            raise _Unread from None
         worker.outgoing.append(Settle(slab_id))
         self._largest = max(self._largest, size)
         return self._slabs.add(slab_id, segment, worker.number)
+
+    def _go_short(self, why: str, job_id: int | None = None) -> None:
+        if self._short_until is None:
+            self._listener.warn(f"Batches go through pipes for now, which is slower: {why}")
+        self._short_until = time.monotonic() + _SHORTAGE
+        if job_id is not None:
+            self._by_pipe.add(job_id)
 
     def _retired(self, slab: Slab) -> None:
         self._listener.slab_retired(slab.segment)
@@ -265,18 +333,17 @@ class ProcessPool(Executor):
             self._workers[number].outgoing.append(Drop(slab.id))
 
     def _ended(self, worker: WorkerProcess) -> None:
-        how = worker.how_it_ended()
-        self._idle_deaths += not self._held[worker.number]
-        self._reclaim(worker.number)
+        death, number = worker.death(), worker.number
+        busy = bool(self._held[number])
+        self._reclaim(number)
         if self._closing:
             return
-        if not worker.ready:
-            self._listener.fail(WorkerDied(f"{how} while it was starting"))
-        elif self._idle_deaths > _MAX_IDLE_DEATHS + self._count:
-            self._listener.fail(WorkerDied(f"{how}, and workers keep dying while idle"))
-        else:
-            self._start_soon(worker.number)
-            self._listener.worker_lost(worker.number, how)
+        if (why := self._limits.refusal(number, worker.ready, busy, time.monotonic())) is not None:
+            self._listener.fail(WorkerDied(f"{death.how} {why}"))
+            return
+        self._start_soon(number)
+        if worker.ready:
+            self._listener.worker_lost(number, death)
             self._listener.advance()
 
     def _reclaim(self, number: int) -> None:

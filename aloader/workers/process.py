@@ -13,6 +13,7 @@ from typing import Any
 
 from aloader.threads import resolve
 from aloader.workers import messages, system
+from aloader.workers.executor import Death
 from aloader.workers.messages import Message
 
 _BOOT = (
@@ -34,6 +35,8 @@ _DEFAULT_ENVIRONMENT = {
 # How long a process and its pipe may outlast each other before the other is ended too.
 _LINGER = 0.5
 _READ_SIZE = 1 << 15
+_DUMPS = "Fatal Python error", "Windows fatal exception", "Timeout ("
+GARBLED = "was killed for sending a reply that makes no sense"
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._output_closed = self._ended = False
         self._timer: asyncio.TimerHandle | None = None
         self._fault: str | None = None
+        self._timed_out = False
 
     async def start(self, launch: Launch, parcel: int) -> None:
         with contextlib.ExitStack() as stack:
@@ -110,11 +114,23 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         if self._transport is not None and not self._exited.done():
             self._lifeline.kill(self._transport)
 
-    def how_it_ended(self) -> str:
+    def time_out(self) -> None:
+        self._timed_out = self._fault is None
+        self.kill()
+
+    def death(self) -> Death:
         assert self._transport is not None
         code = self._transport.get_returncode() or 0
+        junk = (self._parser.junk or b"").decode(errors="replace")
+        words = junk if junk.startswith(_DUMPS) else ""
+        timed_out = (self._timed_out and code == system.KILLED) or words.startswith(_DUMPS[-1])
         how = self._fault if self._fault and code == system.KILLED else system.describe_exit(code)
-        return f"worker {self.number} (process {self.pid}) {how}"
+        if timed_out:
+            how = "was killed for taking longer than the timeout"
+        by_sigkill = how.endswith("SIGKILL")
+        return Death(
+            f"worker {self.number} (process {self.pid}) {how}", timed_out, by_sigkill, words
+        )
 
     async def aclose(self, grace: float) -> None:
         """Ask by closing the pipes, wait for ``grace`` seconds, kill, and always reap."""
@@ -151,11 +167,11 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             if hello and printed:
                 with contextlib.suppress(OSError):
                     os.write(1, printed)
-        try:
-            received = self._parser.feed(data)
-        except Exception:
-            self.kill("sent a reply that makes no sense")
-        else:
+        was_whole, received = self._parser.junk is None, self._parser.feed(data)
+        if was_whole and self._parser.junk is not None:
+            # It may be faulthandler, which needs a moment to finish before the worker ends.
+            self._after_linger(self.kill, GARBLED)
+        if received:
             self._on_messages(self, received)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
@@ -172,7 +188,12 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         if self._output_closed and self._exited.done():
             self._end()
         elif not self._ended:
-            self._timer = self._loop.call_later(_LINGER, otherwise, *args)
+            self._after_linger(otherwise, *args)
+
+    def _after_linger(self, function: Callable[..., None], *args: str) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(_LINGER, function, *args)
 
     def _end(self) -> None:
         if not self._ended:

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from aloader.batch.collation import Collator, collate
 from aloader.sources import Kind
+from aloader.workers.stopwatch import SHORTEST_LAP
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,16 @@ class Recipe:
     serving: bool = False
     """Whether a bad sample fails alone, and a job gives as many batches as its samples need."""
     timeout: float | None = None
+    on_error: str = "raise"
+    spares: int = 0
+    """A bad sample may be replaced by any of this many. With 0, only by one from its batch."""
+    shortest_lap: float = SHORTEST_LAP
+    """Seconds between a worker's reports of where its time went."""
+
+    @property
+    def takes_any_batch(self) -> bool:
+        """Whether only the user's ``collate`` sees what ``__getitems__`` returns, list or not."""
+        return self.transform is None and not is_built_in(self.collate)
 
     @property
     def read_many(self) -> Callable[[Any], Any] | None:
@@ -46,6 +58,10 @@ class Recipe:
     def awaits(self) -> bool:
         """Whether any of the code needs an event loop."""
         return is_async(self.worker_init) or self.samples_await
+
+
+def is_built_in(function: Any) -> bool:
+    return function is collate or type(function) is Collator
 
 
 def samples_await(kind: Kind, dataset: Any, transform: Any) -> bool:

@@ -6,7 +6,8 @@ overlap, and shares the pieces here that don't depend on that.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
+from time import perf_counter
 from types import CoroutineType
 from typing import Any, NamedTuple
 
@@ -15,14 +16,16 @@ from aloader.batch.collation import Collator, collate
 from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.context import Cursor, Job, WorkerInfo
-from aloader.errors import LoaderError
 from aloader.sources import Kind
 from aloader.workers.failures import Failure, name_samples
 from aloader.workers.iterable_lane import IterableLane
-from aloader.workers.lanes import Lanes
-from aloader.workers.recipe import Recipe, reading_awaits
+from aloader.workers.lanes import Fetched, Lanes, run_now
+from aloader.workers.mending import Mending
+from aloader.workers.recipe import Recipe, is_built_in, reading_awaits
 from aloader.workers.salvage import salvage
 from aloader.workers.shard_lane import ShardLane
+from aloader.workers.stopwatch import READ, Stopwatch
+from aloader.workers.watch import COLLATING, Watch
 
 Seed = Callable[[Job], None] | None
 """Seeds the global generators. None in the consumer's own process."""
@@ -33,13 +36,19 @@ class Result(NamedTuple):
     failure: Failure | None = None
     report: Any = None
     """For the feed: a ``LaneReport`` or a ``Salvage``."""
+    samples: int = 0
+    bad: tuple[Failure, ...] = ()
+    """The samples that ``on_error`` left out."""
 
 
 class Runner:
-    def __init__(self, recipe: Recipe, worker: WorkerInfo, seed: Seed) -> None:
-        self._recipe, self._worker, self._seed = recipe, worker, seed
+    def __init__(
+        self, recipe: Recipe, worker: WorkerInfo, seed: Seed, stopwatch: Stopwatch
+    ) -> None:
+        self._recipe, self._worker, self._seed, self._stopwatch = recipe, worker, seed, stopwatch
         self._read_many = recipe.read_many
         self._lanes = open_lanes(recipe, worker, seed)
+        self._herald = Herald(recipe)
 
     def initialise(self) -> Failure | None:
         token = context.cursor.set(Cursor(self._worker))
@@ -52,22 +61,28 @@ class Runner:
             context.cursor.reset(token)
         return None
 
-    def run(self, job: Job, arena: Arena, between: Callable[[], None] | None = None) -> Result:
-        """``between`` is called before each sample. If it raises, that sample fails."""
-        report = None
+    def run(self, job: Job, arena: Arena, watch: Watch | None = None) -> Result:
+        recipe, report = self._recipe, None
+        self._stopwatch.start()
+        if job.ahead:
+            self._herald.announce(job.ahead)
         if self._lanes is not None:
-            job, failure, report = self._lanes.fetch_now(job)
-            if failure is not None or not job.indices:
-                return Result(None, failure, report)
-        elif self._seed is not None:
-            self._seed(job)
+            fetched = self._lanes.fetch_now(job, watch)
+            self._stopwatch.mark(READ)
+            job, report, mending = fetched.job, fetched.report, mending_of(recipe, fetched, watch)
+            if mending.hopeless or not job.indices:
+                return unmade(mending, report)
+        else:
+            mending = Mending(recipe, job, watch)
+            if self._seed is not None:
+                self._seed(job)
         cursor = Cursor(self._worker, job)
         token = context.cursor.set(cursor)
         try:
-            builder = new_builder(self._recipe, job, arena)
-            failures = self._make_samples(job, cursor, builder, between)
+            builder = new_builder(recipe, job, arena)
+            self._make_samples(mending, cursor, builder)
             cursor.place = context.COLLATING
-            return finish(self._recipe, job, builder, failures, report)
+            return finish(recipe, builder, mending, report)
         finally:
             context.cursor.reset(token)
 
@@ -75,40 +90,87 @@ class Runner:
         if self._lanes is not None:
             self._lanes.close_now()
 
-    def _make_samples(
-        self, job: Job, cursor: Cursor, builder: BatchBuilder, between: Callable[[], None] | None
-    ) -> dict[int, Failure]:
-        recipe = self._recipe
+    def _make_samples(self, mending: Mending, cursor: Cursor, builder: BatchBuilder) -> None:
+        recipe, job = self._recipe, mending.job
         source, keys = recipe.dataset, job.indices
         if job.cargo is not None:
             source, keys = job.cargo, range(len(keys))
         elif self._read_many is not None:
+            again = reseeding(self._seed, job)
+            source = run_now(mending.read_many(self._call_read_many, cursor, again))
+            self._stopwatch.mark(READ)
+            keys = range(len(keys))
+            if recipe.takes_any_batch or mending.hopeless:
+                builder.samples = source
+                return
+        unread = set(mending.failures)
+        todo: Iterable[tuple[int, Any]] = enumerate(keys)
+        if unread:
+            todo = [(place, key) for place, key in todo if place not in unread]
+        transform, samples, watched = recipe.transform, builder.samples, mending.watch is not None
+        if transform is not None:
+            transform = self._stopwatch.timed(transform)
+        staging = 0.0
+        for cursor.place, key in todo:
             try:
-                source, keys = _read_many(recipe, job, cursor), range(len(keys))
-            except Failure as failure:
-                return {0: failure}
-            if takes_any_batch(recipe):
-                builder.samples, keys = source, ()
-        transform, samples, failures = recipe.transform, builder.samples, {}
-        for cursor.place, key in enumerate(keys):
-            try:
-                if between is not None:
-                    between()
+                if watched:
+                    mending.enter(cursor.place)
                 sample = source[key]
                 if transform is not None:
                     sample = transform(sample)
                 if type(sample) is CoroutineType:
                     raise _not_declared_async(sample)
                 if builder.staging:
-                    builder.add(cursor.place, sample)
+                    staging -= perf_counter()
+                    try:
+                        builder.add(cursor.place, sample)
+                    finally:
+                        staging += perf_counter()
                     del sample  # So that the next one is made in the same memory, still in cache.
                 else:
                     samples[cursor.place] = sample
             except BaseException as error:
-                failures[cursor.place] = sample_failure(error, job, cursor.place)
-                if not recipe.serving:
+                mending.fail(cursor.place, error)
+                if mending.hopeless:
                     break
-        return failures
+            if watched:
+                mending.leave(cursor.place)
+        if mending.failures and recipe.spares:
+            self._replace(mending, cursor, builder)
+        self._stopwatch.mark_samples(len(keys), staging)
+
+    def _replace(self, mending: Mending, cursor: Cursor, builder: BatchBuilder) -> None:
+        dataset, transform, read_many = (
+            self._recipe.dataset,
+            self._recipe.transform,
+            self._read_many,
+        )
+
+        async def make(place: int) -> None:
+            index = mending.index(place)
+            sample = dataset[index] if read_many is None else read_many([index])[0]
+            builder.add(place, sample if transform is None else transform(sample))
+
+        for place in sorted(mending.failures):
+            run_now(mending.replace(place, cursor, make))
+
+    async def _call_read_many(self, indices: list[Any]) -> Any:
+        assert self._read_many is not None
+        return self._read_many(indices)
+
+
+class Herald:
+    """Tells the dataset which of its storage blocks are needed next, whenever that changes."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._dataset = recipe.dataset
+        self._announced: tuple[int, ...] = ()
+
+    def announce(self, ahead: tuple[int, ...]) -> None:
+        if ahead != self._announced:
+            self._announced = ahead
+            if (read_ahead := getattr(self._dataset, "_read_ahead", None)) is not None:
+                read_ahead(ahead)
 
 
 def open_lanes(recipe: Recipe, worker: WorkerInfo, seed: Seed) -> Lanes | None:
@@ -120,75 +182,64 @@ def open_lanes(recipe: Recipe, worker: WorkerInfo, seed: Seed) -> Lanes | None:
     return None
 
 
+def reseeding(seed: Seed, job: Job) -> Callable[[], None]:
+    return lambda: None if seed is None else seed(job)
+
+
+def mending_of(recipe: Recipe, fetched: Fetched, watch: Watch | None) -> Mending:
+    mending, unread = Mending(recipe, fetched.job, watch), fetched.unread
+    mending.size = fetched.size
+    if fetched.failure is not None:
+        mending.give_up(0, fetched.failure)
+    elif unread and recipe.on_error == "raise":
+        mending.give_up(0, Failure.of_all(list(unread.values())))
+    else:
+        for place, failure in unread.items():
+            mending.fail(place, failure)
+    return mending
+
+
 def new_builder(recipe: Recipe, job: Job, arena: Arena) -> BatchBuilder:
     function = Collator() if recipe.collate is collate else recipe.collate
     return BatchBuilder(len(job.indices), function if recipe.batched else None, arena)
 
 
-def takes_any_batch(recipe: Recipe) -> bool:
-    """Whether only the user's ``collate`` sees what ``__getitems__`` returns, list or not."""
-    return recipe.transform is None and not is_built_in(recipe.collate)
+def unmade(mending: Mending, report: Any) -> Result:
+    """The result of a job that has no batch."""
+    if mending.hopeless:
+        return Result(None, mending.failures[min(mending.failures)], report)
+    return Result(None, None, report, 0, mending.bad)
 
 
-def is_built_in(function: Any) -> bool:
-    return function is collate or type(function) is Collator
-
-
-def check_many(recipe: Recipe, samples: Any, count: int) -> Any:
-    if takes_any_batch(recipe) or (isinstance(samples, Sequence) and len(samples) == count):
-        return samples
-    if hasattr(samples, "shape") and len(samples) == count:
-        return samples
-    found = f"{len(samples)} samples" if isinstance(samples, Sequence) else type(samples).__name__
-    raise LoaderError(f"__getitems__ must give a list of {count} samples here, but gave {found}")
-
-
-def finish(
-    recipe: Recipe, job: Job, builder: BatchBuilder, failures: dict[int, Failure], report: Any
-) -> Result:
-    samples = builder.samples
+def finish(recipe: Recipe, builder: BatchBuilder, mending: Mending, report: Any) -> Result:
+    job, samples = mending.job, builder.samples
     if recipe.serving:
         batches, report = salvage(
             samples,
-            failures,
+            mending.failures,
             lambda places: builder.collate([samples[at] for at in places], None),
             by_type=is_built_in(recipe.collate),
         )
         return Result(batches, None, report)
-    if failures:
-        return Result(None, failures[min(failures)], report)
+    names, bad = job.indices, mending.bad
+    if mending.hopeless or not names:
+        return unmade(mending, report)
+    if bad:
+        if not (places := mending.places()):
+            return unmade(mending, report)
+        names = [mending.index(place) for place in places]
+        if recipe.read_many is None or not recipe.takes_any_batch:
+            samples = [samples[place] for place in places]
     try:
+        if mending.watch is not None:
+            mending.watch.enter(COLLATING)
         if recipe.batched:
-            return Result(builder.collate(samples, job.indices), None, report)
-        batch = samples[0] if recipe.collate is None else recipe.collate(samples[0])
-        return Result(batch, None, report)
+            batch = builder.collate(samples, names)
+        else:
+            batch = samples[0] if recipe.collate is None else recipe.collate(samples[0])
     except BaseException as error:
         return Result(None, Failure(error, f"while collating {name_samples(job)}"), report)
-
-
-def sample_failure(error: BaseException, job: Job, place: int) -> Failure:
-    return Failure(error, f"while making sample {job.indices[place]!r}", job.indices[place])
-
-
-def many_failure(error: BaseException, job: Job) -> Failure:
-    return Failure(error, f"in __getitems__ for {name_samples(job)}, none of which fails alone")
-
-
-def _read_many(recipe: Recipe, job: Job, cursor: Cursor) -> Any:
-    read = recipe.read_many
-    assert read is not None
-    try:
-        return check_many(recipe, read(list(job.indices)), len(job.indices))
-    except BaseException as error:
-        failure = many_failure(error, job)
-    if isinstance(failure.error, KeyboardInterrupt):
-        raise failure
-    for cursor.place, index in enumerate(job.indices):
-        try:
-            read([index])
-        except BaseException as error:
-            raise sample_failure(error, job, cursor.place) from None
-    raise failure
+    return Result(batch, None, report, len(names), bad)
 
 
 def _not_declared_async(coroutine: CoroutineType[Any, Any, Any]) -> TypeError:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import os
 import sys
-import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -24,22 +21,26 @@ from aloader.workers import parcel, system
 from aloader.workers.failures import Failure, name_samples
 from aloader.workers.iterable_lane import stand_in_for_torch
 from aloader.workers.messages import (
-    PROGRESS_SHARE,
+    MAX_FRAME,
     Done,
     Drop,
     Failed,
     Learn,
     Message,
-    Progress,
     Ready,
     Run,
     Settle,
     Setup,
+    Short,
+    Spent,
+    Unmapped,
     Warn,
 )
 from aloader.workers.runner import Result, Runner
 from aloader.workers.salvage import Salvage
 from aloader.workers.seeding import seed_globals
+from aloader.workers.stopwatch import Stopwatch
+from aloader.workers.watch import Timed, Watch, Witness
 
 if TYPE_CHECKING:
     from aloader.workers.child import Channel
@@ -69,7 +70,7 @@ def serve(channel: Channel) -> None:
 
 def _serve_in_turn(service: Service, channel: Channel) -> Failure:
     """Returns only if the worker can't start."""
-    runner = Runner(service.recipe, service.worker, seed_globals)
+    runner = Runner(service.recipe, service.worker, seed_globals, service.stopwatch)
     if (failure := runner.initialise()) is not None:
         return failure
     service.ready()
@@ -77,7 +78,7 @@ def _serve_in_turn(service: Service, channel: Channel) -> Failure:
         while True:
             for message in channel.receive():
                 if (order := service.accept(message)) is not None:
-                    service.reply(order, runner.run(order.job, order.arena, order.progress))
+                    service.reply(order, runner.run(order.job, order.arena, order.watch))
     finally:
         runner.close()
 
@@ -92,6 +93,7 @@ def _serve_overlapping(service: Service, channel: Channel) -> Failure:
     threaded = recipe.concurrency > 1 and not recipe.samples_await
     threads = Threads(recipe.concurrency, "aloader-sample") if threaded else None
     overlap = Overlap(recipe, service.worker, threads, seed_globals)
+    service.stopwatch = overlap.stopwatch
 
     async def main() -> Failure:
         loop = asyncio.get_running_loop()
@@ -108,7 +110,7 @@ def _serve_overlapping(service: Service, channel: Channel) -> Failure:
             for message in channel.parse(data):
                 if (order := service.accept(message)) is not None:
                     done = functools.partial(guarded, service.reply, order)
-                    overlap.submit(order.job, order.arena, done, order.progress)
+                    overlap.submit(order.job, order.arena, done, order.watch)
 
         if (failure := await overlap.initialise()) is not None:
             return failure
@@ -130,7 +132,7 @@ class Order(NamedTuple):
     job: Job
     arena: layout.Arena
     cargo_size: int
-    progress: Callable[[], None] | None
+    watch: Watch | None
 
 
 class Service:
@@ -141,6 +143,7 @@ class Service:
         self._known: dict[int, int] = {}
         self._address = parcel.Address(*setup.parcel)
         self._pid = os.getpid()
+        self._shortage = "no shared memory could be had"
         sys.argv[:] = setup.argv
         atexit.register(self._withdraw_names)
 
@@ -153,6 +156,7 @@ class Service:
             segments.close(self._address.descriptor)
         self._known = {id(value): number for number, value in enumerate(self._objects)}
         self.worker = WorkerInfo(self._setup.worker, self._setup.workers, self.recipe.dataset)
+        self.stopwatch = Stopwatch(self.recipe.shortest_lap)
         context.become_worker(self.worker)
         if "torch.utils.data" in sys.modules:
             stand_in_for_torch(self.worker, self.worker.id)
@@ -183,43 +187,49 @@ class Service:
             self._objects.append(learnt)
         return None
 
-    def _order(self, run: Run) -> Order:
+    def _order(self, run: Run) -> Order | None:
         if run.slab is not None and run.attach is not None:
-            # Without it, the job makes a slab of its own or reports why it can't.
-            with contextlib.suppress(LoaderError):
+            try:
                 self._slabs[run.slab] = segments.attach(*run.attach)
                 self._slabs[run.slab].withdraw()
+            except LoaderError as error:
+                self._shortage = str(error)
         slab = None if run.slab is None else self._slabs.get(run.slab)
+        if slab is None and run.slab is not None and run.packed is not None and run.packed[1]:
+            self._channel.send(Unmapped(run.id, self._shortage))
+            return None
         buffer = None if slab is None else slab.view()
-        arena = layout.Arena(buffer, functools.partial(self.make_slab, run.id))
+        arena = layout.Arena(buffer, functools.partial(self.make_slab, run.id, run.may_grow))
         job, size = Job._make(run.job), 0
         if run.packed is not None:
             tree, size = run.packed
             indices, cargo = layout.unpack(tree, self._objects, buffer)  # As copies.
             job = job._replace(indices=indices, cargo=cargo)
             arena.expect(size)  # Cargo that didn't fit came by the pipe. The next one needn't.
-        progress = None if self.recipe.timeout is None else self._progress_of(run.id)
-        return Order(run.id, job, arena, size, progress)
+        return Order(run.id, job, arena, size, self._watch_for(run.id, job))
 
-    def _progress_of(self, job_id: int) -> Callable[[], None]:
-        interval, last = (self.recipe.timeout or 0) * PROGRESS_SHARE, time.monotonic()
+    def _watch_for(self, job_id: int, job: Job) -> Watch | None:
+        recipe, channel = self.recipe, self._channel
+        if job.retry is not None:
+            awaits = recipe.samples_await
+            return Witness(job_id, channel.send, recipe.timeout, job.retry, channel.output, awaits)
+        if recipe.timeout is None or recipe.kind is Kind.INDEXED:
+            return None
+        return Timed(job_id, channel.send, recipe.timeout, each=recipe.serving)
 
-        def progress() -> None:
-            nonlocal last
-            if (now := time.monotonic()) > last + interval:
-                last = now
-                with contextlib.suppress(BaseException):  # If the parent has gone, reading tells.
-                    self._channel.send(Progress(job_id))
-
-        return progress
-
-    def make_slab(self, job_id: int, size: int) -> np.ndarray | None:
+    def make_slab(self, job_id: int, allowed: bool, size: int) -> np.ndarray | None:
         self._drop(job_id)
-        if sum(slab.name is not None for slab in self._slabs.values()) >= _MAX_UNSETTLED:
+        unsettled = sum(slab.name is not None for slab in self._slabs.values())
+        if unsettled >= _MAX_UNSETTLED or not allowed:
             return None
         size += size // 16 + _SLAB_UNIT  # Room for the small fields, and for a larger batch.
         label = f"{self._setup.label}{job_id:x}"
-        slab = self._slabs[job_id] = self._segments.create(size - size % _SLAB_UNIT, label)
+        try:
+            slab = self._slabs[job_id] = self._segments.create(size - size % _SLAB_UNIT, label)
+        except LoaderError as error:
+            self._shortage = str(error)
+            self._channel.send(Short(self._shortage))
+            return None
         return slab.view()
 
     def reply(self, order: Order, result: Result) -> None:
@@ -233,15 +243,23 @@ class Service:
                 report = layout.pack(self._portable(result.report), self._known)
             if failure is None:
                 tree = layout.pack(result.batch, self._known, order.arena)
+                if len(tree) > MAX_FRAME // 2:
+                    raise LoaderError(f"it is too large for the pipe, and {self._shortage}")
         except BaseException as error:
             failure = Failure(error, f"while sending the batch of {name_samples(order.job)}")
+        if order.watch is not None:
+            order.watch.end()
+        lap = self.stopwatch.lap()
+        spent = () if lap is None else (Spent(lap),)
         if failure is not None:
+            self._channel.send(*spent)
             self.fail(order.id, failure, None if self.recipe.serving else report)
             return
         slab = self._slabs.get(order.id)
         created = (slab.name, slab.size) if slab is not None and slab.name else None
         used = max(order.arena.used, order.cargo_size)
-        self._channel.send(Done(order.id, tree, used, created, report))
+        bad = tuple(self._portable(failure)[:] for failure in result.bad) if result.bad else ()
+        self._channel.send(*spent, Done(order.id, tree, used, created, report, result.samples, bad))
 
     def fail(self, job_id: int | None, failure: Failure, report: layout.Tree | None) -> None:
         if job_id is not None:

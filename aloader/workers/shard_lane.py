@@ -46,6 +46,9 @@ class ShardLane(Lane):
         self.taken += len(samples)
         return samples, LaneCursor(self.taken, list(ahead[0][0])) if ahead else None
 
+    def next_sample(self) -> Any:
+        return self._ahead[0][1]
+
     async def _fill(self, count: int) -> None:
         while len(self._ahead) < count and self._shard < len(self._numbers):
             if self._window:
@@ -84,7 +87,9 @@ class ShardLane(Lane):
                 if type(sample) is Failure:
                     raise sample.error
                 raise self._changed(f"ends after {self._offset} samples, and was longer")
-            if sample is not END and self._offset >= self._skip:
+            if self._offset < self._skip:
+                self.watch.catching_up()
+            elif sample is not END:
                 read.append(((self._shard, self._offset, None), sample))
             self._offset += 1
             if over:

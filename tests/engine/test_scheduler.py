@@ -39,7 +39,7 @@ class Scheduling(RuleBasedStateMachine):
         self.held.pop(worker, None)
         for job_id, step, _ in self.scheduler.worker_lost(worker):
             if again:
-                self.scheduler.run_again(job_id)
+                self.scheduler.run_again(job_id, step)
             else:
                 self.scheduler.settle(job_id, step.job.start)
         self.advance()

@@ -1,0 +1,168 @@
+"""What becomes of a job whose worker was lost while running it. A state machine with no I/O.
+
+- The job is run again, alone in its worker, which then announces each sample.
+- If several samples were running at the next loss, they are run one at a time.
+- A sample is blamed once it alone was running at a second timeout, or at deaths in a row. SIGKILL
+  needs one more of those, because it is as likely to come from outside.
+- The blame becomes the batch's error, or a verdict that the job carries, so that the worker
+  treats the sample as one that raised.
+- Every job ends: it is given up after ``MAX_LOSSES`` that found no culprit, or ``max_errors`` that
+  did.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from aloader.errors import WorkerDied, WorkerTimeout
+from aloader.order.feed import Step
+from aloader.workers.executor import Death
+from aloader.workers.failures import Failure, name_samples
+from aloader.workers.watch import COLLATING, READING, STUCK_SHARE, Mark, Retry
+
+MAX_LOSSES = 10
+_OUT_OF_MEMORY = (
+    " That is what the kernel's out-of-memory killer sends: look in `dmesg`, or at the container's "
+    "memory limit, and use smaller samples or fewer workers."
+)
+
+
+class _Sighting(NamedTuple):
+    name: str
+    since: float
+    stack: str
+
+
+@dataclass(slots=True)
+class _Case:
+    verdicts: dict[Mark, Exception] = field(default_factory=dict)
+    running: dict[Mark, _Sighting] = field(default_factory=dict)
+    strikes: dict[Mark, int] = field(default_factory=dict)
+    """How many of the latest deaths each sample was running at."""
+    losses: int = 0
+    timed_out: bool = False
+    serial: bool = False
+
+
+class Recovery:
+    def __init__(self, timeout: float | None, max_errors: int | None) -> None:
+        """``max_errors`` is None where a bad sample fails its batch."""
+        self._timeout, self._max_errors = timeout or 0.0, max_errors
+        self._cases: dict[int, _Case] = {}
+
+    def __contains__(self, job_id: int) -> bool:
+        return job_id in self._cases
+
+    def clear(self) -> None:
+        self._cases.clear()
+
+    def done(self, job_id: int) -> None:
+        self._cases.pop(job_id, None)
+
+    def undone(self, job_id: int, step: Step) -> Step:
+        """Its batch was made but couldn't be had. Alone, no later job can kill its worker first."""
+        if (case := self._cases.get(job_id)) is not None:
+            case.running.clear()
+        return step._replace(alone=True)
+
+    def entered(self, job_id: int, mark: Mark, name: str, stack: str, now: float) -> None:
+        if (case := self._cases.get(job_id)) is not None:
+            since = case.running[mark].since if mark in case.running else now
+            case.running[mark] = _Sighting(name, since, stack)
+
+    def left(self, job_id: int, mark: Mark) -> None:
+        if (case := self._cases.get(job_id)) is not None:
+            case.running.pop(mark, None)
+
+    def lost(self, job_id: int, step: Step, death: Death, now: float) -> Step | Exception:
+        """The step to run in its place, or the error to raise in the place of its batch."""
+        case = self._cases.setdefault(job_id, _Case())
+        running, case.running = case.running, {}
+        case.losses += 1
+        if death.timed_out:
+            found = self._after_timeout(case, step, death, running, now)
+        else:
+            found = self._after_death(case, step, death, running)
+        if found is None and case.losses >= MAX_LOSSES:
+            found = _error(
+                death,
+                f"{case.losses} workers were lost with the batch of {name_samples(step.job)}, and "
+                "no one sample is to blame",
+            )
+        if found is not None:
+            del self._cases[job_id]
+            return found
+        job = step.job._replace(retry=Retry(case.serial, dict(case.verdicts)))
+        return step._replace(job=job, alone=True)
+
+    def _after_timeout(
+        self, case: _Case, step: Step, death: Death, running: dict[Mark, _Sighting], now: float
+    ) -> Exception | None:
+        again, case.timed_out = case.timed_out, True
+        if not (again and running):
+            return None
+        limit = self._timeout * STUCK_SHARE
+        stuck = [mark for mark, seen in running.items() if now - seen.since >= limit]
+        if len(stuck) == 1:
+            return self._blame(case, step, death, stuck[0], running[stuck[0]])
+        if not stuck and self._max_errors is None:
+            last = min(running)
+            return _error(
+                death,
+                f"the batch of {name_samples(step.job)} took longer than timeout={self._timeout:g} "
+                f"twice. Its time ran out in {_what(step, last, running[last])}, which wasn't "
+                "stuck for long, so raise timeout or lower batch_size",
+            )
+        case.serial = True
+        return None
+
+    def _after_death(
+        self, case: _Case, step: Step, death: Death, running: dict[Mark, _Sighting]
+    ) -> Exception | None:
+        case.strikes = {mark: case.strikes.get(mark, 0) + 1 for mark in running}
+        if len(running) == 1:
+            ((mark, seen),) = running.items()
+            if case.strikes[mark] >= 2 + death.by_sigkill:
+                return self._blame(case, step, death, mark, seen)
+        case.serial |= len(running) > 1
+        return None
+
+    def _blame(
+        self, case: _Case, step: Step, death: Death, mark: Mark, seen: _Sighting
+    ) -> Exception | None:
+        if mark == READING and step.lane is None and not case.serial:
+            case.serial = True  # __getitems__ is then called for each sample.
+            return None
+        does = f"is stuck, for over {self._timeout:g} s" if death.timed_out else "kills its worker"
+        error = _error(death, f"{_what(step, mark, seen)} {does}", seen.stack)
+        if mark == READING or (mark == COLLATING and step.lane is None):
+            return Failure(error, f"while making {name_samples(step.job)}").for_consumer()
+        if self._max_errors is None and step.lane is None:  # A lane must say where it stands.
+            index = step.job.indices[mark[0]]
+            return Failure(error, f"while making sample {index!r}", index).for_consumer()
+        if self._max_errors is not None and len(case.verdicts) >= self._max_errors:
+            error.add_note(f"Its batch alone has more than max_errors={self._max_errors}.")
+            return error
+        case.verdicts[mark] = error
+        case.strikes, case.losses, case.timed_out, case.serial = {}, 0, False, False
+        return None
+
+
+def _what(step: Step, mark: Mark, seen: _Sighting) -> str:
+    if mark == COLLATING:
+        return f"collating {name_samples(step.job)}"
+    if mark != READING:
+        return f"sample {seen.name}"
+    if step.lane is None:
+        return f"__getitems__ for {name_samples(step.job)}"
+    return f"reading {name_samples(step.job)} of lane {step.job.cargo.lane}"
+
+
+def _error(death: Death, finding: str, stack: str = "") -> Exception:
+    if death.timed_out:
+        kind, text = WorkerTimeout, f"{finding}. Its worker was replaced."
+    else:
+        kind, text = WorkerDied, f"{finding}: {death.how}."  # type: ignore[assignment]
+        text += _OUT_OF_MEMORY if death.by_sigkill else ""
+    return kind("\n".join(part.strip() for part in (text, stack, death.last_words) if part))

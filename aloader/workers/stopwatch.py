@@ -1,0 +1,128 @@
+"""Where a worker's time goes. It is summed here and reported in laps, to keep that cheap."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, NamedTuple
+
+READ, TRANSFORM, COLLATE = range(3)
+SHORTEST_LAP = 0.002
+# Timing each transform would slow samples that take less than this,
+_SLOW_SAMPLE = 20e-6
+# so among those it is done for one job in so many.
+_SAMPLING = 32
+
+
+class Lap(NamedTuple):
+    """Seconds of one worker's time, which add up to the time in which it had a job."""
+
+    read: float
+    transform: float
+    collate: float
+    computing: float
+    """The part of all three that was spent on a CPU."""
+    end: float
+    """By ``perf_counter``, which all processes of a machine share."""
+
+
+class Stopwatch:
+    """For jobs that run in turn."""
+
+    def __init__(self, shortest_lap: float, cpu: Callable[[], float] = time.process_time) -> None:
+        self.spent = [0.0, 0.0, 0.0]
+        self._shortest, self._cpu = shortest_lap, cpu
+        self._last = perf_counter()
+        self._lap_began = -math.inf
+        self._cpu_then: float | None = None
+        self._timing, self._untimed = False, _SAMPLING
+        self._transforms = self._share = 0.0
+
+    def start(self) -> None:
+        """The worker has a job, after having had none."""
+        self._last = now = perf_counter()
+        if now - self._lap_began >= self._shortest:
+            # The CPU's clock is costly to read, so this job stands for all those of its lap.
+            self._lap_began, self._cpu_then = now, self._cpu()
+
+    def mark(self, stage: int) -> None:
+        """The time since the last mark belongs to ``stage``."""
+        now = perf_counter()
+        self.spent[stage] += now - self._last
+        self._last = now
+
+    def timed(self, transform: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """The transform to use for this job."""
+        self._timing = self._untimed >= _SAMPLING
+        if not self._timing:
+            return transform
+
+        def call(sample: Any) -> Any:
+            began = perf_counter()
+            try:
+                return transform(sample)
+            finally:
+                self._transforms += perf_counter() - began
+
+        return call
+
+    def mark_samples(self, count: int, staging: float) -> None:
+        """``count`` samples have been read and transformed, and ``staging`` went to collation."""
+        now = perf_counter()
+        seconds, self._last = now - self._last - staging, now
+        if self._timing and seconds > 0:
+            self._share, self._transforms = min(1.0, self._transforms / seconds), 0.0
+            self._untimed = 0
+        self._untimed += _SAMPLING if seconds > count * _SLOW_SAMPLE else 1
+        spent = self.spent
+        spent[READ] += seconds * (1 - self._share)
+        spent[TRANSFORM] += seconds * self._share
+        spent[COLLATE] += staging
+
+    def lap(self) -> tuple[float, ...] | None:
+        """A job has ended. The result is a ``Lap``'s fields, if one is due."""
+        self.mark(COLLATE)
+        if self._cpu_then is None:
+            return None
+        share = (self._cpu() - self._cpu_then) / max(self._last - self._lap_began, 1e-9)
+        spent, self.spent, self._cpu_then = self.spent, [0.0, 0.0, 0.0], None
+        return *spent, min(1.0, share) * sum(spent), self._last
+
+
+class OverlapStopwatch(Stopwatch):
+    """For samples that overlap, whose own times add up to more than the worker's.
+
+    Time on a CPU goes to the stage that ends next, which on one loop is the one that was running.
+    Time spent waiting is shared by how long reads and transforms were in flight.
+    """
+
+    def __init__(self, shortest_lap: float) -> None:
+        super().__init__(shortest_lap)
+        self._in_flight = [0.0, 0.0]
+
+    def ended(self, stage: int, began: float) -> float:
+        """The result is the time now."""
+        self.mark(stage)
+        self._in_flight[stage] += self._last - began
+        return self._last
+
+    def start(self) -> None:
+        self._last = perf_counter()
+        if self._cpu_then is None:
+            self._cpu_then = self._cpu()
+
+    def lap(self) -> tuple[float, ...] | None:
+        self.mark(COLLATE)
+        if self._cpu_then is None or self._last - self._lap_began < self._shortest:
+            return None
+        (read, transform, collate), flight, cpu = self.spent, self._in_flight, self._cpu()
+        computing = min(cpu - self._cpu_then, read + transform + collate)
+        self.spent, self._in_flight = [0.0, 0.0, 0.0], [0.0, 0.0]
+        self._lap_began, self._cpu_then = self._last, cpu
+        if (samples := read + transform) > 0 and sum(flight) > 0:
+            waiting = min(samples, samples + collate - computing)
+            transform *= 1 - waiting / samples
+            transform += flight[TRANSFORM] / sum(flight) * waiting
+        return samples - transform, transform, collate, computing, self._last
