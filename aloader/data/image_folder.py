@@ -8,29 +8,32 @@ from __future__ import annotations
 
 import operator
 import os
-import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, SupportsIndex
 
 import numpy as np
 
-from aloader.data.images import EXTENSIONS, FORMAT_NAMES, check_size, quoted, read_image
+from aloader.data.images import (
+    EXTENSIONS,
+    FORMAT_NAMES,
+    check_size,
+    decode_image,
+    quoted,
+    read_image,
+)
+from aloader.data.storage.folders import Parts, RemoteFolder
+from aloader.data.storage.names import is_hidden, sort_key
+from aloader.data.storage.process import side_by_side
+from aloader.data.storage.remote import RemoteFile
+from aloader.data.storage.settings import Storage
+from aloader.data.storage.transport import Meta
+from aloader.data.storage.urls import Url, locate, text_of
 from aloader.data.strings import PackedStrings
 from aloader.errors import DataError
 
-# Left by archivers and file systems. Taken for a class, one would shift the labels after it.
-_HIDDEN = frozenset(
-    {
-        "$RECYCLE.BIN",
-        "@eaDir",
-        "System Volume Information",
-        "__MACOSX",
-        "__pycache__",
-        "lost+found",
-    }
-)
 # Files that lie among images and certainly aren't images: by extension, or else by whole name.
 _COMPANIONS = frozenset(
     {".csv", ".json", ".jsonl", ".mat", ".parquet", ".tsv", ".xml", ".xmp", ".yaml", ".yml"}
@@ -48,42 +51,82 @@ class ImageFolder:
 
     `size`, an int or (height, width), scales each image until it just covers that size, and
     crops the centre. Without it, images keep their own sizes.
+
+    `root` may be an `s3://`, `gs://` or `az://` URL. Images are then kept in `cache_dir`, up to
+    `cache_size` bytes, and `storage_options` goes to obstore.
     """
 
     classes: list[str]
 
     def __init__(
-        self, root: str | os.PathLike[str], size: int | tuple[int, int] | None = None
+        self,
+        root: str | os.PathLike[str],
+        size: int | tuple[int, int] | None = None,
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._size = check_size(size)
-        if not isinstance(root, str | os.PathLike):
-            raise TypeError(f"root must be the path of a folder, not {type(root).__name__}")
-        root = os.path.expanduser(root)
-        os.stat(root)  # Path would take "" for the working directory.
-        root = str(Path(root).absolute())
-
-        scan = _Scan(root)
+        place = locate(text_of(root, "root"))
+        storage = Storage(cache_dir, cache_size, storage_options)
+        if isinstance(place, str):
+            os.stat(place)
+            scan = _Scan(place)
+            self._prefix = os.fsencode(os.path.join(place, ""))
+        else:
+            place = place.at(f"{place.path.strip('/')}/".lstrip("/"))
+            scan = _RemoteScan(place, storage)
+            self._prefix = place.name.encode()
         for message in scan.warnings:
             warnings.warn(message, stacklevel=2)
         groups = scan.classes.values()
+        files = [file for files in groups for file in files]
         self.classes = list(scan.classes)
-        self._prefix = os.fsencode(os.path.join(root, ""))
-        self._files = PackedStrings([file for files in groups for file in files])
+        self._files = PackedStrings(files)
         self._labels = np.arange(len(groups), dtype=np.int32).repeat([*map(len, groups)])
+        self._objects = None
+        if isinstance(place, Url) and isinstance(scan, _RemoteScan):
+            self._objects = _Objects(place, storage, [scan.metas[file] for file in files])
 
     def __len__(self) -> int:
         return len(self._labels)
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
-        index = operator.index(index)
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"index {index} is out of range for {len(self)} images")
-        image = read_image(self._prefix + self._files[index], self._size)
-        return {"image": image, "label": int(self._labels[index])}
+        index = self._checked(index)
+        if self._objects:
+            image = decode_image(*self._objects.fetch(index, self._files[index]), self._size)
+        else:
+            image = read_image(self._prefix + self._files[index], self._size)
+        return self._sample(index, image)
+
+    @property
+    def __getitems__(self) -> Callable[[Iterable[SupportsIndex]], list[dict[str, Any]]] | None:
+        """None for local images, which are staged faster one by one, and for a subclass's own."""
+        plain = type(self).__getitem__ is ImageFolder.__getitem__
+        return self._fetch_together if self._objects and plain else None
 
     def __repr__(self) -> str:
         root = os.path.dirname(os.fsdecode(self._prefix))
         return f"<ImageFolder {quoted(root)}: {len(self)} images, {len(self.classes)} classes>"
+
+    def _fetch_together(self, indices: Iterable[SupportsIndex]) -> list[dict[str, Any]]:
+        objects, numbers = self._objects, [*map(self._checked, indices)]
+        assert objects is not None
+        fetched = side_by_side(lambda index: objects.fetch(index, self._files[index]), numbers)
+        return [
+            self._sample(index, decode_image(data, name, self._size))
+            for index, (data, name) in zip(numbers, fetched, strict=True)
+        ]
+
+    def _checked(self, index: SupportsIndex) -> int:
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"index {index} is out of range for {len(self)} images")
+        return index
+
+    def _sample(self, index: int, image: np.ndarray) -> dict[str, Any]:
+        return {"image": image, "label": int(self._labels[index])}
 
 
 class _Scan:
@@ -95,7 +138,7 @@ class _Scan:
         self._loops: list[str] = []
         self.warnings: list[str] = []
 
-        chain = (Path(os.path.realpath(root)),)
+        chain = (self._real_root(),)
         loose, folders = self._list("", chain)
         self.classes = {name: list(self._walk(name, (*chain, real))) for name, real in folders}
         if not any(self.classes.values()):
@@ -112,6 +155,9 @@ class _Scan:
         if self._loops:
             self._warn("didn't follow links that loop back to a folder above them", self._loops)
 
+    def _real_root(self) -> Path:
+        return Path(os.path.realpath(self._root))
+
     def _walk(self, folder: str, chain: tuple[Path, ...]) -> Iterator[bytes]:
         images, folders = self._list(folder, chain)
         yield from images
@@ -126,14 +172,14 @@ class _Scan:
         `chain` holds the real path of each folder from the root to this one.
         """
         with os.scandir(os.path.join(self._root, folder)) as listing:
-            entries = sorted(listing, key=_sort_key)
+            entries = sorted(listing, key=lambda entry: sort_key(entry.name))
         prefix = os.path.join(folder, "")
         images, folders = [], []
         for entry in entries:
             name = entry.name
-            if name.startswith(".") or name in _HIDDEN:
+            if is_hidden(name):
                 continue
-            kind = name[max(name.rfind("."), 0) :].lower()
+            kind = _kind(name)
             broken = entry.is_symlink() and not os.path.exists(entry)
             if not broken and entry.is_dir():
                 real = Path(os.path.realpath(entry))
@@ -166,14 +212,74 @@ class _Scan:
         )
 
 
-def _sort_key(entry: os.DirEntry[str]) -> str:
-    """Order names by code point, whatever the locale and however accents are stored."""
-    name = entry.name
-    if name.isascii():
-        return name
-    name = os.fsencode(name).decode(errors="surrogateescape")
-    # The second part breaks a tie between two spellings of one name.
-    return f"{unicodedata.normalize('NFC', name)}\0{name}"
+class _RemoteScan(_Scan):
+    """The same walk, over the listing of a prefix in a bucket."""
+
+    def __init__(self, url: Url, storage: Storage) -> None:
+        if url.web:
+            raise DataError(f"can't list {url.name!r}: a web server has no folders")
+        self.metas: dict[bytes, Meta] = {}
+        self._files, self._folders = (
+            defaultdict[str, list[str]](list),
+            defaultdict[str, set[str]](set),
+        )
+        root = RemoteFolder(url, storage)
+        loose, classes = root.children()
+        classes = [name for name in classes if not is_hidden(name)]
+        self._folders[""].update(classes)
+        for name in loose:
+            self._add((name,), root.metas[name,])
+
+        def list_class(name: str) -> list[tuple[Parts, Meta]]:
+            folder = root.folder(name)
+            return [((name, *parts), folder.metas[parts]) for parts in folder.everything()]
+
+        for listing in side_by_side(list_class, classes):
+            for parts, meta in listing:
+                self._add(parts, meta)
+        super().__init__(url.name)
+
+    def _add(self, parts: Parts, meta: Meta) -> None:
+        self.metas["/".join(parts).encode()] = meta
+        self._files["/".join(parts[:-1])].append(parts[-1])
+        for depth in range(1, len(parts) - 1):
+            self._folders["/".join(parts[:depth])].add(parts[depth])
+
+    def _real_root(self) -> Path:
+        return Path(self._root.rstrip("/").rpartition("/")[2])
+
+    def _list(
+        self, folder: str, chain: tuple[Path, ...]
+    ) -> tuple[list[bytes], list[tuple[str, Path]]]:
+        folder = folder.replace(os.sep, "/")
+        prefix, images = folder and f"{folder}/", []
+        for name in sorted(self._files[folder], key=sort_key):
+            if is_hidden(name):
+                continue
+            if _kind(name) in EXTENSIONS:
+                images.append((prefix + name).encode())
+            elif _kind(name) not in _COMPANIONS:
+                self._unknown.append(prefix + name)
+        return images, [(name, Path()) for name in sorted(self._folders[folder], key=sort_key)]
+
+
+class _Objects:
+    """What it takes to fetch the images of a bucket, in arrays that workers share."""
+
+    def __init__(self, root: Url, storage: Storage, metas: list[Meta]) -> None:
+        self._root, self._storage = root, storage
+        self._sizes = np.array([meta.size for meta in metas], np.int64)
+        self._tags = PackedStrings([meta.tag.encode() for meta in metas])
+
+    def fetch(self, index: int, key: bytes) -> tuple[bytes, str]:
+        """An image's bytes and its name."""
+        meta = Meta(int(self._sizes[index]), self._tags[index].decode())
+        file = RemoteFile(self._root.at(self._root.path + key.decode()), meta, self._storage)
+        return b"".join(map(file.chunk, file.numbers(0, file.size))), file.name
+
+
+def _kind(name: str) -> str:
+    return name[max(name.rfind("."), 0) :].lower()
 
 
 def _some(names: list[str]) -> str:

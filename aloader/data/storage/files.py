@@ -1,80 +1,120 @@
-"""One file of a dataset."""
+"""One file of a dataset, wherever and however it is stored.
+
+A file that has changed since it was found gives a ``DataError``, or the old bytes from the cache,
+and never other data.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import gzip
-import hashlib
-import os
-import shutil
-from collections.abc import Callable, Iterator
-from typing import BinaryIO, cast
+import io
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, BinaryIO
 
+from aloader.data.storage import names
+from aloader.data.storage.cache import horizon_now
+from aloader.data.storage.compression import Decompressed, decompress
+from aloader.data.storage.descriptors import Descriptor
+from aloader.data.storage.entries import Cached, in_background
+from aloader.data.storage.local import LocalFile
+from aloader.data.storage.process import for_later
+from aloader.data.storage.remote import RemoteFile
 from aloader.data.storage.settings import Storage
 from aloader.errors import DataError
 
-
-def kind(name: str) -> tuple[str, str | None]:
-    """The suffix of a file's content, and its compression."""
-    stem, suffix = os.path.splitext(name.lower())
-    if suffix == ".tgz":
-        return ".tar", "gzip"
-    if suffix in (".gz", ".zst"):
-        return os.path.splitext(stem)[1], "gzip" if suffix == ".gz" else "zstd"
-    return suffix, None
+_CONTENT = "content"
 
 
-class File:
-    remote = False
+class File(Cached):
+    """Thread-safe, and cheap to pickle. Offsets are in the decompressed content.
 
-    def __init__(self, name: str, storage: Storage) -> None:
-        stat = os.stat(name)
-        self.name, self.size, self.version = name, stat.st_size, str(stat.st_mtime_ns)
-        self.suffix, self.compression = kind(name)
-        self._storage = storage
+    Attributes:
+        name: The path or URL, with no credentials or query.
+        size: Of the stored bytes.
+        version: Changes when the file does.
+        suffix: Of the content, in lower case: ".tar" for "a.TAR.GZ".
+    """
+
+    def __init__(self, stored: LocalFile | RemoteFile, storage: Storage) -> None:
+        super().__init__(storage.cache)
+        self.name, self.size, self.version = stored.name, stored.size, stored.version
+        self.remote = isinstance(stored, RemoteFile)
+        self.suffix, self.compression = names.kind(self.name)
+        self._stored, self._storage = stored, storage
+
+    def __repr__(self) -> str:
+        return f"<File {self.name!r}>"
 
     def open(self) -> BinaryIO:
-        if self.compression == "zstd":
-            import zstandard
-
-            return cast(BinaryIO, zstandard.open(self.name))
-        return cast(BinaryIO, (gzip.open if self.compression else open)(self.name, "rb"))
+        """The content, for a scan. Seekable unless it is compressed."""
+        source = self._stored.open()
+        if not self.compression:
+            return source
+        return io.BufferedReader(Decompressed(source, self._decompress(source)), 1 << 16)
 
     def read(self, offset: int, length: int) -> bytes:
-        with open(self.local_path(), "rb", buffering=0) as file:
-            data = os.pread(file.fileno(), length, offset)
-        if str(os.stat(self.name).st_mtime_ns) != self.version:
-            raise DataError(f"'{self.name}' has changed since the dataset was opened")
-        if len(data) != length:
-            raise DataError(f"'{self.name}' ends before byte {offset + length}")
-        return data
+        """Exactly that range."""
+        if offset < 0 or length < 0:
+            raise DataError(f"{self.name!r} has no {length:,} bytes at offset {offset:,}")
+        if not self.compression:
+            return self._stored.read(offset, length)
+        entry = self._kept.get(_CONTENT)
+        if entry and offset + length <= entry.stat.st_size and time.monotonic() < entry.due:
+            data = entry.read_some(length, offset)
+            if len(data) == length:
+                return data
+        return self._read_entry(_CONTENT, self._content, offset, length) or b""
 
     def read_ahead(self, offset: int, length: int) -> None:
-        pass
+        """Start to bring a range into the cache. Ask for what is needed soonest first."""
+        if not self.compression:
+            self._stored.read_ahead(offset, length)
+        elif not self._touch(_CONTENT):
+            in_background(for_later(), self._prepare, offset + length, horizon_now())
 
     def local_path(self) -> str:
+        """The whole content as a local file. Open it at once: in time it may be evicted."""
         if not self.compression:
-            return self.name
-        with self.derived("content", lambda out: shutil.copyfileobj(self.open(), out)) as path:
-            return path
+            return self._stored.local_path()
+        return self._kept.keep("pin", self._content(pin=True)).path
 
     def sibling(self, name: str) -> File | None:
-        path = os.path.join(os.path.dirname(self.name), name)
-        return File(path, self._storage) if os.path.isfile(path) else None
+        stored = self._stored.sibling(name)
+        return File(stored, self._storage) if stored else None
 
     def put_sibling(self, name: str, data: bytes) -> None:
-        path = os.path.join(os.path.dirname(self.name), name)
-        with open(f"{path}.{os.getpid()}", "wb") as file:
-            file.write(data)
-        os.replace(file.name, path)
+        """Readers see the old file or the new one."""
+        self._stored.put_sibling(name, data)
 
     @contextlib.contextmanager
-    def derived(self, tag: str, make: Callable[[BinaryIO], None]) -> Iterator[str]:
-        key = hashlib.sha256(repr((self.name, self.version, tag)).encode()).hexdigest()
-        path = str(self._storage.cache_dir / key)
-        with self._storage.lock(path):
-            if not os.path.exists(path):
-                with open(f"{path}.part", "wb") as file:
-                    make(file)
-                os.replace(file.name, path)
-        yield path
+    def derived(self, tag: str, make: Callable[[BinaryIO], object]) -> Iterator[str]:
+        """The path of an entry that ``make`` writes once for all processes, kept meanwhile."""
+        self._stored.check()
+        with self._cache.needed_for(self.name):
+            entry = self._cache.obtain(self._key(["derived", tag]), make, pin=True)
+        with contextlib.closing(entry):
+            yield entry.path
+
+    def _decompress(self, source: BinaryIO) -> Generator[bytes, None, None]:
+        assert self.compression is not None
+        return decompress(source, self.compression, self.name, self._storage.max_decompressed)
+
+    def _content(self, horizon: float | None = None, **how: Any) -> Descriptor:
+        made = False
+
+        def make(out: BinaryIO) -> None:
+            nonlocal made
+            with self._stored.open(horizon) as source:
+                out.writelines(self._decompress(source))
+            made = True
+
+        self._stored.check()
+        with self._cache.needed_for(self.name):
+            entry = self._cache.obtain(self._key(_CONTENT), make, horizon=horizon, **how)
+        if made:
+            self._stored.discard()
+        return entry
+
+    def _prepare(self, expected: int, horizon: float) -> None:
+        self._content(horizon, expected=expected, wait=False)

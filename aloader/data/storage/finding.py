@@ -1,26 +1,152 @@
-"""Turning a source into its files."""
+"""Turning a source into its files.
+
+Lists and braces keep their order. The files of a folder or a glob are sorted by their names alone,
+so the same tree gives the same order on any system and in any store.
+"""
 
 from __future__ import annotations
 
-import glob
+import errno
+import fnmatch
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from pathlib import PurePath
 from typing import Any
 
-from aloader.data.storage.files import File, kind
+from aloader.data.storage import names
+from aloader.data.storage.files import File
+from aloader.data.storage.folders import LocalFolder, Parts, RemoteFolder
+from aloader.data.storage.local import LocalFile
+from aloader.data.storage.process import side_by_side
+from aloader.data.storage.remote import RemoteFile
 from aloader.data.storage.settings import Storage
+from aloader.data.storage.urls import Url, locate, text_of
 from aloader.errors import DataError
 
+_Wanted = Callable[[str], object]
+_Stored = LocalFile | RemoteFile
 
-def find_files(source: Any, storage: Storage, wanted: Callable[[str], bool]) -> list[File]:
-    if isinstance(source, list | tuple):
-        return [file for part in source for file in find_files(part, storage, wanted)]
-    path = os.path.abspath(os.path.expanduser(source))
+_MAGIC = re.compile(r"[*?]|\[.+\]")
+_SAVED_INDEX = ".aloader"
+
+
+def find_files(source: Any, storage: Storage, wanted: _Wanted) -> list[File]:
+    """``wanted`` is given the suffix of each file in a folder, maybe from several threads."""
+    places = [place for text in _texts(source) for place in _places(text)]
+    if not places:
+        raise ValueError("source is an empty list")
+
+    def find(place: Url | str) -> list[_Stored]:
+        return _local(place, wanted) if isinstance(place, str) else _remote(place, storage, wanted)
+
+    several = sum(isinstance(place, Url) for place in places) > 1
+    found = side_by_side(find, places) if several else map(find, places)
+    return [File(stored, storage) for files in found for stored in files]
+
+
+def _texts(source: Any) -> Iterator[str]:
+    if isinstance(source, Set):
+        raise TypeError("source must be in an order that every rank agrees on, so not a set")
+    if isinstance(source, str | bytes | os.PathLike | Mapping) or not isinstance(source, Iterable):
+        source = [source]
+    return (text_of(item, "source") for item in source)
+
+
+def _places(text: str) -> list[Url | str]:
+    """A file that exists is never taken for a pattern."""
+    if "{" not in text or ("://" not in text and os.path.lexists(os.path.expanduser(text))):
+        return [locate(text)]
+    return [*map(locate, names.expand_braces(text))]
+
+
+def _local(path: str, wanted: _Wanted) -> list[_Stored]:
     if os.path.isdir(path):
-        names = glob.glob(os.path.join(glob.escape(path), "**"), recursive=True)
-        names = [name for name in names if os.path.isfile(name) and wanted(kind(name)[0])]
-    else:
-        names = glob.glob(path, recursive=True) if glob.has_magic(path) else [path]
-    if not names:
-        raise DataError(f"found no files in '{path}'")
-    return [File(name, storage) for name in sorted(names)]
+        return _search(LocalFolder(path), (), wanted, path)
+    if os.path.lexists(path) or not _MAGIC.search(path):
+        return [LocalFile(path)]
+    parts = PurePath(path).parts
+    fixed = 1
+    while fixed < len(parts) - 1 and os.path.isdir(os.path.join(*parts[: fixed + 1])):
+        fixed += 1
+    if not any(map(_MAGIC.search, parts[fixed:])):
+        return [LocalFile(path)]
+    return _search(LocalFolder(os.path.join(*parts[:fixed])), parts[fixed:], wanted, path)
+
+
+def _remote(url: Url, storage: Storage, wanted: _Wanted) -> list[_Stored]:
+    is_folder = not url.path or url.path.endswith("/")
+    if url.web:
+        if (is_folder and not url.query) or "*" in url.path:
+            raise DataError(
+                f"can't list {url.name!r}: a web server has no folders or globs. "
+                "Name the files, with a list or with braces such as train-{000..127}.tar"
+            )
+        return [RemoteFile(url, storage.client.stat(url), storage)]
+
+    exact: list[_Stored] = []
+    if not is_folder and "*" not in url.path:
+        try:
+            exact.append(RemoteFile(url, storage.client.stat(url), storage))
+        except FileNotFoundError:
+            pass
+        else:
+            if exact[0].size or names.kind(url.path)[0]:  # Azure has an empty blob for a folder.
+                return exact
+    parts = url.path.strip("/").split("/")
+    fixed = next((n for n, part in enumerate(parts) if _MAGIC.search(part)), len(parts))
+    folder = RemoteFolder(url.at("/".join(parts[:fixed])), storage)
+    if fixed == len(parts) and not any(folder.children()):
+        if not exact:
+            raise FileNotFoundError(errno.ENOENT, "No such object or prefix", url.name)
+        return exact
+    return _search(folder, tuple(parts[fixed:]), wanted, url.name)
+
+
+def _search(
+    folder: LocalFolder | RemoteFolder, pattern: Parts, wanted: _Wanted, name: str
+) -> list[_Stored]:
+    unwanted: set[str] = set()
+
+    def is_wanted(file: str) -> bool:
+        if not (answer := wanted(suffix := names.kind(file)[0])):
+            unwanted.add(suffix or "no extension")
+        return bool(answer)
+
+    found = sorted(_match(folder, pattern, is_wanted), key=lambda x: [*map(names.sort_key, x[0])])
+    if not found:
+        what = f"no files match {name!r}" if pattern else f"found no files to read in {name!r}"
+        others = f". It has only: {', '.join(sorted(unwanted)[:8])}" if unwanted else ""
+        raise DataError(what + others)
+    return [file for _, file in found]
+
+
+def _match(
+    folder: LocalFolder | RemoteFolder, pattern: Parts, is_wanted: Callable[[str], bool]
+) -> Iterator[tuple[Parts, _Stored]]:
+    """The files that match, and the wanted ones in the folders that match."""
+    if not pattern or pattern[0] == "**":
+        for parts in folder.everything():
+            held = any(_fits(parts[:depth], pattern) for depth in range(len(parts)))
+            if (pattern and _fits(parts, pattern)) or (held and is_wanted(parts[-1])):
+                yield parts, folder.file(parts)
+        return
+    files, folders = folder.children()
+    yield from (((name,), folder.file((name,))) for name in files if _fits((name,), pattern))
+    for name in folders:
+        if _fits((name,), pattern[:1]):
+            for parts, file in _match(folder.folder(name), pattern[1:], is_wanted):
+                yield (name, *parts), file
+
+
+def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    if not (parts and pattern):
+        return not parts and set(pattern) <= {"**"}
+    name, wild = parts[0], pattern[0]
+    # A saved index lies among the files that it describes, and must not join them.
+    passed_over = name.endswith(_SAVED_INDEX) or (names.is_hidden(name) and wild[:1] != ".")
+    if passed_over and name != wild:
+        return False
+    if wild == "**":
+        return _fits(parts, pattern[1:]) or _fits(parts[1:], pattern)
+    return (name == wild or fnmatch.fnmatchcase(name, wild)) and _fits(parts[1:], pattern[1:])

@@ -1,0 +1,106 @@
+"""A URL, split so that its credentials can be kept out of everything but the request."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from typing import Any
+from urllib.parse import quote, unquote
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_WEB = re.compile(
+    r"(?:(?P<login>[^/?#]*)@)?(?P<host>(?:[\w.-]+|\[[0-9a-fA-F:.]+\])(?::\d{1,5})?)"
+    r"(?:/(?P<path>[^?#]*))?(?:\?(?P<query>[^#]*))?(?:#.*)?"
+)
+# The parameters with which S3, Google, CloudFront and Azure sign, and the usual names of a token.
+_SIGNING = re.compile(
+    r"(x-amz-.*|x-goog-.*|signature|expires|awsaccesskeyid|googleaccessid|key-pair-id|policy"
+    r"|sig|s[eiprtv]|sip|spr|srt|ss|sk[a-z]+|(access_|auth_)?token|api_?key)",
+    re.IGNORECASE,
+)
+_UNESCAPED = "/%!$&'()*+,;=:@[]|^"
+
+
+@dataclasses.dataclass(frozen=True)
+class Url:
+    scheme: str
+    host: str
+    """Or the bucket."""
+    path: str
+    """Without the first slash. Percent-encoded for the web, and the key itself in a bucket."""
+    login: str = dataclasses.field(default="", repr=False)
+    query: str = dataclasses.field(default="", repr=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.scheme}://{self.host}/{self.path}"
+
+    @property
+    def web(self) -> bool:
+        return self.scheme.startswith("http")
+
+    @property
+    def selectors(self) -> list[str]:
+        """What may choose the content, apart from the name. Signing again doesn't change it."""
+        parts = [self.login.partition(":")[0], *self.query.split("&")]
+        return [part for part in parts if part and not _SIGNING.fullmatch(part.partition("=")[0])]
+
+    def at(self, path: str) -> Url:
+        return Url(self.scheme, self.host, path, self.login, self.query)
+
+    def beside(self, name: str) -> Url:
+        folder, slash, _ = self.path.rpartition("/")
+        return self.at(folder + slash + (quote(name) if self.web else name))
+
+
+def text_of(source: Any, argument: str) -> str:
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"{argument} must be a path or a URL, not {type(source).__name__}")
+    text = os.fsdecode(source)
+    if re.match(r"(https?|s3|gs|az):[/\\](?![/\\])", text):
+        raise ValueError(f"{argument} has one slash after its scheme. Give a URL as a str")
+    return text
+
+
+def locate(text: str) -> Url | str:
+    """A URL, or an absolute path. Errors don't repeat the text, which may hold credentials."""
+    if not (start := _SCHEME.match(text)):
+        return _absolute(os.path.expanduser(text))
+    scheme, rest = start[1].lower(), text[start.end() :]
+    if scheme == "file":
+        return _absolute(_local(rest))
+    if scheme in ("http", "https"):
+        if not (web := _WEB.fullmatch(rest.strip())):
+            raise ValueError(
+                f"this {scheme}:// URL has no valid host and port. In a user name or password, "
+                "percent-encode any of / ? #"
+            )
+        login, host, path, query = (part or "" for part in web.groups())
+        return Url(scheme, host.lower(), quote(path, _UNESCAPED), login, query)
+    if scheme not in ("s3", "gs", "az"):
+        raise ValueError(
+            f"{scheme}:// isn't supported. Use http://, https://, s3://, gs://, az:// or a path"
+        )
+    bucket, _, key = rest.partition("/")
+    if not re.fullmatch(r"[\w.$-]+", bucket) or re.search(r"\?[\w-]+=", key):
+        raise ValueError(
+            f"expected {scheme}://bucket/key, with no login or query. "
+            "Credentials go in storage_options"
+        )
+    return Url(scheme, bucket, key)
+
+
+def _absolute(path: str) -> str:
+    # "" isn't the working directory, and "link/.." isn't the link's own folder.
+    if not path or ".." in path.split("/"):
+        return path and os.path.join(os.getcwd(), path)
+    return os.path.abspath(path)
+
+
+def _local(rest: str) -> str:
+    host, slash, path = rest.partition("/")
+    if host.lower() not in ("", "localhost"):
+        raise ValueError("a file:// URL must have an absolute path, as in file:///data/train")
+    path = unquote(path, errors="surrogateescape")
+    return path if os.path.splitdrive(path)[0] else slash + path
