@@ -25,6 +25,7 @@ from aloader.errors import DataError
 
 _MOST_MAPPINGS = 32  # Each holds a descriptor.
 _SMALL_ROW = 4096
+_HEADERS = 1 << 16
 
 
 class _Column(NamedTuple):
@@ -96,6 +97,11 @@ class ArrayRows(IndexedFiles):
     def _mapping(self, number: int, column: _Column) -> np.ndarray:
         file, field, mappings = self._files[number], column.field, self._mappings
         if (array := mappings.get((number, field.name))) is None:
+            if borrowed := self._index.borrowed.get(number):
+                # A mapping skips the checks, so check what the index was made from: the array's
+                # header, and an archive's directory, which has its members' checksums.
+                for end in (0 if field.member else field.offset, borrowed.content):
+                    self._read(number, end - min(end, _HEADERS), min(end, _HEADERS))
             if field.member:
                 unpack = functools.partial(_unpack, file, field.member)
                 with file.derived(f"member {field.member}", unpack) as path:

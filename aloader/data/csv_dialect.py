@@ -43,6 +43,7 @@ class _Reading(NamedTuple):
     """From the header on, without blank ones."""
     fitting: int
     """How many of them are as wide as the header."""
+    titled: bool
     bare_title: bool
     """Whether the lines above could as well be the start of a table of one column."""
 
@@ -113,8 +114,11 @@ def _choose(sample: list[str], given: Given, name: str, first: int) -> _Reading:
 
 
 def _rank(reading: _Reading) -> tuple[int, int, int]:
-    """Most rows that fit, then fewest that don't, then fewest lines passed over."""
-    return -reading.fitting, len(reading.rows), reading.start
+    """Lower is better. Counting rows comes second: a wrong delimiter splits quoted line breaks."""
+    rows = reading.rows[:-1] if len(reading.rows) > 2 else reading.rows  # The last may be cut.
+    if not reading.titled and all(len(cells) == len(rows[0]) for cells in rows):
+        return 0, 0, 0
+    return 1, len(reading.rows) - 2 * reading.fitting, reading.start
 
 
 def _read(sample: list[str], delimiter: str, given: Given) -> _Reading:
@@ -131,7 +135,9 @@ def _read(sample: list[str], delimiter: str, given: Given) -> _Reading:
     bare = sum(len(cells) == 1 and not cells[0].startswith("#") for cells in titles)
     if bare >= fitting > 0 or (bare and 2 * fitting <= len(table)):
         return _read(sample, delimiter, given._replace(header=1))  # Too little of a table.
-    return _Reading(delimiter, starts[top], table, fitting, bool(bare and rows[top - 1]))
+    return _Reading(
+        delimiter, starts[top], table, fitting, bool(titles), bool(bare and rows[top - 1])
+    )
 
 
 def _titles(rows: list[list[str]]) -> int:

@@ -20,6 +20,7 @@ from typing import IO, Any
 import numpy as np
 
 from aloader.data.scanner import Piece, Scan, Scanner, Summary
+from aloader.errors import DataError
 
 MAGIC = b"aloadix1"
 CHECKS = "checks"
@@ -29,8 +30,11 @@ _TAIL = 12
 _STEP = 1 << 20
 
 
-class Unusable(Exception):
-    """An index is damaged, or is of another version."""
+class Unusable(DataError):
+    """An index is damaged, or is of another version. Nearly always, it is just made again."""
+
+    def __str__(self) -> str:
+        return "an index in the cache was changed or deleted while it was in use. Try again"
 
 
 def dtypes_of(scanner: Scanner) -> dict[str, np.dtype[Any]]:

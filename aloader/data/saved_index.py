@@ -23,7 +23,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from aloader.data.index_part import CHECKS, Part, Unusable
+from aloader.data.index_part import CHECKS, Part
 from aloader.data.scanner import Piece, Scan, Scanner, Summary
 from aloader.data.storage import File
 from aloader.errors import DataError
@@ -67,7 +67,7 @@ class SavedIndex:
         return None
 
     def part(self, name: str, scanner: Scanner) -> Part | None:
-        with contextlib.suppress(KeyError, DataError, OSError, Unusable):
+        with contextlib.suppress(KeyError, DataError, OSError):
             return Part.check(self.file.read(*self.table[name]), scanner)
         return None
 

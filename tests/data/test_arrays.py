@@ -186,6 +186,16 @@ def test_remote_and_compressed_arrays_through_a_loader(tmp_path, web, workers):
     assert np.array_equal(batch["x"], X[batch["y"]])
 
 
+@pytest.mark.parametrize("save", [np.save, np.savez])
+def test_a_saved_index_is_not_trusted_for_a_mapped_array_that_changed(tmp_path, web, save):
+    path, array = tmp_path / f"a.{'npy' if save is np.save else 'npz'}", np.asfortranarray(X)
+    save(path, array)
+    Arrays(path)._save_index()
+    save(path, np.asfortranarray(array.reshape(10, 3, 2)))
+    with pytest.raises(DataError, match="since the index beside it was saved"):
+        Arrays(f"{web.url}/{path.name}")[5]
+
+
 def test_a_large_file_has_blocks_of_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(array_rows, "BLOCK_BYTES", 100)
     np.savez(path := tmp_path / "a.npz", x=X, y=Y)

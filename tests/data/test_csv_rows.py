@@ -251,6 +251,11 @@ def test_a_long_cell_is_read_and_the_csv_modules_limit_is_left_alone(tmp_path):
     assert csv.field_size_limit() == 131_072
 
 
+def test_commas_in_quoted_lines_dont_outvote_the_delimiter(tmp_path):
+    values = ["a,b\nc,d\ne,f\ng,h"] * 60
+    assert column(tmp_path, values, ";") == exactly(values)
+
+
 def test_one_column_keeps_its_other_marks_and_its_quoted_empty_cells(tmp_path):
     values = ["plain", "a;b", "", "c, d", "e|f", "g;h", "end"]
     path = saved(tmp_path, written([["text"], *([value] for value in values)]))

@@ -20,6 +20,7 @@ from aloader.data import parquet, parquet_groups
 from aloader.data.arrow_values import getter
 from aloader.data.parquet import Parquet
 from aloader.data.storage import File
+from aloader.data.storage.remote import CHUNK
 from aloader.errors import DataError
 from tests.data.tables import exactly, saved
 
@@ -224,6 +225,16 @@ def test_only_the_chosen_columns_are_read_and_read_ahead(tmp_path, monkeypatch):
     assert exactly([dataset[50]]) == exactly([{"e": 50, "a": 50, "b": {"c": 1, "d": 2}}])
     assert reads == ahead
     assert 0 < len(reads) < 2000
+
+
+def test_other_columns_of_a_remote_file_are_not_downloaded(tmp_path, web):
+    blobs = [random.Random(n).randbytes(1_000_000) for n in range(40)]
+    columns = {"id": range(40), "blob": blobs}
+    path = write(tmp_path / "a.parquet", columns, row_group_size=20, write_statistics=False)
+    dataset = Parquet(f"{web.url}/a.parquet", columns=["id"])
+    dataset._read_ahead(range(2))
+    assert [row["id"] for row in dataset] == list(range(40))
+    assert web.bytes_sent <= 3 * CHUNK < path.stat().st_size / 3  # Each row group, and the footer.
 
 
 @pytest.mark.parametrize("keep", [0, 3, 100, -1])
