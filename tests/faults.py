@@ -4,14 +4,20 @@ import ctypes
 import faulthandler
 import gc
 import os
+import signal
 import sys
 import threading
 
-import psutil
-import pytest
+import cloudpickle
 
-ignore_replacements = pytest.mark.filterwarnings("ignore:aloader's worker")
+REPLACEMENTS = "ignore:aloader's worker"
+"""A filter for the warning that a worker was replaced."""
 CRASH = "STATUS_ACCESS_VIOLATION" if sys.platform == "win32" else "SIGSEGV"
+
+
+def send_by_value(module):
+    """Spare the many workers that a module's tests start from importing it, and pytest with it."""
+    cloudpickle.register_pickle_by_value(sys.modules[module])
 
 
 def exit_quietly():
@@ -29,7 +35,7 @@ def crash():
 def be_killed():
     if sys.platform == "win32":
         os._exit(15)
-    psutil.Process().kill()
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def channel():
@@ -49,6 +55,12 @@ def hang_up():
 
 def hang():
     threading.Event().wait()
+
+
+def be_stopped():
+    import psutil
+
+    psutil.Process().suspend()
 
 
 def hold_the_gil():

@@ -8,9 +8,11 @@ import pytest
 from aloader import CollateError, Loader, Shards, WorkerDied
 from aloader.testing import SimulatedDevice
 from tests import faults
-from tests.faults import ignore_replacements
 from tests.resuming import assert_resumes, plain, with_draw
 from tests.support import Awaited, Made, assert_whole, outcomes, picture
+
+faults.send_by_value(__name__)
+ignore_replacements = pytest.mark.filterwarnings(faults.REPLACEMENTS)
 
 
 def failing(*bad, make=int, fault=None):

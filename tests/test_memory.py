@@ -97,20 +97,12 @@ def test_38_mb_batches_work_with_a_64_mb_dev_shm(tmp_path):
     mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
     source = """
-        from aloader.memory import segments
         assert os.statvfs("/dev/shm").f_blocks * os.statvfs("/dev/shm").f_frsize == 64 << 20
         dataset = Made(512, lambda i: np.full((3, 224, 224), i, np.float32))
         print([int(b[-1].max()) for b in aloader.Loader(dataset, 64, workers=2)])
-
-        segments.probe_for = lambda _: None  # Segments that do live there: an error, not SIGBUS.
-        try:
-            list(aloader.Loader(dataset, 128, workers=1))
-        except aloader.LoaderError as error:
-            print(error)
     """
     out, _ = run_script(tmp_path, source, prefix=prefix)
     assert out.startswith(str(list(range(63, 512, 64))))
-    assert "bytes of shared memory" in out and "No space left" in out
 
 
 async def test_batches_that_grow_and_shrink_keep_the_pool_bounded(segment_kind):

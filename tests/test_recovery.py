@@ -11,9 +11,12 @@ import pytest
 import aloader
 from aloader import Loader, Shards, StateError, WorkerDied
 from tests import faults, resources
-from tests.faults import first_times, ignore_replacements
+from tests.faults import first_times
 from tests.resuming import plain
 from tests.support import Awaited, Made, collect, lists, outcomes, picture, soon
+
+faults.send_by_value(__name__)
+ignore_replacements = pytest.mark.filterwarnings(faults.REPLACEMENTS)
 
 
 def drawn(index):

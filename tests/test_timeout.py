@@ -5,14 +5,16 @@ import ctypes
 import sys
 import time
 
-import psutil
 import pytest
 
 from aloader import Loader, Shards, WorkerTimeout
 from tests import faults
-from tests.faults import first_times, ignore_replacements
+from tests.faults import first_times
 from tests.resuming import plain
 from tests.support import Awaited, Made, outcomes
+
+faults.send_by_value(__name__)
+ignore_replacements = pytest.mark.filterwarnings(faults.REPLACEMENTS)
 
 # Long enough for a quick batch on a machine that is busy with other things.
 TIMEOUT = 1.0
@@ -22,9 +24,7 @@ async def wait_for_ever():
     await asyncio.Event().wait()
 
 
-@pytest.mark.parametrize(
-    "fault", [faults.hold_the_gil, lambda: psutil.Process().suspend()], ids=["gil", "stopped"]
-)
+@pytest.mark.parametrize("fault", [faults.hold_the_gil, faults.be_stopped], ids=["gil", "stopped"])
 def test_a_worker_that_is_stuck_once_costs_nothing(fault, gate):
     dataset = Made(6, lambda index: (index == 3 and first_times(gate, fault)) or index)
     with (

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import threading
 import warnings
 from collections import deque
@@ -24,9 +25,23 @@ from aloader.engine.outbox import Outbox
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
 from aloader.errors import LoaderError
+from aloader.memory import shortage
 from aloader.order.feed import Feed, Step
 from aloader.threads import PATIENCE, Threads, call_on, resolve
 from aloader.workers.executor import Executor, Outcome
+
+_LOOP_DESCRIPTORS = 3
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    try:
+        with contextlib.ExitStack() as stack:  # A loop that is half made complains as it is freed.
+            for _ in range(_LOOP_DESCRIPTORS):
+                stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        return EngineLoop()
+    except OSError as error:
+        why = shortage.explain(error, _LOOP_DESCRIPTORS)
+        raise LoaderError(f"could not start the loader: {why}") from error
 
 
 class Engine:
@@ -44,7 +59,7 @@ class Engine:
         """For the consumer to issue: its filters may turn one into an exception."""
         self.inherited = False
         """Whether this is a forked child's copy, which has no thread and owns nothing."""
-        self.loop = EngineLoop()
+        self.loop = _new_loop()
         self.loop.set_debug(False)
         self.loop.set_exception_handler(self._unexpected)
         self.warn = self.warnings.append

@@ -17,6 +17,9 @@ import os
 from aloader.memory.mapping import Segment
 
 _ZEROS_AT_ONCE = 1 << 20
+# This is what multiprocessing.shared_memory calls. That module itself would start a tracker
+# process, which deletes segments in use. It is imported now, while there are descriptors.
+_shm = importlib.import_module("_posixshmem")
 
 
 def open_anonymous(size: int) -> int:
@@ -81,7 +84,7 @@ def name_for(label: str) -> str:
 
 def unlink(name: str) -> None:
     with contextlib.suppress(OSError):
-        importlib.import_module("_posixshmem").shm_unlink(name)
+        _shm.shm_unlink(name)
 
 
 @functools.cache
@@ -95,9 +98,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def _open(name: str, flags: int) -> int:
-    # This is what multiprocessing.shared_memory calls. That module itself would start a tracker
-    # process, which deletes segments that are still in use.
-    return int(importlib.import_module("_posixshmem").shm_open(name, flags, mode=0o600))
+    return int(_shm.shm_open(name, flags, mode=0o600))
 
 
 def _open_new(name: str, size: int) -> int:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 
 from aloader.errors import LoaderError
-from aloader.memory import linux
+from aloader.memory import linux, shortage
 from aloader.memory.mapping import Segment
 
 if sys.platform == "win32":
@@ -72,7 +72,5 @@ def _explained(size: int) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise LoaderError(
-            f"could not map {size:,} bytes of shared memory: {error}. If memory or descriptors "
-            "ran out, lower batch_size, prefetch or workers."
-        ) from error
+        why = shortage.explain(error, descriptors=1)
+        raise LoaderError(f"could not map {size:,} bytes of shared memory: {why}") from error

@@ -7,7 +7,6 @@ batch any more, so nothing is ever written to a slab that is free or leased.
 from __future__ import annotations
 
 import asyncio
-import errno
 import time
 from collections import deque
 from typing import Any
@@ -17,7 +16,7 @@ import numpy as np
 from aloader.batch import layout
 from aloader.context import Job
 from aloader.errors import LoaderError, WorkerDied, WorkerError
-from aloader.memory import segments
+from aloader.memory import segments, shortage
 from aloader.memory.pool import Slab, SlabPool
 from aloader.workers import parcel, system
 from aloader.workers.executor import Executor, Listener, Outcome
@@ -54,7 +53,9 @@ _BUSY_GRACE, _IDLE_GRACE = 0.5, 3.0
 _SECONDS_PER_NEW_BYTE = 5e-9
 # Seconds for which no new slab is tried, after one couldn't be had.
 _SHORTAGE = 1.0
-_SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC
+_SHORTAGES = shortage.DESCRIPTORS + shortage.MEMORY
+# What it takes to start a worker: both ends of its three pipes and of Popen's own, and stdout.
+_DESCRIPTORS_TO_START = 9
 
 
 class _Unread(Exception):
@@ -199,7 +200,8 @@ class ProcessPool(Executor):
         try:
             await worker.start(self._launch, address.descriptor)
         except OSError as error:
-            raise LoaderError(f"could not start worker {number}: {error}") from error
+            why = shortage.explain(error, _DESCRIPTORS_TO_START)
+            raise LoaderError(f"could not start worker {number}: {why}") from error
         worker.outgoing.append(setup)
         worker.flush()
 
