@@ -1,13 +1,26 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
+CORE := -m pytest @tests/core.txt --numprocesses auto --maxprocesses 4
+# Or each of the suite's workers would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint install-check bench
+.PHONY: demo test test-windows test-posix test-313 lint install-check bench
 
 demo: .venv-demo/.demo
 	.venv-demo/bin/python examples/train.py $(if $(FOLDER),"$(FOLDER)")
 
 test: .venv/.test
 	.venv/bin/python -m pytest $(ARGS)
+
+test-windows:
+	PYTHON=$(PYTHON) bash .ci/wine $(CORE) $(ARGS)
+
+test-posix: .venv-posix/.core
+	.venv-posix/bin/python -c "import os; assert not hasattr(os, 'memfd_create')"
+	.venv-posix/bin/python $(CORE) $(ARGS)
+
+test-313: .venv-313/.core
+	.venv-313/bin/python $(CORE) $(ARGS)
 
 lint: .venv/.test .venv/.lint
 	.venv/bin/ruff check .
@@ -31,3 +44,17 @@ install = test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D); \
 
 .venv/.test .venv/.lint .venv-bench/.bench: pyproject.toml
 	$(call install,$(TORCH))
+
+# The core suite needs no torch. A .pth file is run by every process of its environment.
+install-core = $(1) -m venv --clear $(@D) && \
+	$(@D)/bin/python -m pip install --quiet --editable . --requirement tests/core-requirements.txt
+
+.venv-313/.core: pyproject.toml tests/core-requirements.txt
+	python=$$(bash .ci/find-python 3.13) && $(call install-core,"$$python")
+	touch $@
+
+.venv-posix/.core: pyproject.toml tests/core-requirements.txt
+	$(call install-core,$(PYTHON))
+	site=$$(echo $(@D)/lib/python*/site-packages) && ln -s "$(CURDIR)/tests/as_macos.py" $$site && \
+		echo "import as_macos" > $$site/as_macos.pth
+	touch $@

@@ -16,6 +16,7 @@ import os
 import shutil
 import sys
 import threading
+import time
 import zlib
 from collections.abc import Mapping
 from concurrent.futures import Executor, Future
@@ -27,6 +28,8 @@ import numpy as np
 from aloader.errors import StateError, require, summary
 
 _VERSION = 1
+# Windows won't replace a file while a reader or a virus scanner has it open. Seconds between tries:
+_PAUSES = tuple(0.01 * 2**n for n in range(9)) if sys.platform == "win32" else ()
 
 
 async def save_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
@@ -104,14 +107,31 @@ def _replace(path: str, text: str) -> None:
                 shutil.copymode(target, temporary)
             file.write(text.encode("ascii"))
             file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
+            _flush(file.fileno())
+        _rename(temporary, target)
         _flush_folder(folder)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from error
     finally:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
+
+
+def _flush(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # There, that leaves the data in the drive's own cache.
+        import fcntl
+
+        with contextlib.suppress(OSError):  # Not every file system has this.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def _rename(temporary: str, target: str) -> None:
+    for pause in _PAUSES if os.path.isfile(target) else ():
+        with contextlib.suppress(PermissionError):
+            return os.replace(temporary, target)
+        time.sleep(pause)
+    os.replace(temporary, target)
 
 
 def _flush_folder(folder: str) -> None:
@@ -121,7 +141,7 @@ def _flush_folder(folder: str) -> None:
     except PermissionError:  # Windows can't open a folder.
         return
     try:
-        os.fsync(descriptor)
+        _flush(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts can't flush one.
             raise

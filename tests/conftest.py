@@ -1,22 +1,56 @@
-"""Every async test runs on stock asyncio and on uvloop, and every test is checked for leaks."""
+"""Every async test runs on two kinds of loop, and every test is checked for leaks."""
 
 import asyncio
 import gc
 import inspect
+import os
+import sys
 
 import hypothesis
 import pytest
-import uvloop
 
-from tests import resources
+from tests import other_loop, resources
 from tests.support import Gate, eventually
 
 hypothesis.settings.register_profile("aloader", deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("aloader")
 
+# A marker, what it says, and whether this is such a system. Nothing else may skip a core test.
+_SYSTEMS = {
+    "posix": ("isn't for Windows", sys.platform != "win32"),
+    "linux": ("is for Linux only", hasattr(os, "memfd_create")),
+    "windows": ("is for Windows only", sys.platform == "win32"),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-loop", action="store_true", help="use only asyncio's default loop")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "torch: needs torch, so isn't in the core suite")
+    for name, (meaning, _) in _SYSTEMS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_runtest_setup(item):
+    for name, (meaning, is_here) in _SYSTEMS.items():
+        if not is_here and item.get_closest_marker(name):
+            pytest.skip(f"it {meaning}")
+
 
 def pytest_asyncio_loop_factories(config, item):
-    return {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
+    factories = {"asyncio": asyncio.new_event_loop}
+    if not config.option.one_loop:
+        factories[other_loop.NAME] = other_loop.new_event_loop
+    return factories
+
+
+def pytest_generate_tests(metafunc):
+    """``loop_module`` is for scripts: the module whose ``run`` they call."""
+    if "loop_module" in metafunc.fixturenames:
+        modules = ["asyncio", pytest.param("tests.other_loop", id=other_loop.NAME)]
+        metafunc.parametrize("loop_module", modules[: 1 if metafunc.config.option.one_loop else 2])
 
 
 def pytest_collection_finish(session):
@@ -25,7 +59,7 @@ def pytest_collection_finish(session):
 
 @pytest.fixture(scope="session", autouse=True)
 def _uvloop_has_made_its_process_wide_descriptors():
-    uvloop.run(asyncio.sleep(0))
+    other_loop.run(asyncio.sleep(0))
 
 
 @pytest.fixture(autouse=True)
@@ -65,10 +99,4 @@ def gate(tmp_path):
 
 @pytest.fixture(params=[0, 2], ids="workers={}".format)
 def workers(request):
-    return request.param
-
-
-@pytest.fixture(params=["asyncio", "uvloop"])
-def loop_module(request):
-    """For scripts: the module whose ``run`` they call."""
     return request.param

@@ -15,19 +15,22 @@ import numpy as np
 import aloader
 from tests.support import *
 from {} import run
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 """
 
 
-def started(folder, source, loop_module="asyncio", *, env=None, prefix=()):
+def started(folder, source, loop_module="asyncio", *, env=None, prefix=(), **options):
     """The script, leading a new process group, with every warning an error."""
     path = Path(folder) / "script.py"
-    path.write_text(_IMPORTS.format(loop_module) + textwrap.dedent(source))
+    path.write_text(_IMPORTS.format(loop_module) + textwrap.dedent(source), "utf-8")
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
-    return in_own_group([*prefix, sys.executable, "-W", "error", path], environment, folder)
+    return in_own_group(
+        [*prefix, sys.executable, "-W", "error", path], environment, folder, **options
+    )
 
 
 @contextlib.contextmanager
-def in_own_group(command, env, cwd=None):
+def in_own_group(command, env, cwd=None, **options):
     """The command's process. If it is still running afterwards, its whole group is killed."""
     with subprocess.Popen(
         command,
@@ -38,11 +41,16 @@ def in_own_group(command, env, cwd=None):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
+        **options,
     ) as process:
         try:
             yield process
         finally:
-            if process.poll() is None:
+            if sys.platform == "win32":
+                process.kill()  # Its job objects do the rest.
+                process.wait()
+                process._handle.Close()
+            elif process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -71,13 +72,35 @@ class Gate:
         eventually(self.is_open)
 
     def note(self, value):
-        descriptor = os.open(self._log, os.O_WRONLY | os.O_APPEND)
+        descriptor = _open_to_append(self._log)
         os.write(descriptor, f"{value}\n".encode())
         os.close(descriptor)
         return value
 
     def notes(self):
         return [int(line) for line in self._log.read_text().split()]
+
+
+def _open_to_append(path):
+    if sys.platform != "win32":
+        return os.open(path, os.O_WRONLY | os.O_APPEND)
+    import _winapi
+    import msvcrt
+
+    # O_APPEND is a seek and then a write there, so two processes would overwrite each other.
+    append_only, shared = 0x100004, 7
+    handle = _winapi.CreateFile(str(path), append_only, shared, 0, _winapi.OPEN_EXISTING, 0, 0)
+    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+
+
+def hold_the_gil():
+    """Never returns, and lets no other thread of this process run."""
+    import ctypes
+
+    if sys.platform == "win32":
+        ctypes.PyDLL("kernel32").Sleep(-1)
+    while True:
+        ctypes.PyDLL(None).sleep(1000)
 
 
 async def collect(batches):

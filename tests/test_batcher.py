@@ -10,12 +10,12 @@ import time
 
 import numpy as np
 import pytest
-import torch
 
 from aloader import Batcher, LoaderError, Overloaded, WorkerDied, WorkerError, WorkerTimeout
 from aloader.batch.rows import split_rows
 from aloader.testing import SimulatedDevice
 from tests import resources
+from tests.optional import torch, with_torch
 from tests.support import picture, soon
 
 
@@ -278,13 +278,14 @@ def test_a_bad_argument_is_refused_by_name(options):
         Batcher(**{"handler": list, "batch_size": 2, **options})
 
 
-def test_what_a_result_means_never_depends_on_its_length():
+@pytest.mark.parametrize("array", [np.array, with_torch(lambda values: torch.tensor(values))])
+def test_what_a_result_means_never_depends_on_its_length(array):
     Pair = collections.namedtuple("Pair", "score label")
     a, b = np.array([1, 2]), np.array([3, 4])
     assert split_rows((a, b), 2) == [(1, 3), (2, 4)]
     assert [row.tolist() for row in split_rows([a, b], 2)] == [[1, 2], [3, 4]]
     assert split_rows(("x", "y"), 2) == ["x", "y"]
-    assert split_rows({"p": Pair(torch.tensor([1, 2]), ["x", "y"]), "q": None}, 2) == [
+    assert split_rows({"p": Pair(array([1, 2]), ["x", "y"]), "q": None}, 2) == [
         {"p": Pair(1, "x"), "q": None},
         {"p": Pair(2, "y"), "q": None},
     ]

@@ -9,15 +9,16 @@ import os
 import random
 import signal
 import stat
+import sys
 import threading
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aloader import Loader, StateError, load_state, save_state
+from tests.optional import torch, with_torch
 from tests.scripts import run_script, started
 from tests.support import soon
 
@@ -61,11 +62,17 @@ def test_builtins_come_back_unchanged(path, state):
     assert repr(asyncio.run(load_state(path))) == repr(state)
 
 
-async def test_arrays_tensors_and_the_states_of_generators_come_back_unchanged(path):
+@pytest.mark.torch
+async def test_tensors_come_back_unchanged(path):
+    state = {"tensors": [torch.tensor(1.5), torch.ones(2, 3, dtype=torch.int8).T]}
+    await save_state(state, path)
+    assert repr(await load_state(path)) == repr(state)
+
+
+async def test_arrays_and_the_states_of_generators_come_back_unchanged(path):
     state = {
         "arrays": [np.arange(6, dtype=">i2").reshape(2, 3).T, np.empty((0, 2)), np.array(1j)],
         "scalars": [np.float64(0.1), np.uint64(2**64 - 1), np.bool_(True)],
-        "tensors": [torch.tensor(1.5), torch.ones(2, 3, dtype=torch.int8).T],
         "generators": [random.getstate(), np.random.default_rng(1).bit_generator.state],
     }
     await save_state(state, path)
@@ -75,20 +82,20 @@ async def test_arrays_tensors_and_the_states_of_generators_come_back_unchanged(p
 
 
 @pytest.mark.parametrize(
-    "value",
+    "make",
     [
-        object(),
-        {1},
-        collections.Counter("a"),
-        enum.IntEnum("Kind", "A").A,
-        np.array([None]),
-        torch.ones(1, dtype=torch.bfloat16),
-        torch.ones(1, requires_grad=True),
+        object,
+        lambda: {1},
+        lambda: collections.Counter("a"),
+        lambda: enum.IntEnum("Kind", "A").A,
+        lambda: np.array([None]),
+        with_torch(lambda: torch.ones(1, dtype=torch.bfloat16)),
+        with_torch(lambda: torch.ones(1, requires_grad=True)),
     ],
 )
-async def test_what_would_come_back_changed_is_refused_by_its_path(path, value):
+async def test_what_would_come_back_changed_is_refused_by_its_path(path, make):
     with pytest.raises(StateError, match=r"state\['sampler'\]\[0\] is a"):
-        await save_state({"sampler": [value]}, path)
+        await save_state({"sampler": [make()]}, path)
     await assert_holds_only(path, OLD)
 
 
@@ -101,6 +108,7 @@ async def test_swapped_arguments_and_a_cycle_are_refused(path):
         await save_state(state, path)
 
 
+@pytest.mark.torch
 async def test_the_first_format_still_loads(path):
     path.write_text(
         '{"version": 1, "checksum": 4028282794, "state": {"$dict": [[1, {"$tuple": [{"$bytes":'
@@ -132,13 +140,14 @@ async def test_a_newer_file_asks_for_an_upgrade(path):
 async def test_a_bad_path_is_an_os_error_that_names_it_and_leaves_nothing(path):
     with pytest.raises(FileNotFoundError):
         await load_state(path.parent / "absent")
-    with pytest.raises(FileNotFoundError, match=r"absent/state\.json"):
+    with pytest.raises(FileNotFoundError, match=r"absent[/\\]+state\.json"):
         await save_state(NEW, path.parent / "absent" / "state.json")
-    with pytest.raises(IsADirectoryError):
+    with pytest.raises(PermissionError if sys.platform == "win32" else IsADirectoryError):
         await save_state(NEW, path.parent)
     assert list(path.parent.parent.iterdir()) == [path.parent]
 
 
+@pytest.mark.posix
 async def test_a_link_and_the_files_mode_are_kept(path, tmp_path):
     path.chmod(0o600)
     (link := tmp_path / "latest").symlink_to(path)
@@ -158,7 +167,7 @@ async def test_the_file_is_flushed_before_the_renaming_and_the_folder_after(path
 
     monkeypatch.setattr(os, "fsync", noting)
     await save_state(NEW, path)
-    assert flushed == [(False, OLD), (True, NEW)]
+    assert flushed == [(False, OLD), (True, NEW)][: 1 if sys.platform == "win32" else 2]
 
 
 async def test_saves_at_once_leave_one_of_them_whole(path):
@@ -190,6 +199,7 @@ async def test_a_cancelled_save_ends_before_it_raises(path, monkeypatch, fails):
     await assert_holds_only(path, OLD if fails else NEW)
 
 
+@pytest.mark.posix
 def test_a_kill_in_mid_write_leaves_the_old_file_whole(path, tmp_path):
     # The kernel ends a process with SIGXFSZ inside the write that passes the limit.
     source = f"""
@@ -208,6 +218,7 @@ def test_a_kill_in_mid_write_leaves_the_old_file_whole(path, tmp_path):
     assert asyncio.run(load_state(path)) == NEW
 
 
+@pytest.mark.posix
 def test_running_out_of_room_is_an_error_that_leaves_only_the_old_file(path, tmp_path, loop_module):
     source = f"""
         import resource

@@ -45,6 +45,7 @@ def test_a_half_used_loader_in_a_global_exits_silently(tmp_path, loop_module, wo
 
 @pytest.mark.parametrize("moment", ["starting", "loading"])
 @pytest.mark.parametrize("loop", ["async with", "async for", "for"])
+@pytest.mark.posix
 def test_ctrl_c_is_one_keyboard_interrupt(tmp_path, loop_module, loop, moment):
     source = f"""
         loader = aloader.Loader(Made(10**9, picture), 4, workers=2)
@@ -76,6 +77,7 @@ def test_ctrl_c_is_one_keyboard_interrupt(tmp_path, loop_module, loop, moment):
     assert all(resources.is_gone(worker.pid) for worker in workers)
 
 
+@pytest.mark.posix
 def test_a_parent_that_handles_a_signal_can_go_on_loading(tmp_path, loop_module):
     source = """
         async def main():
@@ -93,6 +95,7 @@ def test_a_parent_that_handles_a_signal_can_go_on_loading(tmp_path, loop_module)
     assert run_script(tmp_path, source, loop_module)[0] == "100\n"
 
 
+@pytest.mark.posix
 def test_a_samples_own_children_can_still_be_terminated():
     def make(_):
         program = subprocess.Popen(["sleep", "100"])
@@ -106,16 +109,17 @@ def test_a_samples_own_children_can_still_be_terminated():
         assert list(loader) == [[-signal.SIGTERM, -signal.SIGTERM]]
 
 
+@pytest.mark.posix
 def test_sigkill_of_the_parent_ends_workers_whatever_they_are_doing(tmp_path, loop_module):
     gate = Gate(tmp_path / "gate")
     source = """
-        import ctypes, warnings
+        import warnings
         gate = Gate("gate")
 
         def make(index):
             if index == 1:
                 gate.note(index)
-                ctypes.PyDLL(None).sleep(1000)  # With the GIL held.
+                hold_the_gil()
             if index == 2:
                 gate.note(index)
                 gate.wait()
@@ -156,6 +160,7 @@ def wait_channel(process):
         return file.read()
 
 
+@pytest.mark.posix
 def test_a_forked_child_neither_disturbs_the_loader_nor_sees_its_batch_change(tmp_path):
     source = """
         import warnings
@@ -184,6 +189,7 @@ def test_a_forked_child_neither_disturbs_the_loader_nor_sees_its_batch_change(tm
 
 
 @pytest.mark.parametrize("how", ["exec", "fork"])
+@pytest.mark.posix
 async def test_a_samples_long_lived_child_does_not_hold_up_closing(how):
     def make(_):
         if how == "exec":
@@ -269,6 +275,7 @@ async def test_a_sample_stuck_in_this_process_is_left_behind_with_a_warning(gate
     gate.open()
 
 
+@pytest.mark.posix
 async def test_a_name_made_by_a_worker_that_is_then_killed_is_removed(gate, monkeypatch):
     monkeypatch.setattr(segments, "probe_for", lambda _: None)
     make = stuck_from(1, gate)
@@ -281,6 +288,7 @@ async def test_a_name_made_by_a_worker_that_is_then_killed_is_removed(gate, monk
 
 
 @pytest.mark.parametrize("options", ["workers=1", "workers=1, device=SimulatedDevice()"])
+@pytest.mark.posix
 def test_a_caught_ctrl_c_loses_no_batch(tmp_path, options):
     source = f"""
         from aloader.testing import SimulatedDevice

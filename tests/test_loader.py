@@ -5,16 +5,17 @@ import collections
 import functools
 import os
 import random
+import sys
 import threading
 import time
 
 import numpy as np
 import pytest
-import torch
 
 import aloader
 from aloader import Loader
 from tests import resources
+from tests.optional import torch, with_torch
 from tests.scripts import run_script
 from tests.support import Awaited, Made, assert_whole, collect, lists, picture, soon
 
@@ -126,6 +127,7 @@ async def test_padding_in_a_loader(workers):
     assert (ids == np.where(np.arange(27000) < lengths[:, None], 1, -1)).all()
 
 
+@pytest.mark.torch
 async def test_tensors_arrive_as_tensors(workers):
     data = torch.arange(6 * 20000).reshape(6, 20000).to(torch.bfloat16)
     dataset = torch.utils.data.TensorDataset(data, torch.arange(6))
@@ -180,10 +182,13 @@ def test_draws_do_not_depend_on_workers_or_concurrency():
     assert len(set(rows[:, 1:].flat)) == 80
 
 
-def test_workers_seed_the_global_generators_for_each_job():
+@pytest.mark.parametrize("uses_torch", [False, with_torch(True)])
+def test_workers_seed_the_global_generators_for_each_job(uses_torch):
+    third = (lambda: torch.rand(()).item()) if uses_torch else (lambda: random.random())
+
     def draw(_):
         words = next(iter({"a", "b", "c", "d", "e", "f"}))
-        return [random.random(), np.random.rand(), torch.rand(()).item(), ord(words)]
+        return [random.random(), np.random.rand(), third(), ord(words)]
 
     def epochs(workers):
         with Loader(Made(12, draw), 2, workers=workers) as loader:
@@ -197,7 +202,7 @@ def test_workers_seed_the_global_generators_for_each_job():
 async def test_the_callers_generators_and_settings_are_left_alone(workers):
     def state():
         numpy = np.random.get_state()[1].tobytes()
-        return random.getstate(), numpy, torch.get_rng_state().tolist(), dict(os.environ)
+        return random.getstate(), numpy, torch and torch.get_rng_state().tolist(), dict(os.environ)
 
     before = state()
     async with Loader(range(8), 2, shuffle=True, workers=workers) as loader:
@@ -241,7 +246,8 @@ async def test_an_async_worker_init_shares_the_samples_loop(workers):
     here = type(asyncio.get_running_loop()).__module__
     async with Loader(Awaited(1, make), worker_init=initialise, workers=workers) as loader:
         ((same, module),) = await collect(loader)
-    assert same.all() and module == ["uvloop" if workers else here]
+    there = "asyncio.windows_events" if sys.platform == "win32" else "uvloop"
+    assert same.all() and module == [there if workers else here]
 
 
 async def test_workers_are_kept_across_epochs():
@@ -417,7 +423,7 @@ async def test_several_tasks_can_share_one_iterator(workers):
         ({"ordered": None}, TypeError),
         ({"worker_init": "x"}, TypeError),
     ],
-    ids=str,
+    ids=lambda value: str(value).partition(" at 0x")[0],  # The same in every process.
 )
 def test_a_bad_argument_is_refused_by_name(options, error):
     with pytest.raises(error, match=next(iter(options))):
@@ -449,6 +455,7 @@ def test_every_public_name_exists():
         aloader.Loadr  # noqa: B018
 
 
+@pytest.mark.torch
 async def test_torchs_wrappers_keep_a_dataset_async_and_its_samples_apart(workers):
     def draw(index):
         return index, aloader.rng().integers(2**40)
@@ -461,6 +468,7 @@ async def test_torchs_wrappers_keep_a_dataset_async_and_its_samples_apart(worker
             assert np.array_equal(await collect(loader), expected)
 
 
+@pytest.mark.torch
 async def test_an_empty_container_of_transforms_is_still_called():
     async with Loader(
         range(2), 2, transform=torch.nn.Sequential(), concurrency=2, workers=0

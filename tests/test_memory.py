@@ -7,20 +7,22 @@ import os
 import numpy as np
 import psutil
 import pytest
-import torch
 
 import aloader
 from aloader import Loader
 from aloader.memory import segments
 from tests import resources
+from tests.optional import torch, with_torch
 from tests.scripts import run_script
 from tests.support import Awaited, Made, assert_whole, collect, eventually, picture
 
+MEMFD = hasattr(os, "memfd_create")
 
-@pytest.fixture(params=["memfd", "posix"])
+
+@pytest.fixture(params=[pytest.param("memfd", marks=pytest.mark.linux), "named"])
 def segment_kind(request, monkeypatch):
-    if request.param == "posix":  # As where a worker isn't allowed to look at its parent.
-        monkeypatch.setattr(segments, "probe_for", lambda _: "/proc/0/fd/0#0")
+    if request.param == "named":  # On Linux, as where a worker isn't allowed to look at its parent.
+        monkeypatch.setattr(segments, "probe_for", lambda _: "/proc/0/fd/0#0" if MEMFD else None)
     return request.param
 
 
@@ -37,15 +39,17 @@ async def test_large_fields_are_views_of_reused_slabs_and_small_ones_are_copies(
             assert is_in_a_slab(batch["image"]) and not is_in_a_slab(batch["index"])
             addresses.add(batch["image"].ctypes.data)
             labels.append(batch["index"])
-        with open("/proc/self/maps") as maps:
-            assert ("/dev/shm/aloader" in maps.read()) == (segment_kind == "posix")
+        if MEMFD:
+            with open("/proc/self/maps") as maps:
+                assert ("/dev/shm/aloader" in maps.read()) == (segment_kind == "named")
     assert len(addresses) <= 24
 
 
-async def test_a_kept_slice_outlives_the_loader(segment_kind):
+@pytest.mark.parametrize("wrap", [np.asarray, with_torch(lambda array: torch.as_tensor(array))])
+async def test_a_kept_slice_outlives_the_loader(segment_kind, wrap):
     async with Loader(Made(100, picture), 2, workers=2) as loader:
         kept = [
-            [batch["image"][1, 5:7], memoryview(batch["image"][1]), torch.as_tensor(batch["image"])]
+            [batch["image"][1, 5:7], memoryview(batch["image"][1]), wrap(batch["image"])]
             async for batch in loader
             if batch["index"][0] == 10
         ]
@@ -60,14 +64,15 @@ async def test_a_kept_slice_outlives_the_loader(segment_kind):
 
 def test_keeping_3000_batches_takes_no_descriptor_or_mapping_each(tmp_path, loop_module):
     source = """
-        import resource
         from tests import resources
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        if sys.platform != "win32":
+            import resource
+            resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
         async def main():
             async with aloader.Loader(Made(3000, picture), workers=2) as loader:
                 kept = await collect(loader)
-                assert len(resources.mappings()) <= 40
+                assert len(resources.mappings()) <= 40 and len(resources.descriptors()) <= 64
             for index, batch in enumerate(kept):
                 assert batch["index"] == index and batch["image"].flags.writeable
                 assert_whole(batch)
@@ -78,6 +83,7 @@ def test_keeping_3000_batches_takes_no_descriptor_or_mapping_each(tmp_path, loop
     assert run_script(tmp_path, source, loop_module)[0] == "3000\n"
 
 
+@pytest.mark.posix
 def test_hundreds_of_jobs_in_flight_fit_in_256_descriptors(tmp_path):
     source = """
         import resource
@@ -93,6 +99,7 @@ def test_hundreds_of_jobs_in_flight_fit_in_256_descriptors(tmp_path):
     run_script(tmp_path, source)
 
 
+@pytest.mark.linux
 def test_38_mb_batches_work_with_a_64_mb_dev_shm(tmp_path):
     mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
@@ -144,11 +151,13 @@ async def test_arrays_of_every_layout_and_dtype_arrive_unchanged(workers, batch_
         assert row.flags.writeable and not np.shares_memory(row, array)
 
 
-@pytest.mark.parametrize("holder", ["array", "tensor", "views"])
+@pytest.mark.parametrize("holder", ["array", with_torch("tensor"), "views"])
 def test_a_large_dataset_is_copied_once_for_all_workers(holder, gate):
     size = 256 << 20
     data = np.ones((256, size // 256), np.uint8)
-    held = {"array": data, "tensor": torch.from_numpy(data), "views": [*data, data[::-1]]}[holder]
+    held = {"array": data, "views": [*data, data[::-1]]}.get(holder)
+    if holder == "tensor":
+        held = torch.from_numpy(data)
 
     def read_everything(number):
         gate.note(sum(int(row.max()) for row in held))
@@ -160,9 +169,9 @@ def test_a_large_dataset_is_copied_once_for_all_workers(holder, gate):
         for worker in resources.children():
             (shared,) = resources.mappings(worker.pid).values()
             assert size <= shared < size * 1.01
-            with open(f"/proc/{worker.pid}/status") as status:
-                (line,) = [line for line in status if line.startswith("RssAnon")]
-            assert int(line.split()[1]) * 1024 < size * (0.9 if holder == "tensor" else 0.25)
+            assert resources.private_bytes(worker.pid) < size * (
+                0.9 if holder == "tensor" else 0.25
+            )
     assert psutil.Process().children() == []
 
 
@@ -182,7 +191,7 @@ def test_a_workers_writes_to_the_dataset_are_its_own_and_views_stay_views():
     assert data[-1] == 0
 
 
-@pytest.mark.parametrize("mode", ["r", "r+", "c", "deleted"])
+@pytest.mark.parametrize("mode", ["r", "r+", "c", pytest.param("deleted", marks=pytest.mark.posix)])
 async def test_a_memmap_is_opened_again_by_path_where_that_gives_the_same_data(tmp_path, mode):
     np.save(tmp_path / "data.npy", np.arange(2_000_000).reshape(1000, -1))
     mapped = np.load(tmp_path / "data.npy", mmap_mode="r" if mode == "deleted" else mode)
@@ -214,11 +223,15 @@ async def test_100_short_epochs_hold_nothing_more_than_10(workers, kind):
     assert counts[10][:2] == counts[-1][:2] and counts[-1][2] <= counts[10][2] + 16
 
 
-@pytest.mark.parametrize("holder", ["untouched copy-on-write", "tensor", "loaded tensor"])
+@pytest.mark.parametrize(
+    "holder", ["untouched copy-on-write", *map(with_torch, ["tensor", "loaded tensor"])]
+)
+@pytest.mark.linux
 async def test_other_mapped_files_are_not_copied_either(tmp_path, holder):
     data = np.arange(2_000_000).reshape(1000, -1)
     np.save(tmp_path / "data.npy", data)
-    torch.save(torch.from_numpy(data), tmp_path / "data.pt")
+    if holder == "loaded tensor":
+        torch.save(torch.from_numpy(data), tmp_path / "data.pt")
     mapped = {
         "untouched copy-on-write": lambda: np.load(tmp_path / "data.npy", mmap_mode="c"),
         "tensor": lambda: torch.from_numpy(np.load(tmp_path / "data.npy", mmap_mode="r+")),

@@ -6,11 +6,11 @@ import itertools
 import json
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from aloader import Loader, LoaderError, StateError, TokenBatches
+from tests.optional import torch, with_torch
 from tests.resuming import assert_resumes, plain, with_draw
 from tests.support import Awaited, Made, lists, soon
 
@@ -36,7 +36,7 @@ KINDS = {
 }
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=["indexed", "tokens", "sampler", with_torch("batch_sampler")])
 def make(request):
     """Makes loaders of four batches."""
 
@@ -223,6 +223,7 @@ def test_abandoning_an_epoch_among_several_ranks_warns_unless_set_epoch_chose_th
     assert [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.torch
 def test_lightnings_calls_resume(make, workers):
     file = io.BytesIO()
     torch.save({"loader": state_at(make, 1, 3)}, file)

@@ -10,10 +10,9 @@ import threading
 import weakref
 
 import pytest
-import uvloop
 
 from aloader import Loader, LoaderError, WorkerError
-from tests import resources
+from tests import other_loop, resources
 from tests.scripts import run_script
 from tests.support import Awaited, Made, collect, lists, soon
 
@@ -105,12 +104,14 @@ async def test_a_dataset_that_cannot_be_unpickled_is_one_error_and_no_restart(ga
 def test_output_from_workers_is_visible_and_harmless(tmp_path, loop_module):
     (tmp_path / "sitecustomize.py").write_text("import os; os.write(1, b'at start-up\\n')")
     (tmp_path / "noisy.py").write_text(
-        "import os, sys\n"
+        "import os, subprocess, sys\n"
         "print('at import')\n"
         "def make(index):\n"
         "    print('printed')\n"
         "    os.write(1, b'written\\n')\n"
-        "    os.system('echo from a child; cat')\n"
+        "    os.system('echo from a child')\n"
+        "    reader = [sys.executable, '-Ic', 'import sys; sys.stdin.read()']\n"
+        "    subprocess.run(reader, close_fds=False, check=True)\n"
         "    sys.stderr.write('e' * 1_000_000)\n"
         "    return index\n"
     )
@@ -133,7 +134,7 @@ def test_a_parent_without_standard_streams_can_load(tmp_path):
     source = """
         for descriptor in 0, 1, 2:
             os.close(descriptor)
-        dataset = Made(4, lambda i: os.system("echo a; echo b >&2") * 0 + i)
+        dataset = Made(4, lambda i: os.system("echo a && echo b >&2") * 0 + i)
         assert [b.tolist() for b in aloader.Loader(dataset, 2, workers=2)] == [[0, 1], [2, 3]]
     """
     run_script(tmp_path, source)
@@ -163,13 +164,13 @@ def test_one_loader_and_one_iterator_serve_successive_loops(workers, kind):
         return (await anext(batches)).item()
 
     with Loader(kind(40), workers=workers, concurrency=3) as loader:
-        for run in asyncio.run, uvloop.run:
+        for run in asyncio.run, other_loop.run:
             assert run(lists(loader)) == [[index] for index in range(40)]
         batches = aiter(loader)
-        assert [run(take(batches)) for run in [asyncio.run, uvloop.run] * 20] == list(range(40))
+        assert [run(take(batches)) for run in [asyncio.run, other_loop.run] * 20] == list(range(40))
 
 
-@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize("run", [asyncio.run, other_loop.run], ids=["asyncio", other_loop.NAME])
 def test_loaders_on_several_threads_outlive_the_threads_that_started_them(run):
     loaders = [Loader(range(start, start + 4), 2, workers=2) for start in (0, 10, 20)]
     expected = [[[s, s + 1], [s + 2, s + 3]] for s in (0, 10, 20)]
@@ -180,6 +181,7 @@ def test_loaders_on_several_threads_outlive_the_threads_that_started_them(run):
         loader.close()
 
 
+@pytest.mark.torch
 def test_uvloops_policy_and_torchs_loader_do_not_disturb_it(tmp_path):
     source = """
         import torch, uvloop, warnings

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import mmap
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,7 @@ class MappedFiles:
             if id(root) not in self._memmaps:
                 self._memmaps[id(root)] = _from_memmap(root)
             return self._memmaps[id(root)]
-        if array.nbytes < _WORTH_A_SEARCH:
+        if array.nbytes < _WORTH_A_SEARCH or sys.platform != "linux":
             return None
         low, high = bounds_of(array)
         return next(

@@ -213,7 +213,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             self._timer.cancel()
         if self._transport is not None:
             self._transport.close()
-        self._lifeline.close()
+        self._lifeline.close(self._transport)
 
 
 def _copy_of_stdout() -> int:

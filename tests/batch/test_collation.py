@@ -9,7 +9,6 @@ import types
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -18,6 +17,7 @@ from aloader import CollateError, collate, pad_collate
 from aloader.batch import layout
 from aloader.batch.collation import Collator
 from aloader.batch.staging import BatchBuilder
+from tests.optional import torch, with_torch
 
 Pair = collections.namedtuple("Pair", "left right")
 Level = enum.IntEnum("Level", "LOW HIGH")
@@ -25,7 +25,7 @@ Level = enum.IntEnum("Level", "LOW HIGH")
 
 def described(value):
     """Something that compares equal only for the same structure, types, dtypes and values."""
-    if isinstance(value, (np.ndarray, torch.Tensor)):
+    if isinstance(value, np.ndarray) or (torch and torch.is_tensor(value)):
         return type(value), str(value.dtype), tuple(value.shape), value.tolist()
     if isinstance(value, dict):
         return type(value), {key: described(child) for key, child in value.items()}
@@ -123,13 +123,17 @@ def test_containers_keep_their_types():
         assert batch[key]["a"].tolist() == [1, 2] and samples[0][key]["a"] == 1
 
 
-def test_images_masks_and_tensors():
+def test_images_and_masks():
     images = [Image.new("RGB", (3, 2), (n, 0, 0)) for n in (1, 2)]
     assert collate(images).shape == (2, 2, 3, 3) and collate(images)[1, 0, 0, 0] == 2
     assert collate([np.ma.array([1, 2], mask=[0, 1]), np.array([3, 4])]).tolist() == [
         [1, None],
         [3, 4],
     ]
+
+
+@pytest.mark.torch
+def test_tensors():
     for size in 2, 5000:
         for dtypes in [(torch.bfloat16,) * 2, (torch.int8, torch.float16), (torch.bool,) * 2]:
             rows = [torch.ones(size, dtype=dtype) for dtype in dtypes]
@@ -144,12 +148,10 @@ def test_images_masks_and_tensors():
         (np.ones((3000, 1)), np.ones((3000, 2)), "shape (3000, 1)", "shape (3000, 2)"),
         (np.ones(1), 1.0, "shape (1,)", "shape ()"),
         (np.ones((1, 1)), np.ones(1), "shape (1, 1)", "shape (1,)"),
-        (torch.ones(2), torch.ones(3), "shape (2,)", "shape (3,)"),
         ([1], [], "shape (1,)", "shape (0,)"),
         (np.int64(1), np.uint64(1), "dtype int64", "dtype uint64"),
         (np.array(["a"]), np.ones(1), "dtype <U1", "dtype float64"),
         ("a", 1, "type str", "type int"),
-        (torch.ones(1), np.ones(1), "type Tensor", "type ndarray"),
         ((1, "a"), [1, "a"], "type tuple", "type list"),
         ((1, 2), (1,), "2 items", "1 items"),
         ({"a": 1}, {"b": 1}, "keys ['a']", "keys ['b']"),
@@ -166,6 +168,13 @@ def test_a_misfit_names_the_field_and_both_samples(a, b, first, second):
         )
 
 
+@pytest.mark.torch
+def test_a_misfit_among_tensors_is_named_too():
+    check = test_a_misfit_names_the_field_and_both_samples
+    check(torch.ones(2), torch.ones(3), "shape (2,)", "shape (3,)")
+    check(torch.ones(1), np.ones(1), "type Tensor", "type ndarray")
+
+
 @pytest.mark.parametrize("samples", [[], [1, 2**63], [[1], [-(2**63) - 1]], [2**63, np.int8(1)]])
 def test_nothing_and_huge_integers_are_refused(samples):
     with pytest.raises(CollateError):
@@ -180,10 +189,15 @@ def test_padding():
         ["a", ""],
         ["b", "c"],
     ]
+
+
+@pytest.mark.torch
+def test_padding_tensors():
     rows = [torch.ones(n, dtype=torch.bfloat16) for n in (1, 2)]
     assert pad_collate(0.5)(rows).tolist() == [[1, 0.5], [1, 1]]
 
 
+@pytest.mark.torch
 def test_lengths_are_given_whether_or_not_a_batch_is_ragged():
     for second in [3], [3, 4]:
         batch = pad_collate(lengths=True)([([1, 2], torch.ones(3), 7), (second, torch.ones(1), 8)])
@@ -193,7 +207,9 @@ def test_lengths_are_given_whether_or_not_a_batch_is_ragged():
 
 
 @pytest.mark.parametrize("value", [-100, 0.5, float("nan"), "x"])
-@pytest.mark.parametrize("ones", [np.ones, lambda n, _: torch.ones(n, dtype=torch.uint8)])
+@pytest.mark.parametrize(
+    "ones", [np.ones, with_torch(lambda n, _: torch.ones(n, dtype=torch.uint8))]
+)
 def test_padding_that_the_dtype_would_change_is_refused(value, ones):
     with pytest.raises(CollateError, match="padding value"):
         pad_collate(value)([ones(1, "u1"), ones(2, "u1")])
@@ -203,7 +219,8 @@ def test_padding_that_the_dtype_would_change_is_refused(value, ones):
 def leaves(draw):
     size = draw(st.sampled_from([5000] * 6 + [5001, 3]))
     array = (np.arange(size) + draw(st.integers(0, 99))).astype(draw(st.sampled_from("ffffffd")))
-    return draw(st.sampled_from([array] * 8 + [array[::-1], torch.from_numpy(array), None, 1]))
+    tensor = torch.from_numpy(array) if torch else array
+    return draw(st.sampled_from([array] * 8 + [array[::-1], tensor, None, 1]))
 
 
 @given(

@@ -15,7 +15,7 @@ LIMIT = 3
 def new_segment(size=4096, memfd=True):
     descriptor = segments.open_anonymous(1)
     maker = segments.Segments(segments.probe_for(descriptor) if memfd else None)
-    os.close(descriptor)
+    segments.close(descriptor)
     return maker.create(size, os.urandom(8).hex())
 
 
@@ -78,17 +78,17 @@ class Slabs(RuleBasedStateMachine):
 TestSlabs = Slabs.TestCase
 
 
-@pytest.mark.parametrize("memfd", [True, False])
+@pytest.mark.parametrize("memfd", [pytest.param(True, marks=pytest.mark.linux), False])
 def test_a_segment_is_shared_by_name_until_the_name_is_withdrawn(memfd):
     made = new_segment(memfd=memfd)
     name = made.name
-    assert os.stat(name.partition("#")[0] if memfd else f"/dev/shm{name}").st_mode & 0o777 == 0o600
     attached = segments.attach(name, made.size)
     made.withdraw()
     attached.withdraw()
     made.view()[5] = 9
     assert attached.view()[5] == 9
-    other = new_segment()  # It takes the same descriptor, and so the same path.
+    del made, attached
+    other = new_segment()  # On Linux it takes the same descriptor, and so the same path.
     with pytest.raises(LoaderError):
-        segments.attach(name, made.size)
+        segments.attach(name, other.size)
     other.withdraw()

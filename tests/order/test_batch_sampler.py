@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
 
 from aloader import BatchSampler, LoaderError
+from tests.optional import torch
 
 lengths = st.integers(0, 60) | st.integers(4090, 4200)
 topologies = st.tuples(st.integers(1, 9) | st.just(500), st.integers(1, 7))
@@ -114,12 +114,13 @@ def test_a_replaced_iterator_raises():
 
 @pytest.mark.parametrize("num_workers", [0, 1])
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.torch
 def test_it_is_a_batch_sampler_for_torch(num_workers):
     def make():
         return BatchSampler(21, 4, shuffle=True, rank=1, world_size=2)
 
     sampler, alone = make(), make()
-    loader = DataLoader(range(21), batch_sampler=sampler, num_workers=num_workers)
+    loader = torch.utils.data.DataLoader(range(21), batch_sampler=sampler, num_workers=num_workers)
     assert len(loader) == 3
     for _ in range(2):
         assert [batch.tolist() for batch in loader] == list(alone)

@@ -1,9 +1,9 @@
 """How a loader finds its rank, and which options about order it refuses."""
 
 import pytest
-import torch.distributed
 
 from aloader import BatchSampler, Loader, TokenBatches
+from tests.optional import torch
 from tests.resuming import plain
 
 MAKERS = {
@@ -38,6 +38,7 @@ def test_the_rank_is_read_at_first_use_and_then_kept(make, launch):
     assert plain(list(batches)) == [[1], [4]]
 
 
+@pytest.mark.torch
 def test_torch_distributed_comes_before_the_environment(make, launch, monkeypatch):
     launch(0, 3)
     for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():

@@ -7,11 +7,9 @@ rest of its epoch and then the next.
 from pathlib import Path
 
 import pytest
-import torch
-from torch.utils import data
-from torchdata.stateful_dataloader import sampler as stateful
 
 from aloader import Loader, TokenBatches, load_state
+from tests.optional import stateful, torch, with_torch
 from tests.resuming import plain, with_draw
 
 FOLDER = Path(__file__).parent / "states"
@@ -22,16 +20,22 @@ ORDERS = {
     "batch_sampler": lambda: {"batch_sampler": [[4], [2, 0, 7], [1, 1]]},
     "stateful": lambda: {
         "batch_size": 2,
-        "sampler": stateful.StatefulDistributedSampler(range(10), 2, 1, shuffle=False),
+        "sampler": stateful().StatefulDistributedSampler(range(10), 2, 1, shuffle=False),
     },
     "generator": lambda: {
         "batch_size": 4,
-        "sampler": data.RandomSampler(range(10), generator=torch.Generator()),
+        "sampler": torch.utils.data.RandomSampler(range(10), generator=torch.Generator()),
     },
 }
 
 
-@pytest.mark.parametrize("path", [f"{name}-1.json" for name in ORDERS])
+@pytest.mark.parametrize(
+    "path",
+    [
+        (with_torch if name in ("stateful", "generator") else str)(f"{name}-1.json")
+        for name in ORDERS
+    ],
+)
 async def test_a_stored_state_still_loads_and_gives_the_same_batches(path):
     stored = await load_state(FOLDER / path)
     loader = Loader(range(10), transform=with_draw, workers=0, **ORDERS[path.split("-")[0]]())

@@ -6,11 +6,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from aloader import Loader, StateError, TokenBatches, pad_collate
+from tests.optional import torch, with_torch
 from tests.resuming import assert_resumes, plain, with_draw
 from tests.support import Made
 
@@ -142,7 +142,10 @@ def test_the_order_is_the_same_in_every_release():
     assert (len(large), zlib.crc32(repr(list(large)).encode())) == (11215, 1368795262)
 
 
-@pytest.mark.parametrize("convert", [tuple, torch.tensor, np.uint8, lambda x: np.array(x, ">i2")])
+@pytest.mark.parametrize(
+    "convert",
+    [tuple, with_torch(lambda x: torch.tensor(x)), np.uint8, lambda x: np.array(x, ">i2")],
+)
 def test_the_type_of_the_lengths_changes_nothing(convert):
     given, listed = TokenBatches(convert(LENGTHS), 12), TokenBatches(LENGTHS, 12)
     assert list(given) == list(listed)

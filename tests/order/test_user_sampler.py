@@ -8,12 +8,10 @@ import threading
 
 import numpy as np
 import pytest
-import torch
-from torch.utils import data
-from torchdata.stateful_dataloader import sampler as stateful
 
 import aloader
 from aloader import Loader, LoaderError, StateError
+from tests.optional import stateful, torch, with_torch
 from tests.resuming import assert_resumes, plain, with_draw
 from tests.support import Made, lists, soon
 
@@ -72,22 +70,29 @@ class DrawsOn:
         self.done = state["done"]
 
 
-SAMPLERS = {
+PLAIN = {
     "list": lambda: [3, 1, 4, 1, 5, 9, 2, 6],
     "array": lambda: np.arange(N)[::-1],
-    "tensor": lambda: torch.arange(N),
     "told": Told,
     "saves its epoch": SavesItsEpoch,
     "draws on": DrawsOn,
-    "random": lambda: data.RandomSampler(range(N), generator=seeded()),
-    "replacement": lambda: data.RandomSampler(range(N), True, generator=seeded()),
-    "subset": lambda: data.SubsetRandomSampler(range(2, N), generator=seeded()),
-    "weighted": lambda: data.WeightedRandomSampler(range(1, N + 1), N, generator=seeded()),
-    "distributed": lambda: data.DistributedSampler(range(N), 2, 1),
-    "stateful random": lambda: stateful.RandomSampler(range(N), generator=seeded()),
-    "stateful distributed": lambda: stateful.StatefulDistributedSampler(range(N), 2, 1),
 }
-each_sampler = pytest.mark.parametrize("make", SAMPLERS.values(), ids=SAMPLERS)
+TORCHS = {
+    "tensor": lambda: torch.arange(N),
+    "random": lambda: torch.utils.data.RandomSampler(range(N), generator=seeded()),
+    "replacement": lambda: torch.utils.data.RandomSampler(range(N), True, generator=seeded()),
+    "subset": lambda: torch.utils.data.SubsetRandomSampler(range(2, N), generator=seeded()),
+    "weighted": lambda: torch.utils.data.WeightedRandomSampler(
+        range(1, N + 1), N, generator=seeded()
+    ),
+    "distributed": lambda: torch.utils.data.DistributedSampler(range(N), 2, 1),
+    "stateful random": lambda: stateful().RandomSampler(range(N), generator=seeded()),
+    "stateful distributed": lambda: stateful().StatefulDistributedSampler(range(N), 2, 1),
+}
+SAMPLERS = PLAIN | TORCHS
+each_sampler = pytest.mark.parametrize(
+    "make", [*PLAIN.values(), *map(with_torch, TORCHS.values())], ids=SAMPLERS
+)
 
 
 def loader_over(sampler, batch_size=3, **options):
@@ -132,12 +137,15 @@ def test_it_resumes_though_it_runs_ahead_on_a_thread(make):
 
 
 @each_sampler
-@pytest.mark.parametrize("batcher", [data.BatchSampler, stateful.BatchSampler])
-def test_a_batch_sampler_around_it_resumes(make, batcher):
+@pytest.mark.torch
+@pytest.mark.parametrize("keeps_state", [False, True])
+def test_a_batch_sampler_around_it_resumes(make, keeps_state):
+    batcher = (stateful() if keeps_state else torch.utils.data).BatchSampler
+
     def loader():
         return Loader(range(N), batch_sampler=batcher(make(), 3, False), workers=0)
 
-    if make is DrawsOn and batcher is data.BatchSampler:  # It hides the state within an epoch.
+    if make is DrawsOn and not keeps_state:  # It hides the state within an epoch.
         assert_resumes(loader, [[2], [4, 4]])
         with pytest.raises(StateError, match="didn't repeat"):
             assert_resumes(loader, [[5]])
@@ -145,6 +153,7 @@ def test_a_batch_sampler_around_it_resumes(make, batcher):
         assert_resumes(loader)
 
 
+@pytest.mark.torch
 def test_it_resumes_with_worker_processes():
     make = SAMPLERS["random"]
     assert_resumes(lambda: loader_over(make(), workers=2, transform=with_draw), [[2, 4]])
@@ -166,7 +175,9 @@ def test_it_resumes_under_another_batch_size(make):
     assert [flat(loader), flat(loader)] == [first[3:], second]
 
 
-@pytest.mark.parametrize("name", ["list", "random", "distributed", "stateful distributed"])
+@pytest.mark.parametrize(
+    "name", ["list", *map(with_torch, ["random", "distributed", "stateful distributed"])]
+)
 def test_a_rest_that_drop_last_would_drop_is_no_empty_pass(name):
     make = SAMPLERS[name]
     size = len(make()) - 1
@@ -178,6 +189,7 @@ def test_a_rest_that_drop_last_would_drop_is_no_empty_pass(name):
 
 @each_sampler
 @pytest.mark.parametrize("count", [2, 4, 5])
+@pytest.mark.torch
 async def test_its_state_survives_torch_save_and_save_state(make, count, tmp_path):
     state, file = saved_after(loader_over(make()), count), io.BytesIO()
     torch.save(state, file)
@@ -209,12 +221,14 @@ def test_a_used_loader_goes_back_to_a_state_from_between_epochs(make, epochs_bef
     assert flat(loader) == expected
 
 
+@pytest.mark.torch
 def test_a_state_from_before_the_first_batch_holds_the_samplers_generator():
-    first, second = (loader_over(stateful.RandomSampler(range(N))) for _ in range(2))
+    first, second = (loader_over(stateful().RandomSampler(range(N))) for _ in range(2))
     second.load_state_dict(first.state_dict())
     assert flat(second) == flat(first)
 
 
+@pytest.mark.torch
 async def test_a_state_saved_while_the_first_batch_is_awaited_gives_that_batch(gate):
     def held(index):
         gate.note(index)
@@ -233,6 +247,7 @@ async def test_a_state_saved_while_the_first_batch_is_awaited_gives_that_batch(g
     assert flat(resumed) == alone(make(), 1)[0]
 
 
+@pytest.mark.torch
 def test_a_sampler_saved_when_spent_gives_a_whole_later_epoch():
     make = SAMPLERS["stateful distributed"]
     loader = loader_over(make())
@@ -248,6 +263,7 @@ def test_an_unbroken_run_loads_nothing_into_the_sampler():
     assert [flat(loader), flat(loader)] == alone(Told(), 2)
 
 
+@pytest.mark.torch
 def test_seeding_its_generator_between_epochs_counts_after_a_load_too():
     loader = loader_over(sampler := SAMPLERS["random"]())
     loader.load_state_dict(saved_after(loader_over(SAMPLERS["random"]()), 4))
@@ -277,10 +293,11 @@ def test_the_later_choice_of_epoch_wins():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: data.WeightedRandomSampler([1] * N, 100),
-        lambda: data.RandomSampler(range(N), num_samples=100),
+        lambda: torch.utils.data.WeightedRandomSampler([1] * N, 100),
+        lambda: torch.utils.data.RandomSampler(range(N), num_samples=100),
     ],
 )
+@pytest.mark.torch
 async def test_a_sampler_that_does_not_repeat_itself_is_an_error_and_never_other_data(make):
     state = saved_after(loader_over(make()), 10)
     async with loader_over(make()) as loader:
@@ -294,12 +311,12 @@ async def test_a_sampler_that_does_not_repeat_itself_is_an_error_and_never_other
 @pytest.mark.parametrize(
     ("saved", "other"),
     [
-        ("distributed", lambda: data.DistributedSampler(range(N), 2, 0)),
+        with_torch("distributed", lambda: torch.utils.data.DistributedSampler(range(N), 2, 0)),
         ("list", lambda: [3, 1]),
-        ("random", lambda: data.RandomSampler(range(N))),
+        with_torch("random", lambda: torch.utils.data.RandomSampler(range(N))),
         ("draws on", Told),
         ("draws on", SavesItsEpoch),
-        ("stateful random", SAMPLERS["random"]),
+        with_torch("stateful random", SAMPLERS["random"]),
     ],
 )
 def test_another_samplers_state_is_refused(saved, other):
@@ -413,6 +430,7 @@ def test_ranks_that_count_alone_get_different_draws():
     assert not set(draws[0]) & set(draws[1])
 
 
+@pytest.mark.torch
 def test_torchs_own_set_epoch_loop_wins_after_a_peek():
     def epochs(peek):
         sampler = torch.utils.data.DistributedSampler(range(12), num_replicas=2, rank=0)
@@ -428,11 +446,10 @@ def test_torchs_own_set_epoch_loop_wins_after_a_peek():
     assert epochs(False)[0] != epochs(False)[1] == epochs(False)[2]
 
 
+@pytest.mark.torch
 def test_a_samplers_own_state_is_refused_under_another_number_of_ranks():
-    from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
-
     def fresh(ranks):
-        sampler = StatefulDistributedSampler(range(12), num_replicas=ranks, rank=0)
+        sampler = stateful().StatefulDistributedSampler(range(12), num_replicas=ranks, rank=0)
         return Loader(range(12), 2, sampler=sampler, workers=0)
 
     loader = fresh(2)

@@ -56,7 +56,7 @@ class Lifeline:
         with contextlib.suppress(ProcessLookupError):
             transport.kill()
 
-    def close(self) -> None:
+    def close(self, transport: asyncio.SubprocessTransport | None) -> None:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             os.close(descriptor)

@@ -115,10 +115,12 @@ class Lifeline:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             transport.kill()
 
-    def close(self) -> None:
+    def close(self, transport: asyncio.SubprocessTransport | None) -> None:
         job, self._job = self._job, None
         if job is not None:
             win32.CloseHandle(job)
+        if transport is not None and transport.get_returncode() is not None:
+            transport.get_extra_info("subprocess")._handle.Close()  # Popen waits to be collected.
 
     def after_fork(self, pipes: Iterable[int]) -> None:
         """Nothing forks here."""
