@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from aloader.batch.collation import collate, pad_collate
     from aloader.batcher import Batcher
     from aloader.checkpoint import load_state, save_state
+    from aloader.compat.data_loader import DataLoader as DataLoader
     from aloader.context import rng, worker_info
     from aloader.data.image_folder import ImageFolder
     from aloader.data.mix import mix
@@ -60,6 +61,7 @@ __all__ = [
 _HOMES = {
     "BatchSampler": "order.batch_sampler",
     "Batcher": "batcher",
+    "DataLoader": "compat.data_loader",  # Not in __all__, so that `import *` needs no torch.
     "ImageFolder": "data.image_folder",
     "Loader": "loader",
     "Shards": "sources",

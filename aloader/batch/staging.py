@@ -90,7 +90,7 @@ class BatchBuilder(Space):
         self._fields: list[_Field] = []
         self._root: _Field | _Branch | None = None
         # A user's function never sees a row: it could keep one, and the slab is reused.
-        self.staging = type(collate) is Collator and collate.pad is None
+        self.staging = isinstance(collate, Collator) and collate.pad is None
         """Once False, a sample may simply be put in ``samples``."""
 
     def add(self, place: int, sample: Any) -> None:
@@ -100,7 +100,7 @@ class BatchBuilder(Space):
 
     def collate(self, samples: list[Any], names: Sequence[Any] | None) -> Any:
         """The batch of ``samples``, which are the builder's own or some of them."""
-        if type(self._collate) is Collator:
+        if isinstance(self._collate, Collator):
             return self._collate(samples, self, names)
         return samples if self._collate is None else self._collate(samples)
 

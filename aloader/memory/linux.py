@@ -34,7 +34,7 @@ def create(size: int) -> Segment:
 
 def attach(name: str, size: int) -> Segment:
     """Map another process's segment. The result has a name of its own, in this process."""
-    return _map(_open(name), size)
+    return _map(open_named(name), size)
 
 
 def name_of(descriptor: int) -> str:
@@ -44,13 +44,13 @@ def name_of(descriptor: int) -> str:
 def can_open(name: str) -> bool:
     """False without ``/proc``, or where a change of user or a security policy hides a process."""
     try:
-        os.close(_open(name))
+        os.close(open_named(name))
     except OSError:
         return False
     return True
 
 
-def _open(name: str) -> int:
+def open_named(name: str) -> int:
     path, _, inode = name.partition("#")
     descriptor = os.open(path, os.O_RDWR)
     # Process ids and descriptors are reused, so the path alone could lead to another file.

@@ -8,12 +8,9 @@ It runs ahead of delivery, so what a resume needs is noted with each step, as th
 from __future__ import annotations
 
 import base64
-import contextlib
 import copy
 import itertools
-import operator
 import sys
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +20,7 @@ from aloader.context import Job
 from aloader.errors import LoaderError, StateError
 from aloader.order import state as states
 from aloader.order.feed import Step
+from aloader.order.index_source import IndexSource, Replay, checksum, indices_of, plain
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
 from aloader.order.sampler import IndexSampler, Walk
@@ -38,10 +36,7 @@ class _Note(NamedTuple):
     generator: str | None = None
     """The state of the sampler's ``torch.Generator`` at the start of the epoch."""
     own: dict[str, Any] | None = None
-    """The ``state_dict`` of the "sampler" and of its "iterator", where they have one.
-
-    Between epochs, that of the sampler it has "wrapped" too. Within one, that may be far ahead.
-    """
+    """See ``IndexSource.own``."""
 
 
 class _Told(int):
@@ -66,8 +61,7 @@ class UserSampler(IndexSampler):
         self._source, self._batch_size, self._drop_last = source, batch_size, drop_last
         self._kind = "batch_sampler" if batch_size is None else "sampler"
         self._length = length
-        # torch's BatchSampler keeps its epoch and its generator in the sampler that it wraps.
-        self._parts = [source, *([source.sampler] if hasattr(source, "sampler") else [])]
+        self._user = IndexSource(source, self._kind)
         self._told: int | None = 0
         self._used_up = False
         self._midway = False
@@ -91,13 +85,13 @@ class UserSampler(IndexSampler):
 
     def _overrule(self) -> None:
         """A choice of epoch just made here is later than any made on the source."""
-        self._told = self._their_epoch()
+        self._told = self._user.epoch()
 
     def _ranks_for_pass(self) -> Ranks:
         return self._placement.identity()
 
     def _begin(self, *, ordered: bool = True) -> Walk:
-        theirs = self._their_epoch()
+        theirs = self._user.epoch()
         if theirs is not None and (theirs != self._told or type(theirs) is not type(self._told)):
             self.set_epoch(theirs)  # The user has told the sampler directly, as torch requires.
         walk = super()._begin(ordered=ordered)
@@ -107,20 +101,16 @@ class UserSampler(IndexSampler):
             self._position.point = self._position.point._replace(detail=note)
         return walk
 
-    def _their_epoch(self) -> Any:
-        epoch = getattr(self._part_with("set_epoch"), "epoch", None)
-        return epoch if type(epoch) in (int, _Told) and epoch >= 0 else None  # type: ignore[operator]
-
     def _tell(self, epoch: int) -> None:
-        if (part := self._part_with("set_epoch")) is not None:
+        if (part := self._user.part_with("set_epoch")) is not None:
             # Not where it could end up in a state, which must be plain.
-            saves = self._part_with("state_dict") is not None
+            saves = self._user.part_with("state_dict") is not None
             part.set_epoch(epoch if saves else _Told(epoch))
-            self._told = self._their_epoch()
+            self._told = self._user.epoch()
 
     def _note_start(self) -> _Note:
         """The source as it is now, as the start of an epoch."""
-        own = None if self._midway else self._own(None)
+        own = None if self._midway else self._user.own(None)
         return _Note(0, self._generator_state(), own)
 
     def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]:
@@ -133,17 +123,21 @@ class UserSampler(IndexSampler):
                 self._tell(epoch)
             note = _Note(generator=self._generator_state())
         self._midway, self._stands_at = True, None
-        iterator = self._resume(note, offset) if offset else self._open()
+        if offset:
+            iterator, _, drawn = self._resume(note, offset)
+            note = note._replace(drawn=drawn)
+        else:
+            iterator = self._open()
         batches = self._batches(iterator)
         indices = self._draw(batches)
-        if indices is None and not offset and self._part_with("load_state_dict") is not None:
+        if indices is None and not offset and self._user.part_with("load_state_dict") is not None:
             # Its state was saved when it had run out, and some samplers take that literally.
             batches = self._batches(iterator := self._open())
             indices = self._draw(batches)
         while indices is not None:
             job = Job(indices, seed, epoch, offset, scope)
             offset += len(indices)
-            note = _Note(_checksum(indices, note.drawn), note.generator, self._own(iterator))
+            note = _Note(checksum(indices, note.drawn), note.generator, self._user.own(iterator))
             after = Point(epoch, offset, note)
             try:
                 indices = self._draw(batches)  # One ahead, to know which batch ends the epoch.
@@ -182,37 +176,33 @@ class UserSampler(IndexSampler):
         if size is None:
             yield from map(_batch_of, iterator)
         else:
-            while len(batch := _plain(itertools.islice(iterator, size))) == size:
+            while len(batch := plain(itertools.islice(iterator, size))) == size:
                 yield batch
             if batch and not self._drop_last:
                 yield batch
         self._used_up = True
 
-    def _resume(self, note: _Note, offset: int) -> Iterator[Any]:
+    def _resume(self, note: _Note, offset: int) -> Replay:
+        if note.own is None:
+            return self._user.replay(lambda: self._draw_again(note, offset), offset, note.drawn)
         self._load_own(note)
         iterator = self._open()
-        if note.own is not None:
-            if "iterator" in note.own:
-                with self._refusals():
-                    holder: Any = iterator
-                    holder.load_state_dict(copy.deepcopy(note.own["iterator"]))
-            return iterator
+        self._user.load_iterators(note.own, iterator)
+        return Replay(iterator, offset, note.drawn)
+
+    def _draw_again(self, note: _Note, offset: int) -> Replay:
+        self._load_own(note)
+        iterator = self._open()
         count = drawn = 0
         while count < offset:
             if self._batch_size is None:
-                indices = _plain(next(iterator, ()))
+                indices = plain(next(iterator, ()))
             else:
-                indices = _plain(itertools.islice(iterator, min(_SKIP_CHUNK, offset - count)))
+                indices = plain(itertools.islice(iterator, min(_SKIP_CHUNK, offset - count)))
             if not indices:
                 break
-            count, drawn = count + len(indices), _checksum(indices, drawn)
-        if (count, drawn) != (offset, note.drawn):
-            raise StateError(
-                f"the {self._kind} didn't repeat the {offset} indices that were delivered before "
-                "the state was saved. Seed it, or give it state_dict and load_state_dict. If it "
-                "differs from rank to rank, save and load each rank's own state."
-            )
-        return iterator
+            count, drawn = count + len(indices), checksum(indices, drawn)
+        return Replay(iterator, count, drawn)
 
     def _describe(self, point: Point) -> dict[str, Any]:
         note = point.detail or self._note_start()
@@ -246,44 +236,27 @@ class UserSampler(IndexSampler):
             # The rest is drawn and dropped, as in an unbroken run, for the next epoch's sake.
             self._tell(epoch)
             self._stands_at = None
-            list(self._resume(note, offset))
+            list(self._resume(note, offset).iterator)
             return self._end_of(epoch)
         return Point(epoch, offset, note)
 
     def _world_size(self) -> int:
-        replicas = getattr(self._part_with("num_replicas"), "num_replicas", None)
+        replicas = getattr(self._user.part_with("num_replicas"), "num_replicas", None)
         return replicas if type(replicas) is int else self._placement.identity().world_size
 
     def _fills_no_batch(self, offset: int) -> bool:
         sized = hasattr(self._source, "__len__")
         return sized and len(self._source) - offset < (self._batch_size or 0)
 
-    def _own(self, iterator: Any) -> dict[str, Any] | None:
-        holders = {"sampler": self._source, "iterator": iterator}
-        if iterator is self._source:
-            del holders["iterator"]
-        if iterator is None and not hasattr(self._source, "state_dict"):
-            holders["wrapped"] = self._parts[-1]
-        return states.own_states(holders)
-
     def _load_own(self, note: _Note) -> None:
-        with self._refusals():
-            for name, holder in ("sampler", self._source), ("wrapped", self._parts[-1]):
-                if note.own is not None and name in note.own:
-                    holder.load_state_dict(copy.deepcopy(note.own[name]))
-            if note.generator is not None:
+        self._user.load_own(note.own)
+        if note.generator is not None:
+            with self._user.refusals():
                 state = np.frombuffer(base64.b64decode(note.generator), np.uint8)
                 self._generator().set_state(sys.modules["torch"].tensor(state))
 
-    @contextlib.contextmanager
-    def _refusals(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise StateError(f"the {self._kind} refused its saved state: {error!r}") from error
-
     def _generator(self) -> Any:
-        generator = getattr(self._part_with("generator"), "generator", None)
+        generator = getattr(self._user.part_with("generator"), "generator", None)
         kind = getattr(sys.modules.get("torch"), "Generator", ())
         return generator if isinstance(generator, kind) else None
 
@@ -294,33 +267,8 @@ class UserSampler(IndexSampler):
             return None
         return base64.b64encode(generator.get_state().numpy().tobytes()).decode()
 
-    def _part_with(self, attribute: str) -> Any:
-        return next((part for part in self._parts if hasattr(part, attribute)), None)
-
 
 def _batch_of(item: Any) -> list[Any]:
-    if isinstance(item, (str, bytes)) or not hasattr(item, "__iter__"):
-        raise TypeError(f"batch_sampler must give lists of indices, but gave {item!r}")
-    if not (indices := _plain(item)):
+    if not (indices := indices_of(item)):
         raise ValueError("batch_sampler gave an empty batch")
     return indices
-
-
-def _plain(indices: Any) -> list[Any]:
-    """With NumPy's and torch's integers as Python's. Any other key is the dataset's business."""
-    return [index if type(index) is int else _plain_index(index) for index in indices]
-
-
-def _plain_index(index: Any) -> Any:
-    if getattr(index, "ndim", None) == 0:
-        try:
-            return operator.index(index)
-        except TypeError:
-            pass
-    return index[:] if type(index) is list else index  # The sampler may fill the same list again.
-
-
-def _checksum(indices: list[Any], so_far: int) -> int:
-    """It doesn't depend on how the indices are cut into batches."""
-    texts = (repr(index.tolist() if hasattr(index, "tolist") else index) for index in indices)
-    return zlib.crc32(",".join([*texts, ""]).encode(errors="replace"), so_far)

@@ -42,16 +42,19 @@ def stand_in_for_torch(worker: WorkerInfo, seed: int) -> None:
 
 
 class IterableLane(Lane):
-    def __init__(self, job: Job, worker: WorkerInfo, in_own_process: bool) -> None:
+    def __init__(
+        self, job: Job, worker: WorkerInfo, in_own_process: bool, like_torch: bool
+    ) -> None:
         super().__init__(job, worker, awaits=False)
-        self._dataset = worker.dataset
+        self._dataset, self._like_torch = worker.dataset, like_torch
         place: Any = self.order.cursor.place or (None, None)
         self._check, self._own = place
         self._at_start: dict[str, Any] | None = None
         self._resumes_at, self._ended = self.taken, False
         if self._own is None:
             self.taken = 0
-        if in_own_process:  # As in torch, the seed less the id is the same in every worker.
+        if in_own_process and not like_torch:
+            # As in torch, the seed less the id is the same in every worker.
             stand_in_for_torch(worker, (derive_key(job.seed, job.epoch) >> 2) + worker.id)
 
     async def take(self, count: int) -> tuple[list[Any], LaneCursor | None]:
@@ -83,7 +86,7 @@ class IterableLane(Lane):
 
     async def close(self) -> None:
         await super().close()
-        if self._at_start is not None and not self._ended:
+        if self._at_start is not None and not (self._ended or self._like_torch):
             with contextlib.suppress(Exception):  # So that the next pass is a whole one.
                 self._dataset.load_state_dict(self._at_start["dataset"])
         if hasattr(self._dataset, "_starting_state_dict"):
@@ -97,7 +100,8 @@ class IterableLane(Lane):
             self._dataset.load_state_dict(own["dataset"])
             if not self.taken:
                 self._at_start = copy.deepcopy(self._own)
-        _tell_epoch(self._dataset, self.job.epoch)
+        if not self._like_torch:
+            _tell_epoch(self._dataset, self.job.epoch)
         self._reader = iter(self._dataset)
         if "iterator" in own:
             self._reader.load_state_dict(own["iterator"])

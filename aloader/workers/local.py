@@ -35,7 +35,7 @@ class LocalWorker:
     """The identity that outlasts executors: ``worker_init`` runs once, whoever comes first."""
 
     def __init__(self, recipe: Recipe) -> None:
-        if not (recipe.batched and is_built_in(recipe.collate)):
+        if not (recipe.like_torch or (recipe.batched and is_built_in(recipe.collate))):
             recipe = dataclasses.replace(recipe, collate=functools.partial(_copied, recipe.collate))
         self.recipe = recipe
         self.info = WorkerInfo(0, 1, recipe.dataset)

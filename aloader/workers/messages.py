@@ -56,6 +56,13 @@ class Learn(NamedTuple):
     pickled: Tree
 
 
+class Renew(NamedTuple):
+    """Start afresh from another parcel, which has this name."""
+
+    name: str
+    parcel: tuple[Any, ...]
+
+
 class Settle(NamedTuple):
     """The parent has mapped a slab that this worker made, so its name is no longer needed."""
 
@@ -129,7 +136,7 @@ class Warn(NamedTuple):
     text: str
 
 
-_ToWorker = Setup | Run | Learn | Settle | Drop
+_ToWorker = Setup | Run | Learn | Renew | Settle | Drop
 _AboutJob = Done | Failed | Progress | Entered | Left | Unmapped
 Message = _ToWorker | _AboutJob | Ready | Spent | Short | Warn
 # On the wire a message is a number and a plain tuple: its class would double the cost to pickle.

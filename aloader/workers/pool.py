@@ -18,7 +18,7 @@ from aloader.context import Job
 from aloader.errors import LoaderError, WorkerDied, WorkerError
 from aloader.memory import segments, shortage
 from aloader.memory.pool import Slab, SlabPool
-from aloader.workers import parcel, system
+from aloader.workers import parcel, renewal, system
 from aloader.workers.executor import Executor, Listener, Outcome
 from aloader.workers.failures import Failure, Report, name_samples
 from aloader.workers.messages import (
@@ -31,6 +31,7 @@ from aloader.workers.messages import (
     Message,
     Progress,
     Ready,
+    Renew,
     Run,
     Settle,
     Setup,
@@ -81,7 +82,7 @@ class ProcessPool(Executor):
         self._unread: deque[int] = deque(maxlen=256)
         self._closing = False
         self._known: dict[int, int] = {}
-        self._lessons: list[Learn] = []
+        self._lessons: list[Message] = []
         self._warned: set[str] = set()
 
     async def start(self, listener: Listener) -> None:
@@ -97,6 +98,22 @@ class ProcessPool(Executor):
                 self._staggered.append(loop.call_later(delay, self._start_soon, number))
             else:
                 await self._start_worker(number)
+
+    def renew(self, recipe: Recipe) -> None:
+        """Run later jobs on a new copy of ``recipe``. Earlier ones must be wanted no more."""
+        if self._parcel is None:
+            self._recipe = recipe
+        elif not self._closing:
+            try:
+                self._parcel, name = renewal.replace(self._parcel, recipe)
+            except Exception as error:
+                self._listener.fail(error)
+                return
+            self._known = {id(value): number for number, value in enumerate(self._parcel.known)}
+            self._lessons = [Renew(name, self._parcel.address[:])]
+            for worker in self._workers.values():
+                if worker.ready:
+                    worker.outgoing += self._lessons
 
     def run(self, worker: int, job_id: int, job: Job) -> None:
         slab, may_grow = None, self._short_until is None or time.monotonic() > self._short_until

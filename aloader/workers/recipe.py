@@ -33,6 +33,8 @@ class Recipe:
     """A bad sample may be replaced by any of this many. With 0, only by one from its batch."""
     shortest_lap: float = SHORTEST_LAP
     """Seconds between a worker's reports of where its time went."""
+    like_torch: bool = False
+    """Whether the dataset is treated as torch's loader treats it: never told or rewound."""
 
     @property
     def takes_any_batch(self) -> bool:

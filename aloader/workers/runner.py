@@ -178,7 +178,9 @@ def open_lanes(recipe: Recipe, worker: WorkerInfo, seed: Seed) -> Lanes | None:
         awaits = reading_awaits(recipe.kind, recipe.dataset)
         return Lanes(lambda job: ShardLane(job, worker, awaits), seed)
     if recipe.kind is Kind.ITERABLE:
-        return Lanes(lambda job: IterableLane(job, worker, seed is not None), seed)
+        return Lanes(
+            lambda job: IterableLane(job, worker, seed is not None, recipe.like_torch), seed
+        )
     return None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import gc
 import os
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,7 +18,7 @@ from aloader.errors import LoaderError
 from aloader.memory import segments
 from aloader.memory.mapping import Segment
 from aloader.sources import Kind
-from aloader.workers import parcel, system
+from aloader.workers import parcel, renewal, system
 from aloader.workers.failures import Failure, name_samples
 from aloader.workers.iterable_lane import stand_in_for_torch
 from aloader.workers.messages import (
@@ -28,6 +29,7 @@ from aloader.workers.messages import (
     Learn,
     Message,
     Ready,
+    Renew,
     Run,
     Settle,
     Setup,
@@ -49,6 +51,8 @@ _SLAB_UNIT = 64 * 1024
 # A new slab holds a descriptor until the parent has it. When more jobs than this finish at once,
 # the rest go through the pipe, and the pool grows over their next turns.
 _MAX_UNSETTLED = 32
+# A collection takes about as long as it does to copy a parcel of this size.
+_WORTH_COLLECTING = 64 << 20
 _NEVER_ASKED = (
     "The IterableDataset never asks get_worker_info(), so each of the {} workers probably gives "
     "the same samples. Split it by worker, or pass workers=1."
@@ -79,6 +83,14 @@ def _serve_in_turn(service: Service, channel: Channel) -> Failure:
             for message in channel.receive():
                 if (order := service.accept(message)) is not None:
                     service.reply(order, runner.run(order.job, order.arena, order.watch))
+                elif type(message) is Renew and service.find_parcel(message):
+                    runner.close()
+                    if (failure := service.open_parcel()) is not None:
+                        return failure
+                    runner = Runner(service.recipe, service.worker, seed_globals)
+                    if (failure := runner.initialise()) is not None:
+                        return failure
+                    service.free_old_parcel()
     finally:
         runner.close()
 
@@ -162,6 +174,18 @@ class Service:
             stand_in_for_torch(self.worker, self.worker.id)
         self._should_ask = self.recipe.kind is Kind.ITERABLE and self.worker.num_workers > 1
         return None
+
+    def find_parcel(self, renew: Renew) -> bool:
+        """False if this worker started with that parcel, or a newer one has taken its place."""
+        if renew.name == self._setup.probe or (descriptor := renewal.find(renew.name)) is None:
+            return False
+        self._address = parcel.Address(descriptor, *renew.parcel[1:])
+        self._segments = segments.Segments(renew.name)
+        return True
+
+    def free_old_parcel(self) -> None:
+        if self._address.size > _WORTH_COLLECTING:
+            gc.collect()
 
     def ready(self) -> None:
         # Only now, since worker_init may have changed what this process is allowed to open.

@@ -1,0 +1,248 @@
+"""``DataLoader``: torch's arguments and attributes, with its passes run on ``Loader``s.
+
+It is a subclass of torch's, because trainers split the data by rank only for one of those.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from aloader.errors import LoaderError, require
+
+if not TYPE_CHECKING:
+    require("torch", "torch", "aloader.DataLoader")
+
+import torch
+from torch.utils import data
+
+from aloader.compat.course import Course
+from aloader.compat.crews import Crew, Crews, Shape
+from aloader.compat.passes import Pass
+from aloader.devices.choice import choose_device
+from aloader.order import state as states
+from aloader.sources import Kind, is_torch_iterable
+from aloader.workers.recipe import reading_awaits
+
+T_co = TypeVar("T_co", covariant=True)
+# Enough to fill a worker's default concurrency, where the dataset is async.
+_ASYNC_SAMPLES_AHEAD = 128
+
+
+class _Epoch:
+    """Not a property, so that a subclass may still keep an ``epoch`` of its own."""
+
+    def __get__(self, loader: DataLoader[Any] | None, owner: type | None = None) -> int:
+        return 0 if loader is None else loader._aloader_course.epoch
+
+
+class DataLoader(data.DataLoader[T_co]):
+    """``torch.utils.data.DataLoader``, with the same arguments, order and batches.
+
+    It adds ``async for``, ``state_dict``, ``load_state_dict``, ``epoch``, ``stats``, closing, and
+    recovery from a worker's crash. ``pin_memory``, ``pin_memory_device`` and
+    ``multiprocessing_context`` are accepted and have no effect.
+
+    Args:
+        device: Where batches are delivered, as for ``Loader``. By default, the host.
+    """
+
+    device: Any = None
+    epoch = _Epoch()
+    """How many passes have been read to their end."""
+
+    def __init__(
+        self,
+        dataset: data.Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        device: Any = None,
+    ) -> None:
+        if isinstance(dataset, (data.IterDataPipe, data.MapDataPipe)):
+            raise TypeError(
+                "dataset can't be a DataPipe, whose shuffling and sharding only torch's own "
+                "loader sets up. Use a Dataset or an IterableDataset."
+            )
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        if device is not None:
+            choose_device(device)
+            self.device = device  # Lightning makes its copies from the public attributes.
+        # The names keep clear of those of subclasses that were written for torch's.
+        self._aloader_device = device
+        self._aloader_course, self._aloader_crews = Course(), Crews()
+
+    def __iter__(self) -> _Batches:  # type: ignore[override]
+        return _Batches(self, runs_ahead=self._aloader_device is not None)
+
+    def __aiter__(self) -> _AsyncBatches:
+        return _AsyncBatches(self, runs_ahead=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was delivered, and the generators that it uses."""
+        return self._aloader_course.state_dict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from ``state``, and put back the generators that it holds.
+
+        A state that doesn't fit raises ``StateError`` and leaves the loader as it was.
+        """
+        state = self._aloader_course.check(self, state)
+        if is_torch_iterable(self.dataset) and state[states.FOREIGN] is not None:
+            Crew(self, Shape.of(self, None)).load_state_dict(state[states.FOREIGN])
+        self._aloader_course.load(self, state)
+
+    def __enter__(self) -> Self:
+        self._aloader_crews.check_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def close(self) -> None:
+        """Stop the workers and release everything. Batches already delivered stay valid."""
+        for crew in self._aloader_crews.request_close():
+            crew.close()
+
+    async def aclose(self) -> None:
+        """``close`` for async code. A cancellation is raised once it has finished."""
+        cancelled = None
+        for crew in self._aloader_crews.request_close():
+            try:
+                await crew.aclose()
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if cancelled is not None:
+            raise cancelled
+
+
+class _Iterator:
+    """As in torch, the order is drawn at once. The workers start with the first batch."""
+
+    def __init__(self, loader: DataLoader[Any], *, runs_ahead: bool) -> None:
+        loader._aloader_crews.check_open()
+        self._loader, self._course = loader, loader._aloader_course
+        self._shape = Shape.of(loader, loader._aloader_device)
+        workers, prefetch = self._shape.workers, self._shape.prefetch
+        if not is_torch_iterable(loader.dataset) and reading_awaits(Kind.INDEXED, loader.dataset):
+            prefetch = max(prefetch, _ASYNC_SAMPLES_AHEAD // (loader.batch_size or 1))
+            runs_ahead = True
+        self._window = prefetch * (workers or runs_ahead)
+        self._pass: Pass | None = None
+        self._crew: Crew | None = None
+        self._batches: Any = None
+        self._ended, self._loads = False, self._course.loads
+        # After a load it waits, since Lightning tells the sampler its epoch only after iter().
+        if self._course.loaded is None:
+            self._pass = self._course.begin(loader, self._window)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def _ready(self, start: Callable[[Crew], Any]) -> bool:
+        """Whether there is a batch to wait for."""
+        if self._ended:
+            return False
+        loader, course = self._loader, self._course
+        loader._aloader_crews.check_open()
+        if self._pass is None or self._loads != course.loads:
+            if self._crew is not None:
+                raise LoaderError("a state was loaded after this iterator began. Make a new one.")
+            self._pass, self._loads = course.begin(loader, self._window), course.loads
+        if self._crew is None:
+            self._crew = self._engage(self._pass)
+            self._batches = start(self._crew)
+        self._pass.prepare(self._crew.wake)
+        self._settle()
+        return not self._ended
+
+    def _engage(self, own: Pass) -> Crew:
+        loader = self._loader
+        copy = object()
+        if loader.persistent_workers:
+            # Hugging Face's set_epoch reaches torch's persistent workers, through shared memory.
+            epoch = getattr(loader.dataset, "epoch", None)
+            copy = own.seeds.base, epoch if isinstance(epoch, int) else None
+        crew = loader._aloader_crews.find(loader, self._shape, copy)
+        own.attach(crew)
+        crew.engage(self, loader, own.seeds.base, copy)
+        return crew
+
+    def _settle(self) -> None:
+        """After a batch or an error."""
+        assert self._pass is not None
+        self._course.latest = self._pass
+        if self._pass.finished:
+            self._pass.detach()
+            self._course.epoch += 1
+            self._end()
+
+    def _end(self) -> None:
+        assert self._crew is not None
+        self._crew.release()
+        self._ended, self._crew, self._batches = True, None, None
+
+
+class _Batches(_Iterator):
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._ready(iter):
+            raise StopIteration
+        try:
+            return next(self._batches)
+        finally:
+            self._settle()
+
+
+class _AsyncBatches(_Iterator):
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if not self._ready(aiter):
+            raise StopAsyncIteration
+        try:
+            return await anext(self._batches)
+        finally:
+            self._settle()
