@@ -89,6 +89,9 @@ class IterableLane(Lane):
         if self._at_start is not None and not (self._ended or self._like_torch):
             with contextlib.suppress(Exception):  # So that the next pass is a whole one.
                 self._dataset.load_state_dict(self._at_start["dataset"])
+        self._forget_loaded_state()
+
+    def _forget_loaded_state(self) -> None:
         if hasattr(self._dataset, "_starting_state_dict"):
             # Hugging Face would start there again whenever this epoch is read.
             self._dataset._starting_state_dict = None
@@ -108,6 +111,7 @@ class IterableLane(Lane):
         if self._at_start is not None and not self.taken:
             self._read(1)
             if self._ended:  # Its state is from when it had run out, and it took that literally.
+                self._forget_loaded_state()
                 self._reader, self._ended = iter(self._dataset), False
 
     def _read(self, count: int) -> None:
