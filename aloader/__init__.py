@@ -27,6 +27,14 @@ if TYPE_CHECKING:
     from aloader.context import rng, worker_info
     from aloader.data.image_folder import ImageFolder
     from aloader.data.mix import mix
+    from aloader.data.arrays import Arrays
+    from aloader.data.csv_rows import Csv
+    from aloader.data.json_lines import JsonLines
+    from aloader.data.parquet import Parquet
+    from aloader.data.tar_shards import TarShards
+    from aloader.data.tokens import Tokens
+    from aloader.data.opening import open_dataset
+    from aloader.data.storage.reading import read_bytes
     from aloader.loader import Loader
     from aloader.order.batch_sampler import BatchSampler
     from aloader.order.token_batches import TokenBatches
@@ -34,6 +42,14 @@ if TYPE_CHECKING:
     from aloader.stats import Stats
 
 __all__ = [
+    "Arrays",
+    "Csv",
+    "JsonLines",
+    "Parquet",
+    "TarShards",
+    "Tokens",
+    "open_dataset",
+    "read_bytes",
     "BatchSampler",
     "Batcher",
     "CollateError",
@@ -59,18 +75,26 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Arrays": "data.arrays",
     "BatchSampler": "order.batch_sampler",
     "Batcher": "batcher",
+    "Csv": "data.csv_rows",
     "DataLoader": "compat.data_loader",  # Not in __all__, so that `import *` needs no torch.
     "ImageFolder": "data.image_folder",
+    "JsonLines": "data.json_lines",
     "Loader": "loader",
+    "Parquet": "data.parquet",
     "Shards": "sources",
     "Stats": "stats",
+    "TarShards": "data.tar_shards",
     "TokenBatches": "order.token_batches",
+    "Tokens": "data.tokens",
     "collate": "batch.collation",
     "load_state": "checkpoint",
     "mix": "data.mix",
+    "open_dataset": "data.opening",
     "pad_collate": "batch.collation",
+    "read_bytes": "data.storage.reading",
     "rng": "context",
     "save_state": "checkpoint",
     "worker_info": "context",
