@@ -87,7 +87,7 @@ def _serve_in_turn(service: Service, channel: Channel) -> Failure:
                     runner.close()
                     if (failure := service.open_parcel()) is not None:
                         return failure
-                    runner = Runner(service.recipe, service.worker, seed_globals)
+                    runner = Runner(service.recipe, service.worker, seed_globals, service.stopwatch)
                     if (failure := runner.initialise()) is not None:
                         return failure
                     service.free_old_parcel()
