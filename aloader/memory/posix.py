@@ -13,13 +13,16 @@ import functools
 import importlib
 import mmap
 import os
+import sys
+from typing import Any
 
 from aloader.memory.mapping import Segment
 
 _ZEROS_AT_ONCE = 1 << 20
 # This is what multiprocessing.shared_memory calls. That module itself would start a tracker
 # process, which deletes segments in use. It is imported now, while there are descriptors.
-_shm = importlib.import_module("_posixshmem")
+# Windows imports this module by way of `linux`, and calls nothing in either.
+_shm: Any = None if sys.platform == "win32" else importlib.import_module("_posixshmem")
 
 
 def open_anonymous(size: int) -> int:
