@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import functools
 import sys
 from collections.abc import Iterator
@@ -21,11 +22,16 @@ _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _advapi32 = ctypes.WinDLL("advapi32", use_last_error=True)
 _TOKEN_QUERY, _TOKEN_USER = 8, 1
 _ERROR_ALREADY_EXISTS = 183
+# Not enough memory, out of memory, no system resources, and the commit limit.
+_OUT_OF_MEMORY = 8, 14, 1450, 1455
 
 
 def _check(result: Any, function: Any, arguments: Any) -> Any:
     if not result:
-        raise ctypes.WinError(ctypes.get_last_error())
+        error = ctypes.WinError(ctypes.get_last_error())
+        if error.winerror in _OUT_OF_MEMORY:
+            error.errno = errno.ENOMEM  # Python takes most of them for EINVAL.
+        raise error
     return result
 
 
@@ -70,6 +76,7 @@ GetConsoleCP = _declare(_kernel32.GetConsoleCP, None, UINT)
 SetConsoleCtrlHandler = _declare(_kernel32.SetConsoleCtrlHandler, None, BOOL, c_void_p, BOOL)
 SetStdHandle = _declare(_kernel32.SetStdHandle, _check, BOOL, DWORD, HANDLE)
 
+_GlobalMemoryStatus = _declare(_kernel32.GlobalMemoryStatusEx, _check, BOOL, c_void_p)
 _LocalFree = _declare(_kernel32.LocalFree, None, c_void_p, c_void_p)
 _OpenProcessToken = _declare(
     _advapi32.OpenProcessToken, _check, BOOL, HANDLE, DWORD, POINTER(HANDLE)
@@ -88,6 +95,13 @@ _ParseSecurityDescriptor = _declare(
 
 class _SecurityAttributes(ctypes.Structure):
     _fields_ = (("length", DWORD), ("descriptor", c_void_p), ("inherit", BOOL))
+
+
+def commit_room() -> tuple[int, int]:
+    """The bytes that can still be committed, and the limit: memory and paging files together."""
+    status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size.
+    _GlobalMemoryStatus(status)
+    return status[4], status[3]
 
 
 @contextlib.contextmanager

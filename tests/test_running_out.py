@@ -1,19 +1,18 @@
 """Running out of shared memory or descriptors is a slower path, or an error with the amounts."""
 
 import re
-import sys
 
 import pytest
 
 from tests.scripts import run_script
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's limits")
-
 _TOOLS = """
-    import resource, warnings
+    import warnings
     from aloader.memory import segments
 
     def use_up_descriptors(leave=0):
+        import resource
+
         resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
         taken = []
         try:
@@ -23,6 +22,17 @@ _TOOLS = """
             for _ in range(leave):
                 os.close(taken.pop())
         return taken
+
+    def reach_the_commit_limit(*_):
+        # Wine has no such limit, so Windows's answer is given in the place of the call.
+        import ctypes
+        from aloader import win32
+
+        def refuse(*_):
+            ctypes.set_last_error(1455)
+            win32._check_new(None, None, None)
+
+        win32.CreateFileMapping = refuse
 
     def check(batches, count):
         seen = []
@@ -43,6 +53,7 @@ def in_small_dev_shm(folder, source):
     return run_script(folder, _TOOLS + source, prefix=prefix)[0]
 
 
+@pytest.mark.linux
 def test_batches_that_dont_fit_in_dev_shm_go_through_pipes(tmp_path):
     source = """
     segments.probe_for = lambda _: None
@@ -52,9 +63,10 @@ def test_batches_that_dont_fit_in_dev_shm_go_through_pipes(tmp_path):
     assert re.search(r"slower: .* 1,7..,... bytes .* 1,048,576 bytes free of 1,048,576", warning)
 
 
+@pytest.mark.posix
 def test_a_dataset_that_doesnt_fit_is_an_error_with_the_amounts(tmp_path):
     source = """
-    import aloader.workers.pool, psutil
+    import aloader.workers.pool, psutil, resource
     loader = aloader.Loader(np.zeros((6, 10**8), np.uint8), workers=1)
     room = psutil.Process().memory_info().vms + 4 * 10**8
     resource.setrlimit(resource.RLIMIT_AS, (room, room))
@@ -66,6 +78,7 @@ def test_a_dataset_that_doesnt_fit_is_an_error_with_the_amounts(tmp_path):
     assert re.search(r"600,00.,... bytes .* bytes free", run_script(tmp_path, _TOOLS + source)[0])
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("dataset", ["Made(200, picture)", "Live()"])
 def test_a_worker_without_descriptors_uses_its_pipe(tmp_path, dataset):
     source = f"""
@@ -85,6 +98,7 @@ def test_a_worker_without_descriptors_uses_its_pipe(tmp_path, dataset):
     assert len(lines) == 1 and "of this process's 100 descriptors, and 0 are free" in lines[0]
 
 
+@pytest.mark.posix
 def test_a_consumer_without_descriptors_gets_every_batch_and_slabs_again_later(tmp_path):
     source = """
     dataset = Made(40, lambda index: picture(index) if os.path.exists("large") else index)
@@ -102,6 +116,7 @@ def test_a_consumer_without_descriptors_gets_every_batch_and_slabs_again_later(t
     assert len(lines) == 1 and "0 are free" in lines[0]
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("leave", [0, 2, 4, 8])
 def test_too_few_descriptors_to_start_is_an_error_with_the_amounts(tmp_path, leave):
     source = f"""
@@ -115,3 +130,18 @@ def test_too_few_descriptors_to_start_is_an_error_with_the_amounts(tmp_path, lea
     loader.close()
     """
     assert re.search(r"needs \d+ of .* 100 descriptors", run_script(tmp_path, _TOOLS + source)[0])
+
+
+@pytest.mark.windows
+def test_at_the_commit_limit_batches_go_through_pipes_and_a_dataset_is_an_error(tmp_path):
+    source = """
+    check(aloader.Loader(Made(60, picture), 20, workers=1, worker_init=reach_the_commit_limit), 60)
+    reach_the_commit_limit()
+    try:
+        list(aloader.Loader(np.zeros((6, 10**6), np.uint8), workers=1))
+    except aloader.LoaderError as error:
+        print(error)
+    """
+    warning, error = run_script(tmp_path, _TOOLS + source)[0].splitlines()
+    assert re.search(r"slower: .* 1,7..,... bytes .* limit has [\d,]{9,} bytes free of", warning)
+    assert re.search(r"6,00.,... bytes .* limit has [\d,]{9,} bytes free of", error)

@@ -25,10 +25,19 @@ def explain(error: OSError, descriptors: int) -> str:
         if error.errno == errno.ENOSPC:
             usage = shutil.disk_usage("/dev/shm")
             text += f" /dev/shm has {usage.free:,} bytes free of {usage.total:,}: enlarge it."
-        elif error.errno == errno.ENOMEM and sys.platform != "win32":
-            free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            text += f" The machine has {free:,} bytes free, and `ulimit -v` may allow fewer."
+        elif error.errno == errno.ENOMEM:
+            text += _free_memory()
     return f"{text} To use less, lower batch_size, prefetch or workers."
+
+
+def _free_memory() -> str:
+    if sys.platform == "win32":
+        from aloader import win32
+
+        free, limit = win32.commit_room()
+        return f" The commit limit has {free:,} bytes free of {limit:,}: enlarge the paging file."
+    free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return f" The machine has {free:,} bytes free, and `ulimit -v` may allow fewer."
 
 
 def _descriptor_limit() -> int | None:
