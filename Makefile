@@ -1,16 +1,17 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
-CORE := -m pytest @tests/core.txt --numprocesses auto --maxprocesses 4
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4
+CORE := $(PYTEST) @tests/core.txt
 # Or each of the suite's workers would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-windows test-posix test-313 lint install-check bench
+.PHONY: demo test test-windows test-posix test-313 soak lint install-check bench
 
 demo: .venv-demo/.demo
 	.venv-demo/bin/python examples/train.py $(if $(FOLDER),"$(FOLDER)")
 
 test: .venv/.test
-	.venv/bin/python -m pytest $(ARGS)
+	.venv/bin/python $(PYTEST) $(ARGS)
 
 test-windows:
 	PYTHON=$(PYTHON) bash .ci/wine $(CORE) $(ARGS)
@@ -22,6 +23,9 @@ test-posix: .venv-posix/.core
 test-313: .venv-313/.core
 	.venv-313/bin/python $(CORE) $(ARGS)
 
+soak: .venv-core/.core
+	.venv-core/bin/python -m tests.soak $(ARGS)
+
 lint: .venv/.test .venv/.lint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -32,7 +36,9 @@ install-check: .venv/.lint
 
 bench: .venv-bench/.bench
 	.venv-bench/bin/python -m benchmarks.throughput --chart docs/throughput.svg $(ARGS)
-	for name in latency overlap resume serving; do .venv-bench/bin/python -m benchmarks.$$name || exit; done
+	for name in latency overlap resume serving files dali stats_cost; do \
+		.venv-bench/bin/python -m benchmarks.$$name || exit; \
+	done
 
 # The demo has an environment of its own so that it doesn't wait for torch, and the benchmarks
 # have one because a peer imports every framework that it finds.
@@ -48,6 +54,10 @@ install = test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D); \
 # The core suite needs no torch. A .pth file is run by every process of its environment.
 install-core = $(1) -m venv --clear $(@D) && \
 	$(@D)/bin/python -m pip install --quiet --editable . --requirement tests/core-requirements.txt
+
+.venv-core/.core: pyproject.toml tests/core-requirements.txt
+	$(call install-core,$(PYTHON))
+	touch $@
 
 .venv-313/.core: pyproject.toml tests/core-requirements.txt
 	python=$$(bash .ci/find-python 3.13) && $(call install-core,"$$python")

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import random
-import sys
 
 import numpy as np
 import pytest
@@ -157,7 +156,7 @@ def test_a_sample_that_kills_workers_is_named_and_costs_only_its_batch(dataset, 
 
 
 @ignore_replacements
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGKILL")
+@pytest.mark.posix
 def test_sigkill_needs_more_proof_and_points_at_memory(gate):
     dataset = Made(2, lambda index: index and first_times(gate, faults.be_killed, 99))
     with Loader(dataset, 2, workers=1) as loader, pytest.raises(WorkerDied) as raised:
@@ -215,6 +214,73 @@ def test_a_stream_that_comes_out_differently_raises(gate, prefetch):
         *batches, error = asyncio.run(outcomes(loader))
     assert (np.concatenate(batches) % 100).tolist() == [0, 1, 2, 3]
     assert type(error) is StateError and "gave other samples" in str(error)
+
+
+def torch_stream(draw, stateful, reading=int):
+    """Each worker's share of 24 numbers, with a tensor from ``draw``."""
+    from torch.utils.data import IterableDataset, get_worker_info
+
+    class Stream(IterableDataset):
+        done = 0
+
+        def __iter__(self):
+            info = get_worker_info()
+            for number in range(24)[info.id :: info.num_workers][self.done :]:
+                self.done += stateful
+                yield reading(number), draw(number)
+            self.done = 0
+
+    class Stateful(Stream):
+        def state_dict(self):
+            return {"done": self.done}
+
+        def load_state_dict(self, state):
+            self.done = state["done"]
+
+    return Stateful() if stateful else Stream()
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(("stateful", "where"), [(False, "transform"), (True, "reading")])
+def test_a_torch_iterable_dataset_gives_the_same_batches_after_a_kill(stateful, where, gate):
+    import torch
+
+    def draw(number):
+        if stateful:
+            return torch.full((3,), number / 7)
+        return torch.rand(3) + random.random() + np.random.random()
+
+    def deadly(number, here):
+        if number == 13 and here == where and gate.is_open():
+            first_times(gate, faults.be_killed)
+        return number
+
+    dataset = torch_stream(draw, stateful, lambda number: deadly(number, "reading"))
+    options = {"transform": lambda sample: (deadly(sample[0], "transform"), sample[1])}
+    with Loader(dataset, 2, workers=2, **options) as loader:
+        undisturbed = plain(list(loader))
+        gate.open()
+        loader.set_epoch(0)
+        with pytest.warns(UserWarning, match="is replaced"):
+            assert plain(list(loader)) == undisturbed
+        assert loader.stats().restarts == 1
+    assert sorted(number for numbers, _ in undisturbed for number in numbers) == list(range(24))
+
+
+@ignore_replacements
+@pytest.mark.torch
+@pytest.mark.parametrize("stateful", [False, True])
+def test_a_torch_iterable_dataset_that_cant_be_replayed_raises(stateful, gate):
+    import torch
+
+    def deadly(sample):
+        return (sample[0] == 7 and first_times(gate, faults.be_killed)) or sample
+
+    dataset = torch_stream(lambda _: torch.tensor([os.getpid()]), stateful)
+    with Loader(dataset, 2, transform=deadly, workers=1) as loader:
+        *batches, error = asyncio.run(outcomes(loader))
+    assert [numbers.tolist() for numbers, _ in batches] == [[0, 1], [2, 3], [4, 5]]
+    assert type(error) is StateError and "lost" in str(error)
 
 
 @ignore_replacements

@@ -6,11 +6,16 @@ import threading
 import psutil
 
 if sys.platform == "win32":
-    from tests.resources.windows import descriptors, mappings, names, private_bytes
+    from tests.resources import windows as _system
 else:
-    from tests.resources.linux import descriptors, mappings, names, private_bytes
+    from tests.resources import linux as _system
 
-__all__ = ["children", "descriptors", "held", "is_gone", "mappings", "names", "private_bytes"]
+count_handles = _system.count_handles
+descriptors = _system.descriptors
+is_segment = _system.is_segment
+mappings = _system.mappings
+names = _system.names
+private_bytes = _system.private_bytes
 
 
 def children():

@@ -23,6 +23,14 @@ def descriptors():
     return found
 
 
+def is_segment(descriptor):
+    return bool(_SEGMENT.search(descriptor))
+
+
+def count_handles():
+    return len(os.listdir("/proc/self/fd"))
+
+
 def mappings(pid="self"):
     """The size of each mapped segment, by its address range."""
     found = {}

@@ -50,6 +50,14 @@ def descriptors():
     return found
 
 
+def is_segment(descriptor):
+    return descriptor.endswith("Section")
+
+
+def count_handles():
+    return len(_handles())
+
+
 def mappings(pid=None):
     """The size of each writable view of the paging file, by its address range."""
     access = _PROCESS_QUERY_INFORMATION | _PROCESS_VM_READ
