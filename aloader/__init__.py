@@ -25,50 +25,52 @@ if TYPE_CHECKING:
     from aloader.checkpoint import load_state, save_state
     from aloader.compat.data_loader import DataLoader as DataLoader
     from aloader.context import rng, worker_info
-    from aloader.data.image_folder import ImageFolder
-    from aloader.data.mix import mix
     from aloader.data.arrays import Arrays
     from aloader.data.csv_rows import Csv
+    from aloader.data.image_folder import ImageFolder
     from aloader.data.json_lines import JsonLines
+    from aloader.data.mix import mix
+    from aloader.data.opening import open_dataset
     from aloader.data.parquet import Parquet
+    from aloader.data.storage.reading import read_bytes
     from aloader.data.tar_shards import TarShards
     from aloader.data.tokens import Tokens
-    from aloader.data.opening import open_dataset
-    from aloader.data.storage.reading import read_bytes
     from aloader.loader import Loader
     from aloader.order.batch_sampler import BatchSampler
     from aloader.order.token_batches import TokenBatches
     from aloader.sources import Shards
     from aloader.stats import Stats
+    from aloader.workers.ray.settings import RayWorkers
 
 __all__ = [
     "Arrays",
-    "Csv",
-    "JsonLines",
-    "Parquet",
-    "TarShards",
-    "Tokens",
-    "open_dataset",
-    "read_bytes",
     "BatchSampler",
     "Batcher",
     "CollateError",
+    "Csv",
     "DataError",
     "ImageFolder",
+    "JsonLines",
     "Loader",
     "LoaderError",
     "Overloaded",
+    "Parquet",
+    "RayWorkers",
     "Shards",
     "StateError",
     "Stats",
+    "TarShards",
     "TokenBatches",
+    "Tokens",
     "WorkerDied",
     "WorkerError",
     "WorkerTimeout",
     "collate",
     "load_state",
     "mix",
+    "open_dataset",
     "pad_collate",
+    "read_bytes",
     "rng",
     "save_state",
     "worker_info",
@@ -84,6 +86,7 @@ _HOMES = {
     "JsonLines": "data.json_lines",
     "Loader": "loader",
     "Parquet": "data.parquet",
+    "RayWorkers": "workers.ray.settings",
     "Shards": "sources",
     "Stats": "stats",
     "TarShards": "data.tar_shards",

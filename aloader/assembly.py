@@ -26,9 +26,7 @@ def assemble(
     recipe, timeout = options.recipe, None
     executor: Executor
     if local is None:
-        from aloader.workers.pool import ProcessPool
-
-        executor, timeout = ProcessPool(recipe, options.workers, variables), recipe.timeout
+        executor, timeout = _pool(options, variables), recipe.timeout
         if timeout is not None and recipe.serving:
             timeout *= 1 + PROGRESS_SHARE
             if is_async(recipe.transform):
@@ -41,3 +39,13 @@ def assemble(
     recovery = None if recipe.serving else Recovery(timeout, max_errors)
     copier = None if device is None else Copier(device)
     return Engine(executor, scheduler, copier, timeout, recovery, meter)
+
+
+def _pool(options: Options, variables: dict[str, str]) -> Executor:
+    if options.ray is not None:
+        from aloader.workers.ray.pool import RayPool
+
+        return RayPool(options.recipe, options.ray, variables)
+    from aloader.workers.process_pool import ProcessPool
+
+    return ProcessPool(options.recipe, options.workers, variables)

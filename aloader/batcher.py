@@ -23,6 +23,7 @@ from aloader.sources import Kind
 from aloader.threads import PATIENCE, Threads, outlast
 from aloader.workers.executor import Outcome
 from aloader.workers.local import LocalWorker
+from aloader.workers.ray.settings import RayWorkers
 from aloader.workers.recipe import is_async
 
 
@@ -51,7 +52,7 @@ class Batcher:
         max_pending: int = 1024,
         transform: Callable[[Any], Any] | None = None,
         collate: Callable[[Any], Any] | None = None,
-        workers: int | None = None,
+        workers: int | RayWorkers | None = None,
         concurrency: int | None = None,
         device: Any = None,
         timeout: float | None = None,

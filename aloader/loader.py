@@ -27,6 +27,7 @@ from aloader.ordering import choose_sampler
 from aloader.sources import Kind, kind_of
 from aloader.stats import Stats, summarise
 from aloader.workers.local import LocalWorker
+from aloader.workers.ray.settings import RayWorkers
 
 
 class Loader:
@@ -51,6 +52,7 @@ class Loader:
         transform: From sample to sample, sync or async. It runs in the worker.
         collate: From a list of samples to a batch. By default, ``aloader.collate``.
         workers: Processes. By default the usable CPUs, at most 8. With 0, this process.
+            With ``RayWorkers``, processes on a Ray cluster.
         concurrency: Samples in flight in each worker: tasks for async code (64 by default), or
             threads for sync code (1 by default).
         prefetch: Batches ahead for each worker, raised as far as ``concurrency`` needs.
@@ -88,7 +90,7 @@ class Loader:
         even: bool = True,
         transform: Callable[[Any], Any] | None = None,
         collate: Callable[[Any], Any] | None = None,
-        workers: int | None = None,
+        workers: int | RayWorkers | None = None,
         concurrency: int | None = None,
         prefetch: int = 2,
         ordered: bool = True,

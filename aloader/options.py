@@ -10,6 +10,7 @@ from aloader import checks
 from aloader.batch import collation
 from aloader.environment import default_workers
 from aloader.sources import Kind
+from aloader.workers.ray.settings import RayWorkers
 from aloader.workers.recipe import Recipe, is_async, samples_await
 from aloader.workers.stopwatch import SHORTEST_LAP
 
@@ -20,6 +21,7 @@ _ASYNC_CONCURRENCY = 64
 class Options:
     recipe: Recipe
     workers: int
+    ray: RayWorkers | None
     prefetch: int
     ordered: bool
     max_errors: int
@@ -60,7 +62,8 @@ def check_options(
     concurrency = checks.integer("concurrency", concurrency, 1)
     if workers is None:
         workers = 1 if kind is Kind.ITERABLE else default_workers()
-    workers = checks.integer("workers", workers, 0)
+    ray = workers if isinstance(workers, RayWorkers) else None
+    workers = checks.integer("workers", workers, 0) if ray is None else ray._count
     if timeout is not None:
         if (timeout := checks.seconds("timeout", timeout)) == 0:
             raise ValueError("timeout must be more than 0, or None for no limit")
@@ -81,6 +84,7 @@ def check_options(
     return Options(
         recipe,
         workers,
+        ray,
         checks.integer("prefetch", prefetch, 1),
         checks.boolean("ordered", ordered),
         checks.integer("max_errors", max_errors, 0),

@@ -116,15 +116,18 @@ def _diagnose(meter: Meter, options: Options, seconds: float) -> tuple[Bottlenec
             "work into transform, or read with aloader.Shards."
         )
     if working < _MOST * seconds:
+        slow_to_send = "" if options.ray is None else ", or slow to cross the network"
         return stage, (
             f"The workers are idle {1 - working / seconds:.0%} of the time, because batches are "
-            "quick to make or uneven. Raise batch_size or prefetch."
+            f"quick to make or uneven{slow_to_send}. Raise batch_size or prefetch."
         )
     return stage, _for_busy_workers(stage, meter.computing / work, options)
 
 
 def _for_busy_workers(stage: Bottleneck, computing: float, options: Options) -> str:
     workers, cpus, concurrency = options.workers, usable_cpus(), options.recipe.concurrency
+    if options.ray is not None:
+        cpus = workers + 1  # Each has its own, and the cluster may have more.
     if computing < _COMPUTING * min(1, cpus / max(1, workers)) and stage != "collate":
         return f"It is waiting, as for a disk or a network: raise concurrency from {concurrency}."
     if workers < cpus:

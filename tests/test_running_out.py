@@ -66,7 +66,7 @@ def test_batches_that_dont_fit_in_dev_shm_go_through_pipes(tmp_path):
 @pytest.mark.posix
 def test_a_dataset_that_doesnt_fit_is_an_error_with_the_amounts(tmp_path):
     source = """
-    import aloader.workers.pool, psutil, resource
+    import aloader.workers.process_pool, psutil, resource
     loader = aloader.Loader(np.zeros((6, 10**8), np.uint8), workers=1)
     room = psutil.Process().memory_info().vms + 4 * 10**8
     resource.setrlimit(resource.RLIMIT_AS, (room, room))
@@ -120,7 +120,7 @@ def test_a_consumer_without_descriptors_gets_every_batch_and_slabs_again_later(t
 @pytest.mark.parametrize("leave", [0, 2, 4, 8])
 def test_too_few_descriptors_to_start_is_an_error_with_the_amounts(tmp_path, leave):
     source = f"""
-    import aloader.workers.pool
+    import aloader.workers.process_pool
     loader = aloader.Loader(range(4), workers=2)
     use_up_descriptors({leave})
     try:

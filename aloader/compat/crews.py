@@ -21,7 +21,7 @@ from aloader.order.sampler import Sampler, Walk
 from aloader.sources import is_torch_iterable
 from aloader.threads import call_on
 from aloader.workers import renewal
-from aloader.workers.pool import ProcessPool
+from aloader.workers.process_pool import ProcessPool
 
 
 class Shape(NamedTuple):

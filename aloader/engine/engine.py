@@ -19,7 +19,6 @@ from typing import Any
 from aloader.devices.copier import Copier
 from aloader.engine import exits
 from aloader.engine.driver import Driver
-from aloader.engine.loop import EngineLoop
 from aloader.engine.meter import Meter
 from aloader.engine.outbox import Outbox
 from aloader.engine.recovery import Recovery
@@ -29,6 +28,7 @@ from aloader.memory import shortage
 from aloader.order.feed import Feed, Step
 from aloader.threads import PATIENCE, Threads, call_on, resolve
 from aloader.workers.executor import Executor, Outcome
+from aloader.workers.loop import EngineLoop
 
 _LOOP_DESCRIPTORS = 3
 

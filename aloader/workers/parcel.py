@@ -11,7 +11,6 @@ batch can refer to the parent's own and not to a copy.
 
 from __future__ import annotations
 
-import ctypes
 import io
 import marshal
 import pickle
@@ -26,6 +25,7 @@ from aloader.batch import tensors
 from aloader.batch.layout import Unpacker, address_of
 from aloader.errors import LoaderError
 from aloader.memory import segments
+from aloader.memory.mapping import Segment
 from aloader.workers.culprit import find_culprit
 from aloader.workers.mapped_files import MappedFile, MappedFiles, bounds_of
 from aloader.workers.recipe import Recipe
@@ -52,9 +52,41 @@ class Parcel:
         segments.close(self.address.descriptor)
 
 
+class Portable(NamedTuple):
+    """A parcel for another machine."""
+
+    spans: list[tuple[int, np.ndarray]]
+    """Its bytes, by their offsets."""
+    places: tuple[int, int, int]
+    """The fields of its ``Address`` after the descriptor."""
+
+
 def pack(recipe: Recipe) -> Parcel:
+    portable, known = _pack(recipe, same_machine=True)
+    return Parcel(install(portable), known)
+
+
+def pack_portable(recipe: Recipe) -> tuple[Portable, list[Any]]:
+    """With its ``known`` objects. Only an ``np.memmap`` itself is left in its file."""
+    return _pack(recipe, same_machine=False)
+
+
+def install(portable: Portable) -> Address:
+    size = portable.places[-1]
+    descriptor = segments.open_anonymous(size)
+    try:
+        memory = segments.map_descriptor(descriptor, size).view()
+        for offset, span in portable.spans:
+            memory[offset : offset + span.size] = span  # Releases the GIL.
+    except BaseException:
+        segments.close(descriptor)
+        raise
+    return Address(descriptor, *portable.places)
+
+
+def _pack(recipe: Recipe, same_machine: bool) -> tuple[Portable, list[Any]]:
     file = io.BytesIO()
-    packer = _Packer(file)
+    packer = _Packer(file, same_machine)
     try:
         packer.dump(recipe)
         packer.dump(packer.known[:])
@@ -63,20 +95,16 @@ def pack(recipe: Recipe) -> Parcel:
             f"{find_culprit(recipe, _pickles)} can't be pickled, so it can't be sent to the "
             f"workers: {error}. Create it on first use or in worker_init, or pass workers=0."
         ) from error
-    spans, offsets, start = _lay_out(packer.arrays)
-    tail: list[Any] = [file.getbuffer(), pickle.dumps(offsets)]
-    size = start + sum(map(len, tail))
-    address = Address(segments.open_anonymous(size), start, start + len(tail[0]), size)
-    try:
-        segment = segments.map_descriptor(address.descriptor, size)
-        for source, offset, length in spans:
-            ctypes.memmove(segment.address + offset, source, length)  # Releases the GIL.
-        for offset, part in zip(address[1:3], tail, strict=True):
-            segment.view()[offset : offset + len(part)] = np.frombuffer(part, np.uint8)
-    except BaseException:
-        segments.close(address.descriptor)
-        raise
-    return Parcel(address, packer.known)
+    bounds, offsets, start = _lay_out(packer.arrays)
+    spans = [(offset, _bytes_at(source, size, packer.arrays)) for source, offset, size in bounds]
+    body, tail = np.frombuffer(file.getvalue(), np.uint8), pickle.dumps(offsets)
+    middle = start + body.size
+    spans += (start, body), (middle, np.frombuffer(tail, np.uint8))
+    return Portable(spans, (start, middle, middle + len(tail))), packer.known
+
+
+def _bytes_at(address: int, size: int, owner: object) -> np.ndarray:
+    return Segment(address, size, lambda: owner).view()
 
 
 def unpack(address: Address) -> tuple[Recipe, list[Any]]:
@@ -118,11 +146,11 @@ def _open_again(path: str, mode: Any, offset: int, size: int) -> np.ndarray:
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, same_machine: bool = True) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[np.ndarray] = []
         self.known: list[Any] = []
-        self._files = MappedFiles()
+        self._files, self._same_machine = MappedFiles(), same_machine
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (np.ndarray, np.memmap):
@@ -143,7 +171,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if array.dtype.hasobject or array.size == 0:
             return NotImplemented
         description = array.shape, array.strides, array.dtype, array.flags.writeable
-        if (file := self._files.behind(array)) is not None:
+        may_stay = self._same_machine or type(array) is np.memmap
+        if may_stay and (file := self._files.behind(array)) is not None:
             offset = address_of(array) - file.address
             return _file_view, (file, type(array) is np.memmap, offset, *description)
         if array.nbytes < _LARGE:

@@ -1,29 +1,20 @@
-"""Worker processes as an executor: jobs go out with a slab, and batches come back as views of it.
-
-A slab stays with its job until the job's reply or its worker's end, even if no one wants the
-batch any more, so nothing is ever written to a slab that is free or leased.
-"""
+"""Worker processes as an executor, wherever they run: jobs out, replies in, and replacements."""
 
 from __future__ import annotations
 
+import abc
 import asyncio
 import time
-from collections import deque
-from typing import Any
-
-import numpy as np
+from typing import Any, Protocol
 
 from aloader.batch import layout
 from aloader.context import Job
 from aloader.errors import LoaderError, WorkerDied, WorkerError
-from aloader.memory import segments, shortage
-from aloader.memory.pool import Slab, SlabPool
-from aloader.workers import parcel, renewal, system
-from aloader.workers.executor import Executor, Listener, Outcome
+from aloader.workers.custody import Custody, Unread
+from aloader.workers.executor import Death, Executor, Listener, Outcome
 from aloader.workers.failures import Failure, Report, name_samples
 from aloader.workers.messages import (
     Done,
-    Drop,
     Entered,
     Failed,
     Learn,
@@ -31,16 +22,13 @@ from aloader.workers.messages import (
     Message,
     Progress,
     Ready,
-    Renew,
     Run,
-    Settle,
-    Setup,
     Short,
     Spent,
     Unmapped,
     Warn,
 )
-from aloader.workers.process import GARBLED, Launch, WorkerProcess
+from aloader.workers.process import GARBLED
 from aloader.workers.recipe import Recipe
 from aloader.workers.restarts import Restarts
 from aloader.workers.salvage import Salvage
@@ -52,77 +40,67 @@ _BUSY_GRACE, _IDLE_GRACE = 0.5, 3.0
 # Set well above what new pages cost. A worker that is making a slab looks like a slow batch, and
 # answering that with another slab would grow the pool to its limit.
 _SECONDS_PER_NEW_BYTE = 5e-9
-# Seconds for which no new slab is tried, after one couldn't be had.
-_SHORTAGE = 1.0
-_SHORTAGES = shortage.DESCRIPTORS + shortage.MEMORY
-# What it takes to start a worker: both ends of its three pipes and of Popen's own, and stdout.
-_DESCRIPTORS_TO_START = 9
 
 
-class _Unread(Exception):
-    """The batch is in a slab that can't be mapped."""
+class Link(Protocol):
+    """The way to one worker process, for as long as that lives."""
+
+    number: int
+    ready: bool
+    outgoing: list[Message]
+
+    def flush(self) -> None: ...
+
+    def kill(self, fault: str | None = None) -> None: ...
+
+    def time_out(self) -> None: ...
+
+    def death(self) -> Death: ...
+
+    async def aclose(self, grace: float) -> None: ...
 
 
-class ProcessPool(Executor):
-    def __init__(self, recipe: Recipe, workers: int, variables: dict[str, str]) -> None:
+class Pool(Executor):
+    _custody: Custody
+    _stagger = 0.0
+    """Seconds from one worker's start to the next one's."""
+
+    def __init__(self, recipe: Recipe, workers: int) -> None:
         self._recipe: Recipe | None = recipe
         self._dataset_type, self._count = type(recipe.dataset).__name__, workers
-        self._launch = Launch.here(variables)
-        self._label = segments.new_label()
-        self._parcel: parcel.Parcel | None = None
-        self._workers: dict[int, WorkerProcess] = {}
-        self._held: dict[int, dict[int, Slab | None]] = {number: {} for number in range(workers)}
-        self._slabs = SlabPool(self._retired)
+        self._workers: dict[int, Link] = {}
+        self._held: dict[int, set[int]] = {number: set() for number in range(workers)}
         self._restarts: set[asyncio.Task[None]] = set()
         self._staggered: list[asyncio.TimerHandle] = []
         self._limits = Restarts()
-        self._largest = 0
-        self._short_until: float | None = None
-        self._by_pipe: set[int] = set()
-        self._unread: deque[int] = deque(maxlen=256)
         self._closing = False
-        self._known: dict[int, int] = {}
         self._lessons: list[Message] = []
         self._warned: set[str] = set()
+
+    @abc.abstractmethod
+    def _pack(self, recipe: Recipe) -> list[Any]:
+        """Make the parcel that workers start from. The result is its ``known`` objects."""
+
+    @abc.abstractmethod
+    async def _start_worker(self, number: int) -> None:
+        """Put a link in ``_workers``, which reports to ``_received`` and ``_ended``."""
 
     async def start(self, listener: Listener) -> None:
         self._listener = listener
         # The recipe may lead to the loader, which could then never be dropped.
         recipe, self._recipe = self._recipe, None
         assert recipe is not None
-        self._parcel = parcel.pack(recipe)
-        self._known = {id(value): number for number, value in enumerate(self._parcel.known)}
+        self._know(self._pack(recipe))
         for number in range(self._count):
-            if delay := number * system.STAGGER:
+            if delay := number * self._stagger:
                 loop = asyncio.get_running_loop()
                 self._staggered.append(loop.call_later(delay, self._start_soon, number))
             else:
                 await self._start_worker(number)
 
-    def renew(self, recipe: Recipe) -> None:
-        """Run later jobs on a new copy of ``recipe``. Earlier ones must be wanted no more."""
-        if self._parcel is None:
-            self._recipe = recipe
-        elif not self._closing:
-            try:
-                self._parcel, name = renewal.replace(self._parcel, recipe)
-            except Exception as error:
-                self._listener.fail(error)
-                return
-            self._known = {id(value): number for number, value in enumerate(self._parcel.known)}
-            self._lessons = [Renew(name, self._parcel.address[:])]
-            for worker in self._workers.values():
-                if worker.ready:
-                    worker.outgoing += self._lessons
-
     def run(self, worker: int, job_id: int, job: Job) -> None:
-        slab, may_grow = None, self._short_until is None or time.monotonic() > self._short_until
-        if job_id in self._by_pipe:
-            self._by_pipe.remove(job_id)
-            may_grow = False
-        else:
-            slab = self._slabs.acquire(worker, self._slab_limit())
-        self._held[worker][job_id] = slab
+        self._held[worker].add(job_id)
+        slab, may_grow = self._custody.lend(worker, job_id)
         packed = None
         if job.cargo is not None or not set(map(type, job.indices)) <= {int}:
             arena = layout.Arena(None if slab is None else slab.segment.view())
@@ -133,26 +111,25 @@ class ProcessPool(Executor):
                 asyncio.get_running_loop().call_soon(self._unsent, worker, job_id, failure)
                 return
             packed, job = (tree, arena.used), job._replace(indices=(), cargo=None)
-        attach = None
-        if slab is not None and worker not in slab.mapped_by:
-            assert slab.segment.name is not None
-            attach = slab.segment.name, slab.segment.size
-            slab.mapped_by.add(worker)
-        message = Run(job_id, job[:], None if slab is None else slab.id, attach, packed, may_grow)
+        if slab is None:
+            message = Run(job_id, job[:], None, None, packed, may_grow)
+        else:
+            attach = self._custody.address(worker, slab)
+            message = Run(job_id, job[:], slab.id, attach, packed, may_grow)
         self._workers[worker].outgoing.append(message)
 
     def time_out(self, worker: int) -> None:
         self._workers[worker].time_out()
 
     def slabs(self) -> tuple[int, int]:
-        return self._slabs.usage()
+        return self._custody.pool.usage()
 
     def flush(self) -> None:
         for worker in self._workers.values():
             worker.flush()
 
     def cost_of_room(self) -> float:
-        return super().cost_of_room() + self._largest * _SECONDS_PER_NEW_BYTE
+        return super().cost_of_room() + self._custody.largest * _SECONDS_PER_NEW_BYTE
 
     async def aclose(self) -> None:
         self._closing = True
@@ -161,27 +138,28 @@ class ProcessPool(Executor):
         if self._restarts:
             await asyncio.wait(self._restarts)
         await asyncio.gather(*map(self._stop_worker, self._workers.values()))
-        self._slabs.close()
-        if self._parcel is not None:
-            self._parcel.close()
+        self._custody.pool.close()
 
     def before_fork(self) -> None:
-        self._slabs.spend_leases()
+        self._custody.pool.spend_leases()
 
-    def after_fork(self) -> None:
-        for worker in self._workers.values():
-            worker.after_fork()
+    def _know(self, objects: list[Any]) -> None:
+        self._objects = objects
+        self._known = {id(value): number for number, value in enumerate(objects)}
 
     def _teach(self, kind: type) -> int:
         """Number a class from the user's script, so that it comes back as itself and not a copy."""
-        assert self._parcel is not None
-        self._lessons.append(Learn(layout.pack(kind, self._known)))
+        self._add_lesson(Learn(layout.pack(kind, self._known)))
+        self._known[id(kind)] = len(self._objects)
+        self._objects.append(kind)
+        return self._known[id(kind)]
+
+    def _add_lesson(self, lesson: Message) -> None:
+        """For the workers that are ready, and for each one that gets ready later."""
+        self._lessons.append(lesson)
         for worker in self._workers.values():
             if worker.ready:
-                worker.outgoing.append(self._lessons[-1])
-        self._known[id(kind)] = len(self._parcel.known)
-        self._parcel.known.append(kind)
-        return self._known[id(kind)]
+                worker.outgoing.append(lesson)
 
     def _unsent(self, worker: int, job_id: int, failure: Failure) -> None:
         if job_id in self._held[worker]:
@@ -189,38 +167,21 @@ class ProcessPool(Executor):
             self._listener.advance()
 
     def _job_failed(self, worker: int, job_id: int, outcome: Outcome) -> None:
-        if (slab := self._held[worker].pop(job_id)) is not None:
-            self._slabs.release(slab)
+        self._held[worker].remove(job_id)
+        self._custody.release(worker, job_id)
         self._listener.job_done(worker, job_id, outcome)
 
     def _read_report(self, tree: layout.Tree | None) -> Any:
-        assert self._parcel is not None
-        known = self._parcel.known
-        report = None if tree is None else layout.unpack(tree, known)
+        report = None if tree is None else layout.unpack(tree, self._objects)
         if type(report) is Salvage:
-            return report.with_errors(lambda error: error.for_consumer(known))
+            return report.with_errors(lambda error: error.for_consumer(self._objects))
         return report
 
     def _read_error(self, fields: tuple[Any, ...]) -> Exception:
-        assert self._parcel is not None
-        return Report(*fields).for_consumer(self._parcel.known)
+        return Report(*fields).for_consumer(self._objects)
 
     def _slab_limit(self) -> int:
         return self._listener.capacity + SPARE_SLABS
-
-    async def _start_worker(self, number: int) -> None:
-        assert self._parcel is not None
-        address = self._parcel.address
-        worker = self._workers[number] = WorkerProcess(self._received, self._ended, number)
-        probe = segments.probe_for(address.descriptor)
-        setup = Setup(number, self._count, address[:], probe, self._label, self._launch.argv)
-        try:
-            await worker.start(self._launch, address.descriptor)
-        except OSError as error:
-            why = shortage.explain(error, _DESCRIPTORS_TO_START)
-            raise LoaderError(f"could not start worker {number}: {why}") from error
-        worker.outgoing.append(setup)
-        worker.flush()
 
     def _start_soon(self, number: int) -> None:
         restart = asyncio.create_task(self._restart_worker(number))
@@ -233,15 +194,17 @@ class ProcessPool(Executor):
         except Exception as error:
             self._listener.fail(error)
 
-    async def _stop_worker(self, worker: WorkerProcess) -> None:
+    async def _stop_worker(self, worker: Link) -> None:
         grace = _BUSY_GRACE if self._held[worker.number] else _IDLE_GRACE
         await worker.aclose(grace if worker.ready else 0)
         self._reclaim(worker.number)
 
-    def _received(self, worker: WorkerProcess, received: list[Message]) -> None:
+    def _received(self, worker: Link, received: list[Message]) -> None:
         number, listener = worker.number, self._listener
         for message in received:
-            if type(message) is Spent:
+            if getattr(message, "id", None) in self._held[number]:
+                self._heard_of_job(number, message)
+            elif type(message) is Spent:
                 listener.worker_spent(number, message.lap)
             elif type(message) is Ready:
                 worker.ready = True
@@ -249,7 +212,7 @@ class ProcessPool(Executor):
                 self._limits.ready(number, time.monotonic())
                 listener.worker_ready(number)
             elif type(message) is Short:
-                self._go_short(message.why)
+                self._custody.go_short(message.why)
             elif type(message) is Warn:
                 if message.text not in self._warned:
                     self._warned.add(message.text)
@@ -258,100 +221,52 @@ class ProcessPool(Executor):
                 error = self._read_error(message.error)
                 listener.fail(_start_error(error, Report(*message.error), self._dataset_type))
                 return
-            elif getattr(message, "id", None) in self._held[number]:
-                self._heard_of_job(worker, message)
             elif type(message) is not Progress:  # A lane's thread may be late with one.
                 worker.kill(GARBLED)
                 break
         listener.advance()
 
-    def _heard_of_job(self, worker: WorkerProcess, message: Message) -> None:
-        number, listener = worker.number, self._listener
+    def _heard_of_job(self, worker: int, message: Message) -> None:
+        listener = self._listener
         if type(message) is Done:
-            self._limits.worked(number)
-            if (outcome := self._read_batch(worker, message)) is None:
-                listener.job_undone(number, message.id)
+            self._limits.worked(worker)
+            self._held[worker].remove(message.id)
+            try:
+                outcome = self._read_batch(worker, message)
+            except Unread:
+                listener.job_undone(worker, message.id)
             else:
-                listener.job_done(number, message.id, outcome)
+                listener.job_done(worker, message.id, outcome)
         elif type(message) is Failed and message.id is not None:
             error, report = self._read_error(message.error), self._read_report(message.report)
-            self._job_failed(number, message.id, Outcome(None, error, None, report))
+            self._job_failed(worker, message.id, Outcome(None, error, None, report))
         elif type(message) is Progress:
-            listener.job_progressed(number, message.id)
+            listener.job_progressed(worker, message.id)
         elif type(message) is Entered:
             listener.sample_entered(*message)
         elif type(message) is Left:
             listener.sample_left(*message)
         elif type(message) is Unmapped:
-            if (slab := self._held[number].pop(message.id)) is not None:
-                self._slabs.retire(slab)
-            self._go_short(message.why, message.id)
-            listener.job_undone(number, message.id)
+            self._held[worker].remove(message.id)
+            self._custody.unmapped(worker, message.id, message.why)
+            listener.job_undone(worker, message.id)
 
-    def _read_batch(self, worker: WorkerProcess, done: Done) -> Outcome | None:
-        """None if the job must be run again."""
-        assert self._parcel is not None
-        slab = self._held[worker.number].pop(done.id)
-        leased = False
-
-        def lease() -> np.ndarray | None:
-            nonlocal leased
-            view = None if slab is None else self._slabs.lease(slab, self._slab_limit())
-            leased = view is not None
-            return view
-
+    def _read_batch(self, worker: int, done: Done) -> Outcome:
         try:
-            if done.created is not None:
-                if slab is not None:
-                    self._slabs.retire(slab)
-                    slab = None
-                slab = self._adopt(worker, done.id, *done.created)
-            if slab is not None:
-                self._slabs.note_use(slab, done.used)
-            buffer = None if slab is None else slab.segment.view()
-            batch = layout.unpack(done.tree, self._parcel.known, buffer, done.used, lease)
-            segment = slab.segment if slab is not None and leased else None
+            limit = self._slab_limit()
+            batch, slab = self._custody.read(worker, done, layout.unpack, self._objects, limit)
             bad = tuple(map(self._read_error, done.bad)) if done.bad else ()
-            return Outcome(batch, None, segment, self._read_report(done.report), done.samples, bad)
-        except _Unread:
-            return None
+            return Outcome(batch, None, slab, self._read_report(done.report), done.samples, bad)
+        except Unread:
+            raise
         except LoaderError as error:
             return Outcome(error=error)
         except BaseException as cause:
-            failure = WorkerError(f"a batch from worker {worker.number} can't be read: {cause!r}")
+            failure = WorkerError(f"a batch from worker {worker} can't be read: {cause!r}")
             failure.__cause__ = cause
             return Outcome(error=failure)
-        finally:
-            if slab is not None and not leased:
-                self._slabs.release(slab)
 
-    def _adopt(self, worker: WorkerProcess, slab_id: int, name: str, size: int) -> Slab:
-        try:
-            segment = segments.attach(name, size)
-        except LoaderError as error:
-            worker.outgoing.append(Drop(slab_id))
-            # A worker that has just died takes its slab with it, whatever the system calls that.
-            if getattr(error.__cause__, "errno", None) in _SHORTAGES or slab_id in self._unread:
-                self._go_short(str(error), slab_id)
-            self._unread.append(slab_id)
-            raise _Unread from None
-        worker.outgoing.append(Settle(slab_id))
-        self._largest = max(self._largest, size)
-        return self._slabs.add(slab_id, segment, worker.number)
-
-    def _go_short(self, why: str, job_id: int | None = None) -> None:
-        if self._short_until is None:
-            self._listener.warn(f"Batches go through pipes for now, which is slower: {why}")
-        self._short_until = time.monotonic() + _SHORTAGE
-        if job_id is not None:
-            self._by_pipe.add(job_id)
-
-    def _retired(self, slab: Slab) -> None:
-        self._listener.slab_retired(slab.segment)
-        for number in slab.mapped_by:
-            self._workers[number].outgoing.append(Drop(slab.id))
-
-    def _ended(self, worker: WorkerProcess) -> None:
+    def _ended(self, worker: Link) -> None:
         death, number = worker.death(), worker.number
         busy = bool(self._held[number])
         self._reclaim(number)
@@ -366,13 +281,8 @@ class ProcessPool(Executor):
             self._listener.advance()
 
     def _reclaim(self, number: int) -> None:
-        """Take back what a worker held. It must have been reaped."""
-        self._slabs.forget(number)
-        held, self._held[number] = self._held[number], {}
-        for job_id, slab in held.items():
-            segments.sweep(f"{self._label}{job_id:x}")
-            if slab is not None:
-                self._slabs.release(slab)
+        self._held[number].clear()
+        self._custody.reclaim(number)
 
 
 def _start_error(error: Exception, report: Report, dataset_type: str) -> Exception:

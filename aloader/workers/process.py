@@ -11,10 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from aloader.errors import LoaderError
+from aloader.memory import segments, shortage
 from aloader.threads import resolve
 from aloader.workers import messages, system
 from aloader.workers.executor import Death
-from aloader.workers.messages import Message
+from aloader.workers.messages import Message, Setup
+from aloader.workers.parcel import Address
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; from aloader.workers.child import main; "
@@ -35,6 +38,8 @@ _DEFAULT_ENVIRONMENT = {
 # How long a process and its pipe may outlast each other before the other is ended too.
 _LINGER = 0.5
 _READ_SIZE = 1 << 15
+# What it takes to start a worker: both ends of its three pipes and of Popen's own, and stdout.
+_DESCRIPTORS_TO_START = 9
 _DUMPS = "Fatal Python error", "Windows fatal exception", "Timeout ("
 GARBLED = "was killed for sending a reply that makes no sense"
 
@@ -87,7 +92,18 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._fault: str | None = None
         self._timed_out = False
 
-    async def start(self, launch: Launch, parcel: int) -> None:
+    async def start(self, launch: Launch, parcel: Address, workers: int, label: str) -> None:
+        """``label`` starts the names of the segments that the worker makes."""
+        probe = segments.probe_for(parcel.descriptor)
+        try:
+            await self._spawn(launch, parcel.descriptor)
+        except OSError as error:
+            why = shortage.explain(error, _DESCRIPTORS_TO_START)
+            raise LoaderError(f"could not start worker {self.number}: {why}") from error
+        self.outgoing.append(Setup(self.number, workers, parcel[:], probe, label, launch.argv))
+        self.flush()
+
+    async def _spawn(self, launch: Launch, parcel: int) -> None:
         with contextlib.ExitStack() as stack:
             stdout = _copy_of_stdout()
             stack.callback(os.close, stdout)
@@ -118,7 +134,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._timed_out = self._fault is None
         self.kill()
 
-    def death(self) -> Death:
+    def death(self, where: str = "") -> Death:
         assert self._transport is not None
         code = self._transport.get_returncode() or 0
         junk = (self._parser.junk or b"").decode(errors="replace")
@@ -129,7 +145,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             how = "was killed for taking longer than the timeout"
         by_sigkill = how.endswith("SIGKILL")
         return Death(
-            f"worker {self.number} (process {self.pid}) {how}", timed_out, by_sigkill, words
+            f"worker {self.number} (process {self.pid}{where}) {how}", timed_out, by_sigkill, words
         )
 
     async def aclose(self, grace: float) -> None:

@@ -224,7 +224,7 @@ def finish(recipe: Recipe, builder: BatchBuilder, mending: Mending, report: Any)
         )
         return Result(batches, None, report)
     names, bad = job.indices, mending.bad
-    if mending.hopeless or not names:
+    if mending.hopeless or (report is not None and not names):  # A lane that has run out.
         return unmade(mending, report)
     if bad:
         if not (places := mending.places()):

@@ -16,7 +16,7 @@ from aloader.devices import Device, Event, Stream
 from aloader.devices.copier import AHEAD
 from aloader.memory import pool
 from aloader.testing import SimulatedDevice
-from aloader.workers.pool import ProcessPool
+from aloader.workers.process_pool import ProcessPool
 from tests import resources
 from tests.scripts import run_script
 from tests.support import (
@@ -364,7 +364,7 @@ def test_a_device_that_will_not_open_is_one_error_before_any_worker_starts(
 def test_each_slab_is_pinned_once(device):
     with Loader(images(200), None, workers=2, device=device) as loader:
         list(loader)
-        assert 0 < device.calls.count("pin") <= len(loader._engine.executor._slabs)
+        assert 0 < device.calls.count("pin") <= loader.stats().slabs
     assert device.calls.count("unpin") == device.calls.count("pin")
 
 
@@ -392,7 +392,7 @@ def test_a_retired_slab_is_unpinned_and_then_unmapped_while_the_loader_runs():
         for _ in loader:
             pass
         eventually(lambda: unpinned)
-        slabs = loader._engine.executor._slabs
+        slabs = loader._engine.executor._custody.pool
         eventually(lambda: len(resources.mappings().keys() - before) == len(slabs), timeout=10)
     assert all(unpinned)
 

@@ -1,4 +1,4 @@
-"""The kind of event loop that an engine runs on.
+"""The kind of event loop that an engine runs on, which can start worker processes from any thread.
 
 It is asyncio's own, whatever the application uses. uvloop learns of a child's end through a
 process-wide SIGCHLD handler, which torch's DataLoader would replace, and the other way round.

@@ -1,0 +1,47 @@
+import sys
+
+import pytest
+
+from tests.on_ray.isolation import run_isolated
+
+pytestmark = pytest.mark.linux
+_PRELUDE = """
+import aloader
+from tests.on_ray.isolation import start_ray
+"""
+
+
+@pytest.mark.timeout(900)
+def test_the_cases_pass_on_a_real_ray():
+    options = ["--noconftest", "-p", "no:cacheprovider", "-o", "filterwarnings=default", "-q"]
+    command = [sys.executable, "-m", "pytest", "tests/on_ray/cases.py", *options]
+    status, out, err = run_isolated(command, 880)
+    assert status == 0, out + err
+
+
+def test_a_loader_that_is_never_closed_exits_silently():
+    script = """
+start_ray(2)
+batches = iter(aloader.Loader(range(1000), 2, workers=aloader.RayWorkers(2)))
+print(next(batches))
+"""
+    status, out, err = run_isolated([sys.executable, "-c", _PRELUDE + script], 150)
+    assert (status, out) == (0, "[0 1]\n"), err
+    assert [line for line in err.splitlines() if "authentication token" not in line] == []
+
+
+def test_bad_arguments_are_named():
+    script = """
+import pytest
+for error, text, count, options in [
+    (ValueError, "n must be at least 1", 0, {}),
+    (TypeError, "n must be an integer", "2", {}),
+    (ValueError, "max_restarts: the loader replaces", 1, {"max_restarts": 3}),
+    (ValueError, "num_cpu", 1, {"num_cpu": 3}),
+]:
+    with pytest.raises(error, match=text):
+        aloader.RayWorkers(count, **options)
+print(aloader.RayWorkers(3, memory=1))
+"""
+    expected = (0, "RayWorkers(3, num_cpus=1, memory=1)\n", "")
+    assert run_isolated([sys.executable, "-c", _PRELUDE + script], 150) == expected
