@@ -1,0 +1,91 @@
+"""``aloader inspect``: a dataset's size, and the fields of a few of its samples."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from aloader.cli import source
+from aloader.cli.fields import Field, leaves
+from aloader.cli.grid import Grid
+from aloader.cli.output import CommandError, Report, counted, in_units, printable, shortened, table
+from aloader.loader import Loader
+from aloader.sources import Kind, blocks_of
+
+_SAMPLES = 64
+_LISTED_FIELDS = 200
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    grid = None if arguments.grid is None else Grid(arguments.grid)
+    dataset = source.open_source(arguments.sources, arguments.options)
+    length = len(dataset) if source.kind(dataset) is Kind.INDEXED else None
+    files, classes = source.files_of(dataset), _classes(dataset)
+
+    fields, examined = dict[str, Field](), 0
+    indices = None if length is None else _spread(dataset, length)
+    with Loader(dataset, None, sampler=indices, workers=0, distributed=False) as loader:
+        for sample in itertools.islice(loader, _SAMPLES):
+            examined += 1
+            values = dict(leaves(sample))
+            for name, value in values.items():
+                fields.setdefault(name, Field(name)).add(value)
+            if grid:
+                grid.add(values, classes)
+    if not examined:
+        raise CommandError("the dataset has no samples")
+    drawn = grid.save() if grid else 0
+
+    format = files.format if files else source.kind(dataset).value
+    rows = [["Format", format]]
+    if files:
+        rows.append(["Files", f"{files.number:,} ({in_units(files.size)})"])
+    rows.append(["Samples", "unknown" if length is None else f"{length:,}"])
+    if classes:
+        names = shortened(printable(", ".join(classes)), 80)
+        rows.append(["Classes", f"{len(classes):,}: {names}"])
+    lines = [*table(rows), "", *_field_lines([*fields.values()], examined, length)]
+    if grid:
+        lines += ["", f"Drew {counted(drawn, 'image')} in {arguments.grid}"]
+    facts = {
+        "format": files and files.format,
+        "files": files and files.number,
+        "bytes": files and files.size,
+        "samples": length,
+        "classes": classes or None,
+        "examined": examined,
+        "fields": [field.facts() for field in fields.values()],
+        "grid": arguments.grid,
+    }
+    return Report(facts, lines)
+
+
+def _spread(dataset: Any, length: int) -> list[int]:
+    """From end to end, or over the first blocks where each costs a download or decompression."""
+    blocks = blocks_of(dataset)
+    if blocks is not None and blocks.window is not None:
+        length = next((end for end in blocks.ends.tolist() if end >= _SAMPLES), length)
+    count = min(length, _SAMPLES)
+    return [(length - 1) * number // max(count - 1, 1) for number in range(count)]
+
+
+def _classes(dataset: Any) -> list[str]:
+    classes = getattr(dataset, "classes", None)
+    return [*map(str, classes)] if isinstance(classes, list | tuple) else []
+
+
+def _field_lines(fields: Sequence[Field], examined: int, length: int | None) -> list[str]:
+    rows = [["Field", "Type", "Shape", "Example"]]
+    for field in fields[:_LISTED_FIELDS]:
+        kinds = " or ".join(field.types)
+        if field.present < examined:
+            kinds += f" (in {field.present} of {examined})"
+        rows.append([printable(field.name), kinds, field.shape_text(), field.example])
+    lines = table(rows)
+    if len(fields) > _LISTED_FIELDS:
+        lines.append(f"and {len(fields) - _LISTED_FIELDS:,} more, which --json lists")
+    if examined != length:
+        lines += ["", f"Types and shapes are those of {counted(examined, 'sample')}."]
+    return lines

@@ -1,0 +1,175 @@
+"""From the command line's SOURCE to a dataset, and what is known of its files."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import inspect
+import os
+import re
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from aloader.cli.output import CommandError, UsageError
+from aloader.data import opening
+from aloader.data.image_folder import ImageFolder
+from aloader.data.indexed import IndexedFiles
+from aloader.loader import Loader
+from aloader.sources import Kind, kind_of
+
+_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+_OBJECT = re.compile(rf"(?:(?P<file>.+\.py)|(?P<module>{_DOTTED})):(?P<name>{_DOTTED})")
+_TYPES = {"int": int, "float": float, "bool": bool, "str": str}
+
+
+class Files(NamedTuple):
+    format: str
+    number: int
+    size: int
+
+
+def open_source(sources: Sequence[str], options: dict[str, Any]) -> Any:
+    named = [*filter(None, map(_as_object, sources))]
+    if not named:
+        if "dtypes" in options:
+            options = options | {"dtypes": _as_types(options["dtypes"])}
+        return opening.open_dataset(sources[0] if len(sources) == 1 else sources, **options)
+    if len(sources) > 1:
+        raise UsageError(f"{named[0][0]} names a whole dataset, so it must be the only SOURCE")
+    return _dataset_at(named[0], options)
+
+
+def files_of(dataset: Any) -> Files | None:
+    """None unless it is one of aloader's own datasets of files."""
+    if isinstance(dataset, IndexedFiles):
+        sizes = [file.size for file in dataset._files]
+    elif not isinstance(dataset, ImageFolder):
+        return None
+    elif dataset._objects:
+        sizes = dataset._objects._sizes.tolist()
+    else:
+        sizes = [_size_of(dataset._prefix + dataset._files[n]) for n in range(len(dataset))]
+    classes = {kind.__name__ for kind in type(dataset).__mro__}
+    format = next(name for name, kind in opening._FORMATS.items() if kind.name in classes)
+    return Files(format, len(sizes), sum(sizes))
+
+
+def is_remote(dataset: Any) -> bool:
+    if isinstance(dataset, IndexedFiles):
+        return any(file.remote for file in dataset._files)
+    return isinstance(dataset, ImageFolder) and dataset._objects is not None
+
+
+def kind(dataset: Any) -> Kind:
+    return kind_of(dataset, has_sampler=False)
+
+
+def is_iterator(dataset: Any) -> bool:
+    return hasattr(dataset, "__next__") or hasattr(dataset, "__anext__")
+
+
+def _size_of(path: bytes) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:  # A broken link, which is an error only when it is read.
+        return 0
+
+
+def _as_types(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _as_types(each) for name, each in value.items()}
+    return _TYPES.get(value, value) if isinstance(value, str) else value
+
+
+def _as_object(text: str) -> re.Match[str] | None:
+    """A file that exists is never taken for an object, and nor is Windows's ``C:data``."""
+    if "://" in text or os.path.lexists(text) or not (match := _OBJECT.fullmatch(text)):
+        return None
+    return None if match["module"] and os.path.splitdrive(text)[0] else match
+
+
+def _dataset_at(place: re.Match[str], options: dict[str, Any]) -> Any:
+    found: Any = _imported(place)
+    for name in place["name"].split("."):
+        if not hasattr(found, name):
+            raise CommandError(f"can't find {place[0]}: there is no attribute {name!r}")
+        found = getattr(found, name)
+
+    if not callable(found) or (not inspect.isclass(found) and _is_dataset(found)):
+        if options:
+            raise UsageError(f"{place[0]} isn't a function, so it can't take {', '.join(options)}")
+        dataset = found
+    else:
+        dataset = _called(found, options)
+        if _is_dataset(dataset) and kind(dataset) is Kind.LIVE and is_iterator(dataset):
+            again = _AsyncAgain if hasattr(dataset, "__anext__") else _SyncAgain
+            return again(dataset, lambda: _called(found, options))
+    torchs = getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())
+    if isinstance(dataset, (Loader, torchs)):
+        raise CommandError(f"{place[0]} gives a loader. Name its dataset instead")
+    if not _is_dataset(dataset):
+        raise CommandError(
+            f"{place[0]} gives a {type(dataset).__name__}, which isn't a dataset: that needs "
+            "__len__ and __getitem__, or to be a sync or async iterable"
+        )
+    return dataset
+
+
+def _imported(place: re.Match[str]) -> ModuleType:
+    """Workers inherit ``sys.path``, so they find the module too."""
+    folder, name = os.getcwd(), place["module"]
+    sys.path.insert(0, folder)
+    if place["file"]:
+        os.stat(place["file"])
+        folder, file = os.path.split(os.path.abspath(place["file"]))
+        sys.path.insert(0, folder)
+        name = file.removesuffix(".py")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise CommandError(
+            f"there is no file {place[0]!r}, and no module {name!r} in {folder!r} or installed"
+        ) from None
+
+
+def _called(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    result = function(**options)
+    return asyncio.run(result) if isinstance(result, Coroutine) else result
+
+
+def _is_dataset(value: Any) -> bool:
+    try:
+        kind(value)
+    except TypeError:
+        return False
+    return True
+
+
+class _Again:
+    """A stream that starts again for each pass, by a new call of the function that made it."""
+
+    def __init__(self, first: Any, make: Callable[[], Any]) -> None:
+        self._unused, self._make = [first], make
+
+    def _fresh(self) -> Any:
+        return self._unused.pop() if self._unused else self._make()
+
+
+class _SyncAgain(_Again):
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._fresh()
+
+
+class _AsyncAgain(_Again):
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        stream = await asyncio.to_thread(self._fresh)
+        try:
+            async for sample in stream:
+                yield sample
+        finally:
+            if inspect.isasyncgen(stream):
+                await stream.aclose()
