@@ -9,10 +9,10 @@ from aloader.engine.meter import Meter
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
 from aloader.options import Options
+from aloader.sources import is_async
 from aloader.workers.executor import Executor
 from aloader.workers.local import LocalWorker, OneThread, OnLoop
 from aloader.workers.messages import PROGRESS_SHARE
-from aloader.workers.recipe import is_async
 
 
 def assemble(

@@ -19,12 +19,11 @@ from aloader.engine.request_feed import Request, RequestFeed
 from aloader.errors import LoaderError, Overloaded, deliverable
 from aloader.options import check_options
 from aloader.order.feed import Step
-from aloader.sources import Kind
+from aloader.sources import Kind, is_async
 from aloader.threads import PATIENCE, Threads, outlast
 from aloader.workers.executor import Outcome
 from aloader.workers.local import LocalWorker
 from aloader.workers.ray.settings import RayWorkers
-from aloader.workers.recipe import is_async
 
 
 class Batcher:
@@ -149,7 +148,7 @@ class Batcher:
         finally:
             self._refuse(self._refusal)
             await outlast(self._release(self._engine))
-        self._engine.issue_warnings(2)
+        self._engine.issue_warnings()
 
     async def _release(self, engine: Engine) -> None:
         try:
@@ -173,7 +172,7 @@ class Batcher:
                     await self._answer(engine, step, outcome)
                     del step, outcome
                     self._feed.handled()
-                    engine.issue_warnings(1)
+                    engine.issue_warnings()
             reason = outbox.error or reason
         except Exception as error:
             reason = error

@@ -1,9 +1,11 @@
-"""The errors that aloader raises. Any module may import this one."""
+"""The errors that aloader raises, and its warnings. Any module may import this one."""
 
 from __future__ import annotations
 
 import importlib
-from types import ModuleType
+import sys
+import warnings
+from types import FrameType, ModuleType
 
 
 class LoaderError(Exception):
@@ -66,6 +68,16 @@ def add_note(error: Exception, note: str) -> None:
     notes = vars(error).setdefault("__notes__", [])
     if isinstance(notes, list) and note not in notes:
         notes.append(note)
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, by whichever path it led here."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("aloader."):
+        frame, level = frame.f_back, level + 1
+    del frame  # It would keep the user's loader alive, in the traceback of a warning that raises.
+    warnings.warn(message, stacklevel=level)
 
 
 def require(module: str, package: str, purpose: str) -> ModuleType:

@@ -214,7 +214,7 @@ class Loader:
         """
         if (engine := self._request_close()) is not None:
             await engine.aclose()
-            engine.issue_warnings(2)
+            engine.issue_warnings()
         else:
             await self._sampler._aclose()
 
@@ -222,7 +222,7 @@ class Loader:
         """``aclose`` for sync code."""
         if (engine := self._request_close()) is not None:
             engine.join()
-            engine.issue_warnings(2)
+            engine.issue_warnings()
 
     def _request_close(self) -> Engine | None:
         self._closed = True

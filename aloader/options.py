@@ -9,9 +9,9 @@ from typing import Any
 from aloader import checks
 from aloader.batch import collation
 from aloader.environment import default_workers
-from aloader.sources import Kind
+from aloader.sources import Kind, is_async
 from aloader.workers.ray.settings import RayWorkers
-from aloader.workers.recipe import Recipe, is_async, samples_await
+from aloader.workers.recipe import Recipe, samples_await
 from aloader.workers.stopwatch import SHORTEST_LAP
 
 _ASYNC_CONCURRENCY = 64

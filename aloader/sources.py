@@ -117,3 +117,31 @@ def kind_of(dataset: Any, *, has_sampler: bool) -> Kind:
         "dataset must have __len__ and __getitem__, or be a sync or async iterable, "
         f"and a {kind.__name__} is neither.{advice}"
     )
+
+
+def reading_awaits(kind: Kind, dataset: Any) -> bool:
+    if kind is Kind.SHARDS:
+        return _is(inspect.isasyncgenfunction, dataset._read)
+    if kind is not Kind.INDEXED:
+        return False
+    # These two pass on whatever their datasets return, coroutines included.
+    if has_torchs(dataset, "__getitem__", "Subset"):
+        return reading_awaits(kind, dataset.dataset)
+    if has_torchs(dataset, "__getitem__", "ConcatDataset"):
+        return any(reading_awaits(kind, part) for part in dataset.datasets)
+    return any(is_async(getattr(dataset, name, None)) for name in ("__getitem__", "__getitems__"))
+
+
+def has_torchs(dataset: Any, method: str, owner: str) -> bool:
+    theirs = getattr(getattr(sys.modules.get("torch.utils.data"), owner, None), method, None)
+    return theirs is not None and getattr(type(dataset), method, None) is theirs
+
+
+def is_async(function: Any) -> bool:
+    return _is(inspect.iscoroutinefunction, function)
+
+
+def _is(test: Callable[[Any], bool], function: Any) -> bool:
+    if not callable(function):
+        return False
+    return test(function) or test(type(getattr(function, "func", function)).__call__)

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -38,14 +38,26 @@ def resolve(future: asyncio.Future[Any], result: Any = None) -> None:
         future.set_result(result)
 
 
-async def outlast(coroutine: Coroutine[Any, Any, None]) -> None:
-    """Run ``coroutine`` to its end. A cancellation meanwhile is raised afterwards."""
-    task, cancelled = asyncio.create_task(coroutine), None
-    while not task.done():
+async def wait_out(
+    is_done: Callable[[], bool], wait: Callable[[], Awaitable[object]]
+) -> asyncio.CancelledError | None:
+    """Wait until done, and give any cancellation meanwhile to the caller to raise.
+
+    It makes no task, so it also holds against ``asyncio.run``, which cancels them all.
+    """
+    cancelled = None
+    while not is_done():
         try:
-            await asyncio.wait([task])
+            await wait()
         except asyncio.CancelledError as error:
             cancelled = error
+    return cancelled
+
+
+async def outlast(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Run ``coroutine`` to its end. A cancellation meanwhile is raised afterwards."""
+    task = asyncio.create_task(coroutine)
+    cancelled = await wait_out(task.done, lambda: asyncio.wait([task]))
     task.result()
     if cancelled is not None:
         raise cancelled

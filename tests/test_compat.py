@@ -445,3 +445,10 @@ def test_only_data_loader_needs_torch(tmp_path):
             print(error)
     """
     assert "pip install torch" in run_script(tmp_path, source)[0]
+
+
+def test_stats_are_those_of_the_latest_workers():
+    with DataLoader(range(10), batch_size=2) as loader:
+        assert loader.stats().batches == 0
+        list(loader), list(loader)
+        assert (loader.stats().batches, loader.stats().samples) == (10, 20)

@@ -132,6 +132,7 @@ class Crew(Loader):
 class Crews:
     def __init__(self) -> None:
         self.all: list[Crew] = []
+        """The one that was last given a pass comes last."""
         self.closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -156,8 +157,9 @@ class Crews:
             if crew._engine is not None and crew._engine.inherited:
                 self.all.remove(crew)  # It belongs to the process that this one was forked from.
             elif not crew.busy:
+                self.all.remove(crew)  # If it is dropped, it closes in the background.
                 if crew.shape == shape and not crew.broken and crew.can_give(copy):
+                    self.all.append(crew)
                     return crew
-                self.all.remove(crew)  # Dropped, it closes in the background.
         self.all.append(crew := Crew(loader, shape))
         return crew

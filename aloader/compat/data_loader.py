@@ -22,8 +22,8 @@ from aloader.compat.crews import Crew, Crews, Shape
 from aloader.compat.passes import Pass
 from aloader.devices.choice import choose_device
 from aloader.order import state as states
-from aloader.sources import Kind, is_torch_iterable
-from aloader.workers.recipe import reading_awaits
+from aloader.sources import Kind, is_torch_iterable, reading_awaits
+from aloader.stats import Stats
 
 T_co = TypeVar("T_co", covariant=True)
 # Enough to fill a worker's default concurrency, where the dataset is async.
@@ -124,6 +124,11 @@ class DataLoader(data.DataLoader[T_co]):
         if is_torch_iterable(self.dataset) and state[states.FOREIGN] is not None:
             Crew(self, Shape.of(self, None)).load_state_dict(state[states.FOREIGN])
         self._aloader_course.load(self, state)
+
+    def stats(self) -> Stats:
+        """``Loader.stats`` for the workers that were last given a pass."""
+        crews = self._aloader_crews.all or [Crew(self, Shape.of(self, None))]
+        return crews[-1].stats()
 
     def __enter__(self) -> Self:
         self._aloader_crews.check_open()

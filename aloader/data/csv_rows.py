@@ -20,8 +20,7 @@ from aloader.data.indexed import FileOptions, Found, Source
 from aloader.data.storage import File
 from aloader.data.text_lines import check_encoding
 from aloader.data.text_rows import TextRows
-from aloader.errors import DataError
-from aloader.order.warn import warn
+from aloader.errors import DataError, warn
 
 _Fields = tuple[tuple[str, int, Callable[[str], Any] | None], ...]
 """Each column's name, its place in a file's rows, and what converts its cells."""

@@ -20,7 +20,7 @@ from typing import Any
 
 from aloader import checks, context
 from aloader.order.permutation import Permutation, derive_key
-from aloader.sources import is_torch_iterable
+from aloader.sources import Kind, is_torch_iterable, reading_awaits
 from aloader.threads import Threads
 
 
@@ -66,7 +66,7 @@ def mix(
 class _Part:
     def __init__(self, source: Any, size: int, count: int, key: int) -> None:
         self.source, self.size, self.count = source, size, count
-        self.awaits = inspect.iscoroutinefunction(source.__getitem__)
+        self.awaits = reading_awaits(Kind.INDEXED, source)
         # A mix within a mix is even over any run of its indices, but not over a scattered few.
         self.order = None if isinstance(source, Mix) else Permutation(size, key)
 
@@ -119,7 +119,8 @@ class AsyncMix(Mix):
     async def __getitem__(self, index: int) -> Any:
         part, index = self._locate(index, context.current_epoch())
         if part.awaits:
-            return await part.source[index]
+            sample = part.source[index]  # torch's ConcatDataset may join both kinds.
+            return await sample if inspect.iscoroutine(sample) else sample
         return await self._thread.run(operator.getitem, part.source, index)
 
     def __getstate__(self) -> dict[str, Any]:

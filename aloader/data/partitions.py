@@ -13,8 +13,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from aloader.data.storage import File
-from aloader.errors import DataError
-from aloader.order.warn import warn
+from aloader.errors import DataError, warn
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _LOG = "_delta_log"

@@ -11,7 +11,6 @@ import asyncio
 import contextlib
 import os
 import threading
-import warnings
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -23,10 +22,10 @@ from aloader.engine.meter import Meter
 from aloader.engine.outbox import Outbox
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
-from aloader.errors import LoaderError
+from aloader.errors import LoaderError, warn
 from aloader.memory import shortage
 from aloader.order.feed import Feed, Step
-from aloader.threads import PATIENCE, Threads, call_on, resolve
+from aloader.threads import PATIENCE, Threads, call_on, resolve, wait_out
 from aloader.workers.executor import Executor, Outcome
 from aloader.workers.loop import EngineLoop
 
@@ -140,10 +139,10 @@ class Engine:
         self._unattended = True
         self.request_close()
 
-    def issue_warnings(self, stacklevel: int) -> None:
+    def issue_warnings(self) -> None:
         while self.warnings:
             with contextlib.suppress(IndexError):
-                warnings.warn(self.warnings.popleft(), stacklevel=stacklevel + 1)
+                warn(self.warnings.popleft())
 
     def join(self) -> None:
         """Wait until closed. A Ctrl-C meanwhile is raised afterwards."""
@@ -158,12 +157,7 @@ class Engine:
     async def aclose(self) -> None:
         """Close, and wait until closed. A cancellation meanwhile is raised afterwards."""
         self.request_close()
-        cancelled = None
-        while not (self._closed.ended or self.inherited):
-            try:
-                await self._closed.wait()
-            except asyncio.CancelledError as error:
-                cancelled = error
+        cancelled = await wait_out(lambda: self._closed.ended or self.inherited, self._closed.wait)
         self.join()
         if cancelled is not None:
             raise cancelled
@@ -193,7 +187,7 @@ class Engine:
             self.meter.write_trace()
             if self._unattended:
                 with contextlib.suppress(Warning):
-                    self.issue_warnings(1)
+                    self.issue_warnings()
             exits.unregister(self)
             self._when_closed()
             self._closed.end()

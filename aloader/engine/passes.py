@@ -77,7 +77,7 @@ class EnginePass:
         self._check_open()
         self._walk.check_current(self._number)
         if engine.warnings:
-            engine.issue_warnings(4)
+            engine.issue_warnings()
         ended = outbox.ended  # Read first: once it is true, `ready` has all that it ever will.
         try:
             taken = outbox.ready[0]  # Not popleft: a Ctrl-C is raised as a call returns.

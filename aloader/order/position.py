@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from aloader.order.warn import warn
+from aloader.errors import warn
 
 
 class Point(NamedTuple):

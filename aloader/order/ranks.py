@@ -7,7 +7,7 @@ import sys
 from typing import Any, NamedTuple
 
 from aloader import checks
-from aloader.order.warn import warn
+from aloader.errors import warn
 
 
 class Ranks(NamedTuple):

@@ -21,12 +21,13 @@ from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.context import Cursor, Job, WorkerInfo
 from aloader.errors import WorkerTimeout
+from aloader.sources import is_async, reading_awaits
 from aloader.threads import Threads
 from aloader.workers import runner
 from aloader.workers.failures import Failure
 from aloader.workers.lane_readers import LaneReaders
 from aloader.workers.mending import Mending
-from aloader.workers.recipe import Recipe, is_async, reading_awaits
+from aloader.workers.recipe import Recipe
 from aloader.workers.runner import Result
 from aloader.workers.stopwatch import COLLATE, READ, TRANSFORM, OverlapStopwatch
 from aloader.workers.watch import Watch

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from aloader.batch.collation import Collator, collate
-from aloader.sources import Kind
+from aloader.sources import Kind, has_torchs, is_async, reading_awaits
 from aloader.workers.stopwatch import SHORTEST_LAP
 
 
@@ -46,7 +44,7 @@ class Recipe:
         if self.kind is not Kind.INDEXED or not self.batched:
             return None
         inner = self.dataset
-        while _has_torchs(inner, "__getitems__", "Subset"):
+        while has_torchs(inner, "__getitems__", "Subset"):
             inner = inner.dataset  # Over a dataset that has none, it is only a loop.
         if getattr(inner, "__getitems__", None) is None:
             return None
@@ -68,31 +66,3 @@ def is_built_in(function: Any) -> bool:
 
 def samples_await(kind: Kind, dataset: Any, transform: Any) -> bool:
     return is_async(transform) or reading_awaits(kind, dataset)
-
-
-def reading_awaits(kind: Kind, dataset: Any) -> bool:
-    if kind is Kind.SHARDS:
-        return _is(inspect.isasyncgenfunction, dataset._read)
-    if kind is not Kind.INDEXED:
-        return False
-    # These two pass on whatever their datasets return, coroutines included.
-    if _has_torchs(dataset, "__getitem__", "Subset"):
-        return reading_awaits(kind, dataset.dataset)
-    if _has_torchs(dataset, "__getitem__", "ConcatDataset"):
-        return any(reading_awaits(kind, part) for part in dataset.datasets)
-    return any(is_async(getattr(dataset, name, None)) for name in ("__getitem__", "__getitems__"))
-
-
-def _has_torchs(dataset: Any, method: str, owner: str) -> bool:
-    theirs = getattr(getattr(sys.modules.get("torch.utils.data"), owner, None), method, None)
-    return theirs is not None and getattr(type(dataset), method, None) is theirs
-
-
-def is_async(function: Any) -> bool:
-    return _is(inspect.iscoroutinefunction, function)
-
-
-def _is(test: Callable[[Any], bool], function: Any) -> bool:
-    if not callable(function):
-        return False
-    return test(function) or test(type(getattr(function, "func", function)).__call__)

@@ -16,12 +16,12 @@ from aloader.batch.collation import Collator, collate
 from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.context import Cursor, Job, WorkerInfo
-from aloader.sources import Kind
+from aloader.sources import Kind, reading_awaits
 from aloader.workers.failures import Failure, name_samples
 from aloader.workers.iterable_lane import IterableLane
 from aloader.workers.lanes import Fetched, Lanes, run_now
 from aloader.workers.mending import Mending
-from aloader.workers.recipe import Recipe, is_built_in, reading_awaits
+from aloader.workers.recipe import Recipe, is_built_in
 from aloader.workers.salvage import salvage
 from aloader.workers.shard_lane import ShardLane
 from aloader.workers.stopwatch import READ, Stopwatch

@@ -202,3 +202,11 @@ def test_token_batches_are_refused_where_their_lengths_would_not_hold():
         loader(mix([range(9), range(2)], [1, 1], length=8), 8)
     with pytest.raises(ValueError, match="for 7 samples, but there are 8"):
         loader(range(8), 7)
+
+
+async def test_an_async_source_is_seen_behind_torchs_wrappers():
+    from torch.utils.data import ConcatDataset, Subset
+
+    sources = [Subset(Awaited(9), [7, 8]), ConcatDataset([Awaited(1), Made(1, lambda _: 5)])]
+    async with Loader(mix(sources, [1, 1]), 4, workers=0) as loader:
+        assert [sorted(batch) async for batch in loader] == [[0, 5, 7, 8]]
