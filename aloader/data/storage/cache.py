@@ -61,13 +61,13 @@ class _Health:
     """What this process has learnt about a cache folder."""
 
     swept: bool = False
+    warned: bool = False
     resting_until: float = 0.0
     full_at: float = 0.0
     """The horizon of the last read-ahead that found no room."""
 
 
 _healths = PerProcess(lambda: defaultdict[str, _Health](_Health))
-_warned = PerProcess(dict[str, object])
 
 
 class Cache:
@@ -142,8 +142,10 @@ class Cache:
         return (limit is None or size <= limit) and time.monotonic() > self._health.resting_until
 
     def do_without(self, failure: CacheFailure) -> None:
-        self._health.resting_until = time.monotonic() + _REST
-        if _warned().setdefault(self._room.folder, mine := object()) is mine:
+        health = self._health
+        warned, health.warned = health.warned, True
+        health.resting_until = time.monotonic() + _REST
+        if not warned:
             warnings.warn(
                 f"{self._explain(failure)}, so remote data is fetched again each time that it is "
                 "read. Make room there, or set cache_dir= or ALOADER_CACHE to another folder",

@@ -150,6 +150,7 @@ class Client:
 
     def _probe(self, url: Url) -> Meta:
         """A signed URL allows only GET, and a simple server may say nothing of a file at all."""
+        announced = 0
         for request in (("head", url), ("get", url, (0, 1), "")):
             try:
                 meta = self._first(*request)
@@ -161,6 +162,7 @@ class Client:
             else:
                 if meta.size and meta.tag:
                     return meta
+                announced = meta.size
         meta, body = self._get(url, None, "")
         with contextlib.closing(body):
             if meta.tag:
@@ -169,6 +171,8 @@ class Client:
             for piece in body:
                 size += len(piece)
                 digest.update(piece)
+        if size < announced:
+            raise Failure(Kind.PASSING, f"got {size:,} of {announced:,} bytes")
         return Meta(size, DIGEST + digest.hexdigest())
 
     def _first(self, *request: Any) -> Meta:

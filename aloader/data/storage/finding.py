@@ -29,18 +29,22 @@ _Stored = LocalFile | RemoteFile
 
 _MAGIC = re.compile(r"[*?]|\[.+\]")
 _SAVED_INDEX = ".aloader"
+_FOLDERS: Parts = ("",)  # Ends a pattern that was given with a final slash. No file fits it.
 
 
 def find_files(source: Any, storage: Storage, wanted: _Wanted) -> list[File]:
     """``wanted`` is given the suffix of each file in a folder, maybe from several threads."""
-    places = [place for text in _texts(source) for place in _places(text)]
+    places = [(locate(name), name) for text in _texts(source) for name in _expanded(text)]
     if not places:
         raise ValueError("source is an empty list")
 
-    def find(place: Url | str) -> list[_Stored]:
-        return _local(place, wanted) if isinstance(place, str) else _remote(place, storage, wanted)
+    def find(located: tuple[Url | str, str]) -> list[_Stored]:
+        place, text = located
+        if isinstance(place, Url):
+            return _remote(place, storage, wanted)
+        return _local(place, text.endswith(("/", os.sep)), wanted)
 
-    several = sum(isinstance(place, Url) for place in places) > 1
+    several = sum(isinstance(place, Url) for place, _ in places) > 1
     found = side_by_side(find, places) if several else map(find, places)
     return [File(stored, storage) for files in found for stored in files]
 
@@ -53,14 +57,14 @@ def _texts(source: Any) -> Iterator[str]:
     return (text_of(item, "source") for item in source)
 
 
-def _places(text: str) -> list[Url | str]:
+def _expanded(text: str) -> list[str]:
     """A file that exists is never taken for a pattern."""
     if "{" not in text or ("://" not in text and os.path.lexists(os.path.expanduser(text))):
-        return [locate(text)]
-    return [*map(locate, names.expand_braces(text))]
+        return [text]
+    return names.expand_braces(text)
 
 
-def _local(path: str, wanted: _Wanted) -> list[_Stored]:
+def _local(path: str, is_folder: bool, wanted: _Wanted) -> list[_Stored]:
     if os.path.isdir(path):
         return _search(LocalFolder(path), (), wanted, path)
     if os.path.lexists(path) or not _MAGIC.search(path):
@@ -71,13 +75,13 @@ def _local(path: str, wanted: _Wanted) -> list[_Stored]:
         fixed += 1
     if not any(map(_MAGIC.search, parts[fixed:])):
         return [LocalFile(path)]
-    return _search(LocalFolder(os.path.join(*parts[:fixed])), parts[fixed:], wanted, path)
+    folder = LocalFolder(os.path.join(*parts[:fixed]))
+    return _search(folder, parts[fixed:] + _FOLDERS * is_folder, wanted, path)
 
 
 def _remote(url: Url, storage: Storage, wanted: _Wanted) -> list[_Stored]:
-    is_folder = not url.path or url.path.endswith("/")
     if url.web:
-        if (is_folder and not url.query) or "*" in url.path:
+        if (url.is_folder and not url.query) or "*" in url.path:
             raise DataError(
                 f"can't list {url.name!r}: a web server has no folders or globs. "
                 "Name the files, with a list or with braces such as train-{000..127}.tar"
@@ -85,7 +89,7 @@ def _remote(url: Url, storage: Storage, wanted: _Wanted) -> list[_Stored]:
         return [RemoteFile(url, storage.client.stat(url), storage)]
 
     exact: list[_Stored] = []
-    if not is_folder and "*" not in url.path:
+    if not url.is_folder and "*" not in url.path:
         try:
             exact.append(RemoteFile(url, storage.client.stat(url), storage))
         except FileNotFoundError:
@@ -100,7 +104,8 @@ def _remote(url: Url, storage: Storage, wanted: _Wanted) -> list[_Stored]:
         if not exact:
             raise FileNotFoundError(errno.ENOENT, "No such object or prefix", url.name)
         return exact
-    return _search(folder, tuple(parts[fixed:]), wanted, url.name)
+    pattern = tuple(parts[fixed:])
+    return _search(folder, pattern and pattern + _FOLDERS * url.is_folder, wanted, url.name)
 
 
 def _search(
@@ -125,14 +130,16 @@ def _match(
     folder: LocalFolder | RemoteFolder, pattern: Parts, is_wanted: Callable[[str], bool]
 ) -> Iterator[tuple[Parts, _Stored]]:
     """The files that match, and the wanted ones in the folders that match."""
-    if not pattern or pattern[0] == "**":
+    for_files = (*pattern, "*") if pattern[-1:] == ("**",) else pattern
+    for_folders = pattern[:-1] if pattern[-1:] == _FOLDERS else pattern
+    if not for_folders or pattern[0] == "**":
         for parts in folder.everything():
-            held = any(_fits(parts[:depth], pattern) for depth in range(len(parts)))
-            if (pattern and _fits(parts, pattern)) or (held and is_wanted(parts[-1])):
+            held = any(_fits(parts[:depth], for_folders) for depth in range(len(parts)))
+            if _fits(parts, for_files) or (held and is_wanted(parts[-1])):
                 yield parts, folder.file(parts)
         return
     files, folders = folder.children()
-    yield from (((name,), folder.file((name,))) for name in files if _fits((name,), pattern))
+    yield from (((name,), folder.file((name,))) for name in files if _fits((name,), for_files))
     for name in folders:
         if _fits((name,), pattern[:1]):
             for parts, file in _match(folder.folder(name), pattern[1:], is_wanted):

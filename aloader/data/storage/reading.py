@@ -7,6 +7,7 @@ cancelled caller leaves nothing behind. obstore's own async calls can abort the 
 from __future__ import annotations
 
 import asyncio
+import errno
 import os
 from collections import deque
 from collections.abc import Mapping
@@ -46,6 +47,8 @@ async def read_bytes(
         read = aiofiles.os.wrap(Path.read_bytes)
         return await read(Path(place), executor=pool)
 
+    if not place.web and place.is_folder:
+        raise IsADirectoryError(errno.EISDIR, "Is a bucket or a prefix", place.name)
     loop = asyncio.get_running_loop()
     file = await loop.run_in_executor(pool, _find, place, storage)
     if file.size <= CHUNK:

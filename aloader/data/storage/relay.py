@@ -66,9 +66,18 @@ class _Relay:
             self._pid, self._control = pid, ours.detach()
 
 
+def _note_fork() -> None:
+    if "obstore" in sys.modules:
+        _inherited_obstore.set()
+
+
 _relay = PerProcess(_Relay)
 _inherited_obstore = threading.Event()
-system.after_fork(lambda: _inherited_obstore.set() if "obstore" in sys.modules else None)
+system.after_fork(_note_fork)
+# A worker may be the first to import this module, after a parent that used obstore by itself.
+_processes = sys.modules.get("multiprocessing")
+if _processes and _processes.parent_process() and _processes.get_start_method() == "fork":
+    _note_fork()
 
 
 def perform(*request: Any) -> Generator[Any, None, None]:

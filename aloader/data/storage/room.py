@@ -70,27 +70,27 @@ class Room:
         return used <= limit
 
     def remove(self, key: str) -> bool:
-        if os.path.exists(self.lock(key)):
-            return False  # Whoever made it is about to open it.
-        for path, remove in ("", system.remove_unless_pinned), (".size", os.unlink):
-            try:
-                remove(self.entry(key) + path)
-            except FileNotFoundError:
-                pass
-            except OSError:
-                return False
-        return True
+        """False if the entry stays: it is pinned, or whoever made it is about to open it."""
+        with contextlib.suppress(OSError), locked(self.lock(key), wait=False) as free:
+            if free:
+                for ending, remove in ("", system.remove_unless_pinned), (".size", os.unlink):
+                    with contextlib.suppress(FileNotFoundError):
+                        remove(self.entry(key) + ending)
+                return True
+        return False
 
-    def sweep(self) -> int:
-        """Remove what killed processes left. Returns the bytes of the drafts that are alive."""
-        alive = 0
+    def sweep(self) -> tuple[int, int]:
+        """Remove what killed processes left. Returns live drafts' bytes, written and to come."""
+        written = to_come = 0
         for name, file in _files(self._drafts, _DRAFT):
             with contextlib.suppress(OSError), locked(self.lock(name[1]), wait=False) as dead:
                 if name[2] and dead:
                     os.unlink(file)
                 elif name[2]:
-                    alive += _rounded(max(int(name[2]), file.stat().st_size))
-        return alive
+                    size = _rounded(file.stat().st_size)
+                    written += size
+                    to_come += max(_rounded(int(name[2])) - size, 0)
+        return written, to_come
 
     def _limit(self, used: int) -> int:
         available = used + shutil.disk_usage(self.folder).free
@@ -100,9 +100,10 @@ class Room:
 
     def _evict(self, horizon: float | None) -> tuple[int, int]:
         # Drafts first: one that becomes an entry meanwhile is then counted twice, and not missed.
-        used, entries = self.sweep(), list(self._list())
+        (used, to_come), entries = self.sweep(), list(self._list())
         used += sum(size for _, size, _ in entries)
-        limit = self._limit(used)
+        limit = self._limit(used)  # What is still to come is part of the disk's free room.
+        used += to_come
         entries.sort()
         # Going further than needed spares the next writers a listing, but not at a recent
         # entry's cost.

@@ -10,6 +10,7 @@ from __future__ import annotations
 import base64
 import enum
 import functools
+import os
 import re
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -23,6 +24,7 @@ from aloader.errors import require
 
 _PIECE = 4 << 20
 _MOST_STORES = 64
+_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_")  # obstore takes options from these too.
 _STALL = 30  # Seconds. A whole request has no limit to speak of, since objects can be huge.
 
 
@@ -38,11 +40,13 @@ _NO_CREDENTIALS = (
     "no credentials were found. Give them in storage_options or the environment, "
     "or for public data pass storage_options={'skip_signature': True}"
 )
+_BAD_HEADER = "a credential or header has a character that HTTP forbids, such as a line break"
 # obstore has one type for nearly all errors, so they are told apart by their text.
 _TROUBLES = (
     ("RangeNotSupported|NotPartial", Kind.NO_RANGES, "the server doesn't send parts of files"),
     ("MissingContentLength", Kind.NO_LENGTH, "the server gave no length"),
     ("InvalidCertificate|CERTIFICATE_VERIFY", Kind.FINAL, "the server's certificate isn't valid"),
+    ("InvalidHeaderValue|parse header value", Kind.FINAL, _BAD_HEADER),
     ("BareRedirect", Kind.FINAL, "the bucket is in another region. Set it in storage_options"),
     ("BadScheme", Kind.FINAL, "plain HTTP isn't allowed. Set allow_http in client_options"),
     ("/latest/api/token|/computeMetadata/|/metadata/identity", Kind.UNREACHABLE, _NO_CREDENTIALS),
@@ -84,9 +88,9 @@ def perform(action: str, url: Url, options: Options, *args: Any) -> Generator[An
     try:
         yield from _ACTIONS[action](url, options, *args)
         return
-    except MemoryError:
+    except (GeneratorExit, KeyboardInterrupt, MemoryError, SystemExit):
         raise
-    except Exception as error:
+    except BaseException as error:  # A panic in obstore isn't an Exception.
         failure = _failure(error, url, options)
     raise failure
 
@@ -214,7 +218,7 @@ def _new_store(root: Url, options: Options, retries: int) -> Any:
     return obstore().HTTPStore(address, **config)
 
 
-def _failure(error: Exception, url: Url, options: Options) -> Failure:
+def _failure(error: BaseException, url: Url, options: Options) -> Failure:
     text = f"{type(error).__name__}: {error}"
     if refusal := re.search(r"status code: (\d{3})|status: (\d{3})", text):
         return _refusal(int(refusal[1] or refusal[2]), text)
@@ -237,6 +241,7 @@ def _refusal(status: int, text: str) -> Failure:
 def _censored(text: str, url: Url, options: Options) -> str:
     """An error that we don't know, such as a bad option's, without anything that was given."""
     secrets = [url.query, url.login, *_strings(options.values)]
+    secrets += [value for name, value in os.environ.items() if name.startswith(_VARIABLES)]
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) > 3:
             text = text.replace(secret, "…").replace(repr(secret)[1:-1], "…")

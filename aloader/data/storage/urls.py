@@ -8,7 +8,7 @@ import re
 from typing import Any
 from urllib.parse import quote, unquote
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]+)://")
 _WEB = re.compile(
     r"(?:(?P<login>[^/?#]*)@)?(?P<host>(?:[\w.-]+|\[[0-9a-fA-F:.]+\])(?::\d{1,5})?)"
     r"(?:/(?P<path>[^?#]*))?(?:\?(?P<query>[^#]*))?(?:#.*)?"
@@ -41,6 +41,10 @@ class Url:
         return self.scheme.startswith("http")
 
     @property
+    def is_folder(self) -> bool:
+        return not self.path or self.path.endswith("/")
+
+    @property
     def selectors(self) -> list[str]:
         """What may choose the content, apart from the name. Signing again doesn't change it."""
         parts = [self.login.partition(":")[0], *self.query.split("&")]
@@ -66,8 +70,10 @@ def text_of(source: Any, argument: str) -> str:
 def locate(text: str) -> Url | str:
     """A URL, or an absolute path. Errors don't repeat the text, which may hold credentials."""
     if not (start := _SCHEME.match(text)):
+        if "://" in text and not os.path.lexists(text):  # Such as WebDataset's "pipe:curl ...".
+            raise ValueError("a URL must start with its scheme, with no command or prefix")
         return _absolute(os.path.expanduser(text))
-    scheme, rest = start[1].lower(), text[start.end() :]
+    scheme, rest = start[1].lower(), text[start.end() :].rstrip("\r\n")
     if scheme == "file":
         return _absolute(_local(rest))
     if scheme in ("http", "https"):
