@@ -207,7 +207,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 _MOTO = """\
-import logging, sys
+import logging, os, sys
+os.environ["MOTO_S3_DEFAULT_MAX_KEYS"] = "5"  # So that small listings have several pages.
 from moto.server import ThreadedMotoServer
 logging.disable()
 server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
