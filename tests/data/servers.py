@@ -11,6 +11,7 @@ import http.server
 import os
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -28,6 +29,7 @@ class Request(NamedTuple):
     target: str
     """As it was sent."""
     range: str | None
+    headers: str
 
 
 class WebServer:
@@ -36,7 +38,8 @@ class WebServer:
     Use it as a context manager. Its attributes can be changed while it runs.
     """
 
-    def __init__(self, root, latency=0.0):
+    def __init__(self, root, latency=0.0, tls=None):
+        """``tls`` is an ``ssl.SSLContext``, for HTTPS."""
         self.root = Path(root)
         self.latency = latency
         """Seconds before each response."""
@@ -47,6 +50,8 @@ class WebServer:
         """The query string without which a request is refused, as for a signed URL."""
         self.login = None
         """The "user:password" without which a request is refused."""
+        self.moved_to = None
+        """The URL of another server, to redirect to."""
         self.before = None
         """Called with each ``Request``, on its thread. It may block, or return a fault."""
         self.requests = []
@@ -56,7 +61,9 @@ class WebServer:
         self._lock = threading.Lock()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.owner = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
         self._thread = threading.Thread(target=self._server.serve_forever, args=(0.01,))
 
     def fail(self, *faults):
@@ -122,7 +129,7 @@ class _Server(http.server.ThreadingHTTPServer):
         super().shutdown_request(request)
 
     def handle_error(self, request, address):
-        if not isinstance(sys.exception(), ConnectionError):
+        if not isinstance(sys.exception(), ConnectionError | ssl.SSLError):
             super().handle_error(request, address)
 
 
@@ -137,7 +144,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         owner = self.server.owner
         path, _, query = self.path.partition("?")
         name = urllib.parse.unquote(path).lstrip("/")
-        fault = owner._arrive(Request(self.command, name, self.path, self.headers["Range"]))
+        request = Request(self.command, name, self.path, self.headers["Range"], str(self.headers))
+        fault = owner._arrive(request)
         login = f"Basic {base64.b64encode((owner.login or '').encode()).decode()}"
         if fault == "drop":
             self.close_connection = True
@@ -149,6 +157,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self._refuse(401)
         elif owner.query and query != owner.query:
             self._refuse(403)
+        elif owner.moved_to:
+            self._start(302, {"Location": owner.moved_to + path, "Content-Length": 0})
         elif ".." in name.split("/") or not (owner.root / name).is_file():
             self._refuse(404)
         else:

@@ -1,4 +1,4 @@
-"""Credentials go to the server, and nowhere else."""
+"""Credentials go to the server, and into nothing that is shown or stored."""
 
 import base64
 import pickle
@@ -8,6 +8,7 @@ import pytest
 
 import aloader
 from aloader import DataError
+from tests.data.servers import WebServer
 from tests.data.storage.support import QUICK, file_at, files_of, noise, whole
 from tests.data.tars import write_shard
 
@@ -65,6 +66,16 @@ def test_without_them_the_server_refuses(tmp_path, web, locked_url):
     whole(file_at(*locked_url("a.bin")))
     with pytest.raises(PermissionError):
         file_at(f"{web.url}/a.bin")
+
+
+@pytest.mark.parametrize("lacks", ["", "Content-Length"])
+def test_a_redirect_is_followed_without_the_authorization(tmp_path, web, locked_url, lacks):
+    data = noise(tmp_path / "a.bin", 5 << 20)
+    with WebServer(tmp_path) as other:
+        web.moved_to, other.lacks = other.url, {lacks}
+        assert whole(file_at(*locked_url("a.bin"))) == data
+        assert not [seen for seen in other.requests if "authorization" in seen.headers.lower()]
+    assert web.bytes_sent == 0
 
 
 def assert_an_epoch_leaves_none(dataset, cache_dir):

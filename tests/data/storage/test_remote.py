@@ -2,16 +2,23 @@
 
 import datetime
 import io
+import ipaddress
 import pickle
 import socket
+import ssl
 import threading
 import types
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from aloader import DataError
 from aloader.data.storage import Storage, client
 from aloader.data.storage.remote import CHUNK
+from tests.data.servers import WebServer
 from tests.data.storage.support import drafts, entries, file_at, files_of, noise, whole
 
 LARGE = 2 * CHUNK + 1000
@@ -245,6 +252,25 @@ def test_a_query_may_choose_the_file_but_a_new_signature_finds_the_cached_one(tm
     for query, downloads in [("n=1&sig=a", 1), ("n=1&sig=b&X-Amz-Date=2", 1), ("n=2&sig=b", 2)]:
         whole(file_at(f"{web.url}/a.bin?{query}"))
         assert len(web.gets) == downloads
+
+
+def test_https_checks_the_certificate(tmp_path, pauses):
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    times = datetime.datetime(2020, 1, 1), datetime.datetime(2120, 1, 1)
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    draft = x509.CertificateBuilder(name, name, key.public_key(), 1, *times)
+    certificate = draft.add_extension(address, False).sign(key, SHA256()).public_bytes(Encoding.PEM)
+    secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    (tmp_path / "pem").write_bytes(certificate + secret)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "pem")
+    data = noise(tmp_path / "a.bin", CHUNK + 10)
+    with WebServer(tmp_path, tls=tls) as web:
+        with pytest.raises(DataError, match="the server's certificate isn't valid"):
+            file_at(f"{web.url}/a.bin")
+        assert not pauses
+        web.fail("cut")
+        trust = {"client_options": {"root_certificate": certificate}}
+        assert whole(file_at(f"{web.url}/a.bin", trust)) == data
 
 
 def test_a_web_server_is_read_only(tmp_path, web):
