@@ -1,0 +1,96 @@
+"""The files that the file benchmarks read. Each sample's label follows from its number."""
+
+import io
+import os
+import tarfile
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.datasets import write_photographs
+
+CLASSES = 1000
+_WORDS = 20_000
+
+
+def label_of(number: Any) -> Any:
+    return number * 7 % CLASSES
+
+
+def photographs(count: int) -> list[bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_photographs(folder, count)
+        return [path.read_bytes() for path in sorted(Path(folder).iterdir())]
+
+
+def write_shards(folder: Path, files: int, each: int, images: Sequence[bytes]) -> None:
+    folder.mkdir()
+    for file in range(files):
+        with tarfile.open(folder / f"{file:03}.tar", "w", format=tarfile.USTAR_FORMAT) as shard:
+            for number in range(file * each, (file + 1) * each):
+                members = {"jpg": images[number % len(images)], "cls": b"%d" % label_of(number)}
+                for extension, data in members.items():
+                    header = tarfile.TarInfo(f"{number:08}.{extension}")
+                    header.size = len(data)
+                    shard.addfile(header, io.BytesIO(data))
+
+
+def write_tables(folder: Path, format: str, files: int, each: int, row_group: int) -> None:
+    """Rows of `id`, `label`, `score` and 200 to 600 characters of `text`."""
+    import pyarrow as pa
+    from pyarrow import csv, parquet
+
+    folder.mkdir()
+    for file, columns in enumerate(_tables(files, each)):
+        path = folder / f"{file:03}.{format}"
+        if format == "parquet":
+            parquet.write_table(pa.table(columns), path, row_group_size=row_group)
+        elif format == "csv":
+            csv.write_csv(pa.table(columns), path)
+        else:
+            line = '{{"id": {}, "label": {}, "score": {}, "text": "{}"}}\n'
+            path.write_text("".join(map(line.format, *columns.values())))
+
+
+def write_image_folder(folder: Path, images: Sequence[bytes], names: int) -> None:
+    """One class. Hard links make an epoch long, at no cost in disk."""
+    (folder / "photos").mkdir(parents=True)
+    paths = [folder / "photos" / f"{number:06}.jpg" for number in range(names)]
+    for number, path in enumerate(paths):
+        if number < len(images):
+            path.write_bytes(images[number])
+        else:
+            os.link(paths[number % len(images)], path)
+
+
+def mosaics(tiles: Sequence[bytes], count: int, across: int) -> list[bytes]:
+    """Large photographs with detail in every pixel. Enlarged ones would be too easy to decode."""
+    from PIL import Image
+
+    pixels = np.array([Image.open(io.BytesIO(tile)) for tile in tiles])
+    rng, made = np.random.default_rng(0), []
+    for _ in range(count):
+        rows = [np.hstack(rng.choice(pixels, across)) for _ in range(across)]
+        Image.fromarray(np.vstack(rows)).save(out := io.BytesIO(), "JPEG", quality=90)
+        made.append(out.getvalue())
+    return made
+
+
+def _tables(files: int, each: int) -> Iterator[dict[str, list[Any]]]:
+    rng = np.random.default_rng(0)
+    letters = rng.integers(ord("a"), ord("z") + 1, (_WORDS, 10), np.uint8)
+    words = [bytes(row[: rng.integers(2, 10)]).decode() for row in letters]
+    # Words as uneven as a language's, so that the text compresses about as much as one does.
+    text = " ".join(words[rank] for rank in rng.zipf(1.2, 1_000_000) % _WORDS)
+    for file in range(files):
+        numbers = np.arange(file * each, (file + 1) * each)
+        starts, lengths = rng.integers(len(text) - 600, size=each), rng.integers(200, 600, each)
+        yield {
+            "id": numbers.tolist(),
+            "label": label_of(numbers).tolist(),
+            "score": rng.random(each).round(6).tolist(),
+            "text": [text[a:b] for a, b in zip(starts, starts + lengths, strict=True)],
+        }

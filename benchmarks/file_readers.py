@@ -1,0 +1,186 @@
+"""The runs of `benchmarks.files`. Each has a process of its own, and imports only what it uses.
+
+Every loader gives the same batch: a dict with an array for each column of numbers, and a list for
+each of text or bytes.
+"""
+
+import itertools
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import aloader
+from benchmarks.file_data import label_of
+from benchmarks.racing import Settings, rate_of
+from benchmarks.workloads import WORKERS
+
+BATCH_SIZES = {"tar": 64, "jsonl": 256, "parquet": 256}
+SHUFFLE_BUFFER = 1000  # Hugging Face's default. aloader mixes far more.
+
+_TAR_FIELDS = ("__key__", "jpg", "cls")
+_NUMBERS = {"id": np.int64, "label": np.int64, "score": np.float64}
+_OFFLINE = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK")
+
+Batch = Mapping[str, Any]
+
+
+def with_aloader(
+    format: str, folder: str, epoch: int, candidates: Sequence[Settings], seconds: float
+) -> list[float]:
+    def run(settings: Settings) -> float:
+        # Parquet is decoded into the cache, so it gets an empty one and only a first epoch.
+        with tempfile.TemporaryDirectory() as empty:
+            cache = empty if format == "parquet" else f"{folder}-cache"
+            options = {"decode": False} if format == "tar" else {}
+            dataset = aloader.open_dataset(folder, cache_dir=cache, **options)
+            size = BATCH_SIZES[format]
+            with aloader.Loader(dataset, size, shuffle=True, workers=WORKERS, **settings) as loader:
+                epochs = [loader] if format == "parquet" else itertools.repeat(loader)
+                return _rate(format, itertools.chain.from_iterable(epochs), seconds, epoch)
+
+    return [*map(run, candidates)]
+
+
+def with_webdataset(
+    format: str, folder: str, epoch: int, candidates: Sequence[Settings], seconds: float
+) -> list[float]:
+    import webdataset
+
+    def run(settings: Settings) -> float:
+        paths = _paths(folder)
+        dataset = webdataset.WebDataset(paths, shardshuffle=len(paths))
+        dataset = dataset.shuffle(SHUFFLE_BUFFER).repeat()
+        size, collate = BATCH_SIZES[format], _collate_tar
+        if settings["batching"] == "webdataset":
+            dataset, size, collate = dataset.batched(size, collate), None, _unchanged
+        return _rate(format, _under_torch(dataset, size, collate, settings), seconds, epoch)
+
+    return [*map(run, candidates)]
+
+
+def with_hugging_face(
+    format: str, folder: str, epoch: int, candidates: Sequence[Settings], seconds: float
+) -> list[float]:
+    _go_offline(f"{folder}-hugging-face")
+    import datasets
+
+    def run(settings: Settings) -> float:
+        builder = {"jsonl": "json"}.get(format, format)
+        options = {"data_files": _paths(folder), "split": "train", "streaming": True}
+        dataset = datasets.load_dataset(builder, **options)
+        size, collate = BATCH_SIZES[format], _collate_rows
+        if settings["batching"] == "arrow":
+            dataset = dataset.with_format("arrow")
+        dataset = dataset.shuffle(
+            0, buffer_size=SHUFFLE_BUFFER, max_buffer_input_shards=settings["shards_at_once"]
+        )
+        if settings["batching"] != "torch":
+            from_batch = _from_arrow if settings["batching"] == "arrow" else _from_lists
+            dataset, size, collate = dataset.batch(size), None, from_batch
+        return _rate(format, _under_torch(dataset, size, collate, settings), seconds, epoch)
+
+    return [*map(run, candidates)]
+
+
+def first_epoch(source: str, samples: int) -> dict[str, float]:
+    """All of a first epoch with decoding, from an empty cache, the workers' start included."""
+    with tempfile.TemporaryDirectory() as cache:
+        began = time.perf_counter()
+        dataset = aloader.TarShards(source, size=224, cache_dir=cache)
+        opened = time.perf_counter()
+        cached = sum(path.stat().st_size for path in Path(cache).rglob("*") if path.is_file())
+        numbers: list[int] = []
+        with aloader.Loader(dataset, 32, shuffle=True, workers=WORKERS) as loader:
+            for batch in loader:
+                numbers += map(int, batch["__key__"])
+                if not batch["jpg"][:, ::16, ::16].any(axis=(1, 2, 3)).all():
+                    raise ValueError("an image is blank")
+            seconds = time.perf_counter() - opened
+    if sorted(numbers) != list(range(samples)):
+        raise ValueError("the epoch didn't have each sample once")
+    return {"rate": samples / seconds, "opening": opened - began, "cached": cached}
+
+
+def indexing(folder: str, samples: int, rehearsal: str) -> dict[str, float]:
+    """The tiny dataset at `rehearsal` is opened first, so that imports don't count."""
+    with tempfile.TemporaryDirectory() as cache:
+        aloader.open_dataset(rehearsal, cache_dir=cache)
+        before, began = _peak_bytes(), time.perf_counter()
+        dataset = aloader.open_dataset(folder, cache_dir=cache)
+        seconds, peak = time.perf_counter() - began, _peak_bytes()
+        if len(dataset) != samples:
+            raise ValueError(f"expected {samples} samples, but found {len(dataset)}")
+    return {"seconds": seconds, "peak": peak, "added": peak - before}
+
+
+def _peak_bytes() -> int:
+    """Not `ru_maxrss`, which starts from the peak of the process that launched this one."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def _go_offline(home: str) -> None:
+    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
+        connects = event == "socket.connect" and arguments[0].family != socket.AF_UNIX
+        if connects or event in ("socket.getaddrinfo", "socket.gethostbyname"):
+            raise RuntimeError("this benchmark must not use the network")
+
+    os.environ.update(dict.fromkeys(_OFFLINE, "1"), HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HOME=home)
+    sys.addaudithook(refuse)
+
+
+def _paths(folder: str) -> list[str]:
+    return sorted(map(str, Path(folder).iterdir()))
+
+
+def _under_torch(dataset: Any, size: int | None, collate: Any, settings: Settings) -> Iterator[Any]:
+    from torch.utils.data import DataLoader
+
+    options = {"prefetch_factor": settings["prefetch_factor"], "in_order": False}
+    yield from DataLoader(dataset, size, num_workers=WORKERS, collate_fn=collate, **options)
+
+
+def _rate(format: str, batches: Iterable[Batch], seconds: float, epoch: int) -> float:
+    return rate_of(batches, _take_tar if format == "tar" else _take_rows, seconds, epoch)
+
+
+def _take_tar(batch: Batch) -> int:
+    keys, images, labels = (batch[name] for name in _TAR_FIELDS)
+    if int(labels[-1]) != label_of(int(keys[-1])) or not images[-1].endswith(b"\xff\xd9"):
+        raise ValueError(f"sample {keys[-1]} is wrong")
+    return len(images)
+
+
+def _take_rows(batch: Batch) -> int:
+    right = batch["label"][-1] == label_of(batch["id"][-1]) and len(batch["text"][-1]) >= 200
+    if not right or any(batch[name].dtype != kind for name, kind in _NUMBERS.items()):
+        raise ValueError(f"row {batch['id'][-1]} is wrong")
+    return len(batch["text"])
+
+
+def _unchanged(batch: Batch) -> Batch:
+    return batch
+
+
+def _collate_tar(samples: Sequence[Batch]) -> Batch:
+    return {name: [sample[name] for sample in samples] for name in _TAR_FIELDS}
+
+
+def _collate_rows(rows: Sequence[Batch]) -> Batch:
+    return _from_lists({name: [row[name] for row in rows] for name in rows[0]})
+
+
+def _from_lists(columns: Batch) -> Batch:
+    return {**columns, **{name: np.array(columns[name], kind) for name, kind in _NUMBERS.items()}}
+
+
+def _from_arrow(table: Any) -> Batch:
+    columns = {name: table[name][0].values for name in table.column_names}
+    numbers = {name: columns[name].to_numpy() for name in _NUMBERS}
+    return {**numbers, "text": columns["text"].to_pylist()}
