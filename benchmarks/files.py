@@ -26,7 +26,7 @@ GROWTH = 10
 # Time in proportion to the data measures as ten times, give or take the noise.
 NOISE = 1.2
 
-ALOADER = Entrant(file_readers.with_aloader, [{"prefetch": count} for count in (2, 8)])
+ALOADER = Entrant(file_readers.with_aloader, [{"prefetch": count} for count in (2, 4, 8)])
 WEBDATASET = Entrant(
     file_readers.with_webdataset,
     [
@@ -38,8 +38,13 @@ HUGGING_FACE = Entrant(
     file_readers.with_hugging_face,
     [
         {"batching": batching, "shards_at_once": shards, "prefetch_factor": 8}
-        for batching, shards in itertools.product(("arrow", "datasets", "torch"), (1, 10))
+        for batching, shards in itertools.product(("arrow", "datasets"), (1, 10))
     ],
+)
+# As it is usually written. The goal is judged against the faster of the two.
+HUGGING_FACE_BY_ROW = Entrant(
+    file_readers.with_hugging_face,
+    [{"batching": "torch", "shards_at_once": 10, "prefetch_factor": 8}],
 )
 
 
@@ -66,24 +71,26 @@ class Plan:
 
 def tar(plan: Plan) -> list[Check]:
     title = "Tar shards of 500x375 JPEGs, undecoded"
-    return _against("webdataset", WEBDATASET, title, "tar", *plan.shards, plan)
+    return _against({"webdataset": WEBDATASET}, title, "tar", *plan.shards, plan)
 
 
 def table(format: str, title: str, plan: Plan) -> list[Check]:
     folder, files, each = plan.scratch / format, 20, plan.size(50_000)
     file_data.write_tables(folder, format, files, each, row_group=10_000)
-    return _against("Hugging Face", HUGGING_FACE, title, format, folder, files * each, plan)
+    peers = {"Hugging Face": HUGGING_FACE, "Hugging Face, row by row": HUGGING_FACE_BY_ROW}
+    return _against(peers, title, format, folder, files * each, plan)
 
 
 def _against(
-    name: str, peer: Entrant, title: str, format: str, folder: Path, samples: int, plan: Plan
+    peers: dict[str, Entrant], title: str, format: str, folder: Path, samples: int, plan: Plan
 ) -> list[Check]:
-    entrants = {"aloader": plan.entrant(ALOADER), name: plan.entrant(peer)}
+    entrants = {name: plan.entrant(each) for name, each in {"aloader": ALOADER, **peers}.items()}
     inputs = {"format": format, "folder": str(folder), "epoch": samples}
     results = race(entrants, inputs, plan.repeats, plan.seconds)
     print_results(f"{title}: {_amount(folder, samples)}", results)
-    ratio = results["aloader"].rate / results[name].rate
-    return [Check(f"{title}, against {name}", ratio, at_least=TIMES_THE_PEER)]
+    ratios = {name: results["aloader"].rate / results[name].rate for name in peers}
+    goals = {min(ratios, key=ratios.__getitem__): TIMES_THE_PEER}
+    return [Check(f"{title}, against {name}", ratios[name], goals.get(name)) for name in peers]
 
 
 def remote(plan: Plan) -> list[Check]:
