@@ -105,7 +105,8 @@ class WorkerProcess(asyncio.SubprocessProtocol):
 
     async def _spawn(self, launch: Launch, parcel: int) -> None:
         with contextlib.ExitStack() as stack:
-            stdout = _copy_of_stdout()
+            _stand_in_for_closed_streams(stack)
+            stdout = os.dup(1)
             stack.callback(os.close, stdout)
             starting = self._lifeline.starting(stdout, parcel, launch.environment)
             program, words, options = stack.enter_context(starting)
@@ -232,8 +233,10 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._lifeline.close(self._transport)
 
 
-def _copy_of_stdout() -> int:
-    try:
-        return os.dup(1)
-    except OSError:
-        return os.open(os.devnull, os.O_WRONLY)
+def _stand_in_for_closed_streams(stack: contextlib.ExitStack) -> None:
+    """Or the reply pipe could take stderr's number here, and be the worker's stderr as well."""
+    for number in range(3):
+        try:
+            os.fstat(number)
+        except OSError:
+            stack.callback(os.close, os.open(os.devnull, os.O_RDWR))
