@@ -14,6 +14,8 @@ SHORTEST_LAP = 0.002
 _SLOW_SAMPLE = 20e-6
 # so among those it is done for one job in so many.
 _SAMPLING = 32
+# Windows counts CPU time in these. What a lap has no room for is left to the next ones.
+_TICK = 1 / 64
 
 
 class Lap(NamedTuple):
@@ -86,9 +88,10 @@ class Stopwatch:
         self.mark(COLLATE)
         if self._cpu_then is None:
             return None
+        # Not capped at 1: a coarse clock gives a whole tick to one lap, and none to the others.
         share = (self._cpu() - self._cpu_then) / max(self._last - self._lap_began, 1e-9)
         spent, self.spent, self._cpu_then = self.spent, [0.0, 0.0, 0.0], None
-        return *spent, min(1.0, share) * sum(spent), self._last
+        return *spent, share * sum(spent), self._last
 
 
 class OverlapStopwatch(Stopwatch):
@@ -120,7 +123,7 @@ class OverlapStopwatch(Stopwatch):
         (read, transform, collate), flight, cpu = self.spent, self._in_flight, self._cpu()
         computing = min(cpu - self._cpu_then, read + transform + collate)
         self.spent, self._in_flight = [0.0, 0.0, 0.0], [0.0, 0.0]
-        self._lap_began, self._cpu_then = self._last, cpu
+        self._lap_began, self._cpu_then = self._last, max(self._cpu_then + computing, cpu - _TICK)
         if (samples := read + transform) > 0 and sum(flight) > 0:
             waiting = min(samples, samples + collate - computing)
             transform *= 1 - waiting / samples
