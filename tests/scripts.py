@@ -9,6 +9,8 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+WITH_A_CONSOLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if sys.platform == "win32" else {}
+"""Where a program has none, Windows sends the output of its children to new ones."""
 _IMPORTS = """\
 import asyncio, gc, os, signal, sys, time
 import numpy as np

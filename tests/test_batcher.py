@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import ctypes
 import os
 import sys
 import threading
@@ -16,7 +15,7 @@ from aloader.batch.rows import split_rows
 from aloader.testing import SimulatedDevice
 from tests import resources
 from tests.optional import torch, with_torch
-from tests.support import picture, soon
+from tests.support import hold_the_gil, picture, soon
 
 
 class Handler:
@@ -131,7 +130,7 @@ async def test_an_item_that_kills_its_worker_fails_alone(handler, concurrency):
 @pytest.mark.parametrize("style", ["sync", "threads", "blocking async"])
 async def test_a_stuck_transform_times_out_alone(handler, style):
     def transform(item):
-        return ctypes.PyDLL(None).sleep(1000) if item == 2 else item
+        return hold_the_gil() if item == 2 else item
 
     async def blocking(item):
         return transform(item)

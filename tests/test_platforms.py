@@ -15,10 +15,10 @@ from PIL import Image
 
 from aloader import ImageFolder, Loader, LoaderError, WorkerDied, load_state, save_state
 from aloader.memory import segments
-from aloader.workers import system
-from tests import resources
+from aloader.workers import stopwatch, system
+from tests import faults, resources
 from tests.memory.test_pool import new_segment
-from tests.scripts import run_script, started
+from tests.scripts import WITH_A_CONSOLE, run_script, started
 from tests.support import Awaited, Gate, Made, assert_whole, collect, eventually, picture, soon
 
 
@@ -67,6 +67,23 @@ async def test_staggered_workers_serve_as_they_come_and_closing_waits_for_none(m
     async with Loader(range(8), workers=3) as loader:
         await collect(loader)
         await soon(lambda: len(resources.children()) == 3)
+
+
+@pytest.mark.parametrize("kind", [stopwatch.Stopwatch, stopwatch.OverlapStopwatch])
+@pytest.mark.parametrize("share", [0.1, 1.0])
+def test_jobs_shorter_than_a_tick_of_windowss_cpu_clock_still_show_their_computing(
+    kind, share, monkeypatch
+):
+    now, laps = 0.0, []
+    monkeypatch.setattr(stopwatch, "perf_counter", lambda: now)
+    watch = kind(stopwatch.SHORTEST_LAP)
+    watch._cpu = lambda: int(now * share * 64) / 64
+    for _ in range(2000):
+        watch.start()
+        now += 0.003
+        watch.mark(stopwatch.READ)
+        laps.append(stopwatch.Lap(*watch.lap()))
+    assert sum(lap.computing for lap in laps) == pytest.approx(now * share, rel=0.05)
 
 
 @pytest.mark.posix
@@ -231,6 +248,7 @@ def test_a_worker_that_holds_the_gil_ends_even_behind_a_launcher(tmp_path, launc
 
 
 @pytest.mark.windows
+@pytest.mark.filterwarnings(faults.REPLACEMENTS)
 async def test_a_samples_child_outlives_its_worker_and_keeps_no_pipe_open(monkeypatch):
     def make(_):
         command = [sys._base_executable, "-Ic", "import time; time.sleep(100)"]
@@ -259,7 +277,7 @@ def on_its_own_console(tmp_path, source):
         def press():
             assert ctypes.windll.kernel32.GenerateConsoleCtrlEvent(signal.CTRL_C_EVENT, 0)
     """
-    return run_script(tmp_path, prelude + source, creationflags=subprocess.CREATE_NO_WINDOW)[0]
+    return run_script(tmp_path, prelude + source, **WITH_A_CONSOLE)[0]
 
 
 @pytest.mark.windows

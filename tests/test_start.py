@@ -13,7 +13,7 @@ import pytest
 
 from aloader import Loader, LoaderError, WorkerError
 from tests import other_loop, resources
-from tests.scripts import run_script
+from tests.scripts import WITH_A_CONSOLE, run_script
 from tests.support import Awaited, Made, collect, lists, soon
 
 
@@ -124,7 +124,7 @@ def test_output_from_workers_is_visible_and_harmless(tmp_path, loop_module):
         run(main())
     """
     path = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{os.path.dirname(os.path.dirname(__file__))}"}
-    out, err = run_script(tmp_path, source, loop_module, quiet=False, env=path)
+    out, err = run_script(tmp_path, source, loop_module, quiet=False, env=path, **WITH_A_CONSOLE)
     assert "[[0, 1], [2, 3]]" in out and err == "e" * 4_000_000
     texts = ["at start-up", "at import", "printed", "written", "from a child"]
     assert [out.count(text) for text in texts] == [2, 2, 4, 4, 4]

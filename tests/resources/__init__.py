@@ -12,6 +12,7 @@ else:
 
 count_handles = _system.count_handles
 descriptors = _system.descriptors
+give_back_freed_memory = _system.give_back_freed_memory
 is_segment = _system.is_segment
 mappings = _system.mappings
 names = _system.names

@@ -1,5 +1,6 @@
 """Descriptors, mappings and names, from ``/proc`` and ``/dev/shm``."""
 
+import ctypes
 import os
 import re
 from pathlib import Path
@@ -45,6 +46,11 @@ def private_bytes(pid):
     """The memory that a process shares with no other."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("RssAnon"))
+
+
+def give_back_freed_memory():
+    """glibc keeps a heap for each thread, so what it holds free grows with each new loader."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def names():

@@ -20,6 +20,7 @@ _FILE_TYPE_PIPE = 3  # Sockets too.
 # Events, threads and ordinary files are left out: the system and libraries keep some for good.
 _COUNTED = {"Section", "Job", "Process", "Token", "IoCompletion"}
 _PROCESS_QUERY_INFORMATION, _PROCESS_VM_READ = 0x400, 0x10
+_THIS_PROCESS = -1  # Wine answers for this handle without asking its server.
 _MEM_MAPPED, _PAGE_READWRITE, _PAGE_WRITECOPY = 0x40000, 4, 8
 
 
@@ -61,7 +62,7 @@ def count_handles():
 def mappings(pid=None):
     """The size of each writable view of the paging file, by its address range."""
     access = _PROCESS_QUERY_INFORMATION | _PROCESS_VM_READ
-    process = c_void_p(_kernel32.OpenProcess(access, False, pid or os.getpid()))
+    process = c_void_p(_kernel32.OpenProcess(access, False, pid) if pid else _THIS_PROCESS)
     assert process
     views, region, address, path = {}, _Region(), 0, ctypes.create_unicode_buffer(1024)
     while _kernel32.VirtualQueryEx(process, address, byref(region), sizeof(region)):
@@ -78,7 +79,14 @@ def mappings(pid=None):
 
 def private_bytes(pid):
     """The memory that a process shares with no other."""
-    return psutil.Process(pid).memory_full_info().uss
+    try:
+        return psutil.Process(pid).memory_full_info().uss
+    except OSError:  # Wine lists no working set, and gives the same figure as the commit charge.
+        return psutil.Process(pid).memory_info().pagefile
+
+
+def give_back_freed_memory():
+    """The heap does that by itself."""
 
 
 def names():

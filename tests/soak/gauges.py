@@ -45,6 +45,7 @@ class Gauges:
     async def take(self, loader, workers):
         """With the consumer at rest and holding no batch. What is in passing is waited out."""
         gc.collect()
+        resources.give_back_freed_memory()
         deadline = time.monotonic() + self._patience
         while True:
             try:
