@@ -3,12 +3,14 @@
 They have no switch, so this replaces the calls that keep them by ones that do nothing, in the
 parent and in the workers. The cost is far below the difference between two runs, so one running
 loader is switched on and off hundreds of times, and neighbouring slices are compared.
+That gives the figure. The same calls are also timed alone, in a loop, which gives a floor.
 """
 
 import ctypes
 import functools
 import math
 import os
+import pickle
 import signal
 import time
 from collections.abc import Iterator
@@ -19,9 +21,11 @@ import psutil
 
 from aloader import Loader
 from aloader.engine import passes
+from aloader.engine.meter import Meter
 from aloader.engine.tally import Tally
 from aloader.workers import runner
-from aloader.workers.stopwatch import Stopwatch
+from aloader.workers.executor import Outcome
+from aloader.workers.stopwatch import SHORTEST_LAP, Stopwatch
 from benchmarks.harness import Trial, alternate
 from benchmarks.report import Check, print_table, run_parts
 from benchmarks.workloads import WORKERS, WORKLOADS
@@ -92,6 +96,32 @@ def slices(workload: str, seconds: float) -> list[tuple[float, float]]:
     return pairs
 
 
+def calls_alone(workload: str, batch_seconds: float) -> float:
+    """The CPU seconds of one batch's calls, where a worker makes one every `batch_seconds`."""
+    size, count = WORKLOADS[workload].batch_size, 5000
+    staged = range(size if workload == "fresh" else 1)  # Each is timed as it is written.
+    meter, outcome, clock = Meter(), Outcome(samples=size), time.perf_counter
+    tally = Tally(meter, "raise", 0, False)
+
+    def each(shortest_lap: float) -> float:
+        stopwatch, began = Stopwatch(shortest_lap), time.thread_time()
+        for _ in range(count):
+            stopwatch.start()
+            staging = 0.0
+            for _ in staged:
+                staging -= clock()
+                staging += clock()
+            stopwatch.mark_samples(size, staging)
+            if lap := stopwatch.lap():
+                meter.worker_spent(0, pickle.loads(pickle.dumps(lap)))
+            tally.asked = clock()
+            tally.admit(outcome)
+        return (time.thread_time() - began) / count
+
+    lapping = min(1.0, batch_seconds / SHORTEST_LAP)
+    return lapping * each(0.0) + (1 - lapping) * each(math.inf)
+
+
 def _cpu_clock(pid: int) -> int:
     """One that counts nanoseconds, where psutil's count hundredths of a second."""
     clock = ctypes.c_int()
@@ -106,12 +136,17 @@ def cost(workload: str, repeats: int, seconds: float) -> list[Check]:
     shares = sorted(on / off - 1 for on, off in pairs)
     # The ranks between which the true median lies, 19 times in 20.
     low = max(0, math.floor(len(shares) / 2 - 0.98 * math.sqrt(len(shares))))
-    title = WORKLOADS[workload].title
-    cells = [
-        *(title, f"{1e6 * median(off for _, off in pairs):,.0f} µs", f"{median(shares):.1%}"),
-        *(f"{shares[low]:.1%} to {shares[-1 - low]:.1%}", f"{len(pairs):,}"),
-    ]
-    print_table(["Workload", "CPU per batch", "Statistics add", "95% interval", "Pairs"], [cells])
+    title, batch = WORKLOADS[workload].title, median(off for _, off in pairs)
+    alone = Trial(calls_alone, {"workload": workload, "batch_seconds": batch}).run()
+    columns = {
+        "Workload": title,
+        "CPU per batch": f"{1e6 * batch:,.0f} µs",
+        "Statistics add": f"{median(shares):.1%}",
+        "95% interval": f"{shares[low]:.1%} to {shares[-1 - low]:.1%}",
+        "Pairs": f"{len(pairs):,}",
+        "The calls alone": f"{1e6 * alone:.1f} µs, {alone / batch:.1%}",
+    }
+    print_table([*columns], [[*columns.values()]])
     return [Check(f"Statistics: {title}", median(shares), at_most=GOAL, template="{:.1%}")]
 
 
