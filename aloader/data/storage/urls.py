@@ -98,10 +98,10 @@ def locate(text: str) -> Url | str:
 
 
 def _absolute(path: str) -> str:
-    # "" isn't the working directory, and "link/.." isn't the link's own folder.
-    if not path or ".." in path.split("/"):
-        return path and os.path.join(os.getcwd(), path)
-    return os.path.abspath(path)
+    """With no "..", so that ranks in different working directories agree on a file's name."""
+    if up := re.match(r"(?s)(.*/)?\.\.(?=/|$)", path):  # "link/.." isn't the link's own folder.
+        path = os.path.join(os.path.realpath(up[0]), path[up.end() :].lstrip("/"))
+    return path and os.path.abspath(path)  # "" isn't the working directory.
 
 
 def _local(rest: str) -> str:

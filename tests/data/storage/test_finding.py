@@ -81,6 +81,16 @@ def test_every_spelling_of_a_local_path(tmp_path, monkeypatch):
         assert file_at(source).name == str(path)
 
 
+@pytest.mark.posix
+def test_dots_go_up_as_the_system_does_and_leave_one_name(tmp_path, monkeypatch):
+    make(tmp_path, ["d/a.tar", "d/inner/..b.tar"])
+    (tmp_path / "link").symlink_to(tmp_path / "d/inner")
+    monkeypatch.chdir(tmp_path / "d/inner")
+    for source in "../a.tar", "../inner/../*.tar", "..", tmp_path / "link/../a.tar":
+        assert file_at(source).name == str(tmp_path / "d/a.tar")
+    assert file_at("..b.tar").name == str(tmp_path / "d/inner/..b.tar")
+
+
 def test_urls_keep_their_order_and_can_be_mixed_with_paths(tmp_path, web):
     make(tmp_path, [f"{number:03}.tar" for number in range(100)])
     files = files_of([web.url + "/{099..001}.tar\n", tmp_path / "000.tar"])
