@@ -148,6 +148,15 @@ def test_only_the_content_of_a_remote_file_stays_in_the_cache(tmp_path, web, cac
         file.read(CHUNK, 11)
 
 
+@pytest.mark.parametrize(("blocks", "downloads"), [(5, 3), (7, 2)])
+def test_a_remote_file_takes_room_twice_while_it_is_unpacked(tmp_path, web, blocks, downloads):
+    (tmp_path / "a").write_bytes(bytes(8000))
+    (tmp_path / "b.gz").write_bytes(gzip.compress(bytes(8000), 0))
+    for name in "a", "b.gz", "a":  # At rest they take five blocks, with the note of a size.
+        file_at(f"{web.url}/{name}", cache_size=blocks * 4096).read(0, 1)
+    assert len(web.gets) == downloads
+
+
 def test_content_is_read_even_if_it_is_over_the_caches_limit(tmp_path, cache_dir):
     for name in "abc":
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress(TEXT))

@@ -102,8 +102,10 @@ def test_another_topology_finishes_the_epoch_exactly(machine):
     assert sorted(found) == SAMPLES
 
 
-def test_a_second_epoch_that_fits_downloads_nothing(machine, web, size):
-    with machine(workers=2, cache_size=size * 11 // 10) as loader:
+def test_a_second_epoch_that_fits_downloads_nothing(machine, web, size, kind):
+    # Up to 18 shards are being decompressed at once, and each of those takes room twice.
+    room = size * (11 if kind == "tar" else 15) // 10
+    with machine(workers=2, cache_size=room) as loader:
         first = numbers(loader)
         assert set(shards_asked(web).values()) == {1}
         web.reset()
