@@ -73,6 +73,7 @@ class Loader:
     _local: LocalWorker | None = None
     _live: LiveFeed | None = None
     _meter: Meter | None = None
+    _drew_ahead = False
 
     def __init__(
         self,
@@ -143,7 +144,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy hasn't started. Workers get one wherever the dataset or a function leads here."""
-        running = ("_engine", "_local", "_live", "_meter")
+        running = ("_engine", "_local", "_live", "_meter", "_drew_ahead")
         return {name: value for name, value in vars(self).items() if name not in running}
 
     @property
@@ -252,6 +253,7 @@ class Loader:
 
     def _feed_for(self, walk: Walk, engine: Engine, loop: asyncio.AbstractEventLoop) -> Feed:
         if not isinstance(self._sampler, LiveOrder):
+            self._drew_ahead = self._sampler._may_block
             return ReadAhead(walk, engine) if self._sampler._may_block else walk
         if self._live is None or self._live.walk is not walk:
             self._live = LiveFeed(self._sampler, walk, engine, loop)
@@ -263,7 +265,8 @@ class Loader:
         reads_ahead = isinstance(order, LiveOrder) and not (
             order.on_demand and self._live is None and self._device is None
         )
-        if local is None or not local.runs_in_turn or reads_ahead:
+        # So must drawing from a sampler on a thread, which a replaced pass may still be doing.
+        if local is None or not local.runs_in_turn or reads_ahead or self._drew_ahead:
             return self._begin(None)
         self._check_open()
         walk = order._begin(ordered=self._options.ordered)

@@ -403,11 +403,12 @@ async def test_a_blocking_sampler_stops_neither_the_loop_nor_earlier_batches(wor
 
 
 async def test_a_replaced_pass_that_is_still_drawing_does_not_spoil_a_loaded_state():
-    blocked, release = threading.Event(), threading.Event()
+    blocked, release, threads = threading.Event(), threading.Event(), set()
 
     class Slow(DrawsOn):
         def __iter__(self):
             for index in super().__iter__():
+                threads.add(threading.get_ident())
                 yield index
                 if self.done == 7 and not release.is_set():
                     blocked.set()
@@ -419,7 +420,7 @@ async def test_a_replaced_pass_that_is_still_drawing_does_not_spoil_a_loaded_sta
         await soon(blocked.is_set)
         loader.load_state_dict(state)
         release.set()
-        assert flat(loader) == alone(DrawsOn(), 2)[1]
+        assert flat(loader) == alone(DrawsOn(), 2)[1] and len(threads) == 1
 
 
 def test_ranks_that_count_alone_get_different_draws():
