@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from aloader.environment import usable_cpus
+from aloader.sources import Kind
 
 if TYPE_CHECKING:
     from aloader.engine.meter import Meter
@@ -17,6 +18,13 @@ Bottleneck = Literal["read", "transform", "collate", "copy", "consumer"]
 _NEGLIGIBLE, _MOST = 0.1, 0.5
 # Workers that use less than this share of the CPU time that they could get are waiting.
 _COMPUTING = 0.3
+
+
+class _Names(NamedTuple):
+    """What the loader that is being advised calls its arguments."""
+
+    workers: str = "workers"
+    prefetch: str = "prefetch"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,39 +108,64 @@ def _diagnose(meter: Meter, options: Options, seconds: float) -> tuple[Bottlenec
     stage, work = max(stages, key=stages.__getitem__), sum(stages.values())
     working, waited = work / max(1, options.workers), meter.waited / seconds
     busiest = max(working, meter.copy, meter.source)
+    names = _Names("num_workers", "prefetch_factor") if options.recipe.like_torch else _Names()
     if waited < _NEGLIGIBLE:
         return "consumer", "The loader keeps up, so nothing in it needs to change."
+    if meter.starting > _MOST * meter.waited and busiest < _MOST * seconds and options.workers:
+        keep = ", or pass persistent_workers=True" if options.recipe.like_torch else ""
+        return "consumer" if waited < _MOST else stage, (
+            f"Most of the waiting is for each epoch's first batch. Make epochs longer{keep}."
+        )
     if waited < _MOST and busiest < _MOST * seconds:
-        rest = "Raise prefetch" if options.workers else "Use workers"
+        rest = f"Raise {names.prefetch}" if options.workers else f"Use {names.workers}"
         return "consumer", f"Your own step takes most of the time. {rest} to hide the rest."
     if meter.copy == busiest:
         return "copy", (
             "The copy to the device takes longest. Send fewer bytes: keep images as uint8, and "
             "convert them on the device."
         )
+    if meter.source == busiest and options.recipe.kind is Kind.LIVE:
+        return "read", (
+            "The live source takes longest, and it runs in this process. Move its work into "
+            "transform, or read with aloader.Shards."
+        )
     if meter.source == busiest:
         return "read", (
-            "The live source or the sampler takes longest, and it runs in this process. Move its "
-            "work into transform, or read with aloader.Shards."
+            "Choosing the samples takes longest, and the sampler runs in this process. Make it "
+            "cheaper, or raise batch_size."
         )
     if working < _MOST * seconds:
         slow_to_send = "" if options.ray is None else ", or slow to cross the network"
+        shards = options.recipe.kind in (Kind.SHARDS, Kind.ITERABLE) and options.workers > 1
         return stage, (
             f"The workers are idle {1 - working / seconds:.0%} of the time, because batches are "
-            f"quick to make or uneven{slow_to_send}. Raise batch_size or prefetch."
+            f"quick to make or uneven{slow_to_send}. Raise batch_size or {names.prefetch}."
+            + (" If there are fewer shards or lanes than workers, make more." if shards else "")
         )
-    return stage, _for_busy_workers(stage, meter.computing / work, options)
+    advice = _for_busy_workers(stage, meter.computing / work, options, names)
+    if stage == "read" and options.recipe.kind is Kind.SHARDS:
+        advice += " A lane is read in turn, so that helps only while there are lanes to spare."
+    elif stage == "read" and options.recipe.kind is Kind.ITERABLE:
+        advice += " The dataset must split itself among them."
+    return stage, advice
 
 
-def _for_busy_workers(stage: Bottleneck, computing: float, options: Options) -> str:
-    workers, cpus, concurrency = options.workers, usable_cpus(), options.recipe.concurrency
+def _for_busy_workers(stage: Bottleneck, computing: float, options: Options, names: _Names) -> str:
+    recipe, workers, cpus = options.recipe, options.workers, usable_cpus()
     if options.ray is not None:
         cpus = workers + 1  # Each has its own, and the cluster may have more.
-    if computing < _COMPUTING * min(1, cpus / max(1, workers)) and stage != "collate":
-        return f"It is waiting, as for a disk or a network: raise concurrency from {concurrency}."
+    more_workers = f"raise {names.workers} from {workers}"
+    if computing < _COMPUTING * min(1, cpus / max(1, workers)):
+        waiting = "It is waiting, as for a disk or a network"
+        in_turn = stage == "collate" or (stage == "read" and recipe.kind is Kind.ITERABLE)
+        if in_turn or recipe.like_torch:
+            return f"{waiting}: {more_workers}, even past the number of CPUs."
+        blocks = ", and see that no sync call blocks its loop" if recipe.samples_await else ""
+        return f"{waiting}: raise concurrency from {recipe.concurrency}{blocks}."
     if workers < cpus:
-        return f"It is computing: raise workers from {workers}."
+        return f"It is computing: {more_workers}."
+    cluster = "" if recipe.like_torch else ", as with aloader.RayWorkers"
     return (
-        f"It is computing, on all {cpus} CPUs: make {stage} cheaper, or raise workers where there "
-        "are more CPUs, as with aloader.RayWorkers."
+        f"It is computing, on all {cpus} CPUs: make {stage} cheaper, or raise {names.workers} "
+        f"where there are more CPUs{cluster}."
     )

@@ -7,6 +7,9 @@ import inspect
 import itertools
 import os
 import pickle
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -21,6 +24,7 @@ from aloader import DataLoader, LoaderError
 from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.compat.collation import for_workers
+from aloader.compat.passes import IndexedPass
 from tests.compat import ORDERS, Stream, augmented, draws, exact, seed_all
 from tests.scripts import run_script
 from tests.support import Awaited, Made, assert_whole, collect, picture
@@ -374,11 +378,74 @@ def test_a_subclass_written_for_torch_works():
     assert isinstance(loader, data.DataLoader)
 
 
+def test_get_iterator_can_be_wrapped_and_a_dataset_swapped_as_in_torch():
+    def uses(kind):
+        class Shifted(kind):
+            def _get_iterator(self):
+                return (batch + 100 for batch in super()._get_iterator())
+
+        found = []
+        for dataset, changes in (
+            (range(4), {"dataset": range(10, 14)}),
+            (Stream(5), {"dataset": Stream(7)}),
+            (Stream(5), {"drop_last": True}),
+        ):
+            loader = Shifted(dataset, 2)
+            found += loader
+            vars(loader).update(changes)
+            found += loader
+        return exact(found)
+
+    assert uses(DataLoader) == uses(data.DataLoader)
+
+
+def test_two_threads_that_begin_at_once_get_a_pass_each(monkeypatch):
+    def attach(*args):
+        both.wait(30)
+        original(*args)
+
+    with DataLoader(range(4), 2) as loader, ThreadPoolExecutor(2) as threads:
+        expected, both, original = list(loader), threading.Barrier(2), IndexedPass.attach
+        monkeypatch.setattr(IndexedPass, "attach", attach)
+        assert exact(list(threads.map(list, [loader, loader]))) == exact([expected, expected])
+
+
+def test_workers_have_the_rank_variables_and_folder_of_each_pass(tmp_path):
+    source = """
+        import os, torch
+        from torch import distributed
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        from aloader import DataLoader
+
+        def surroundings(_=None):
+            ranks = distributed.is_initialized() and (
+                distributed.get_rank(distributed.group.WORLD), distributed.get_world_size()
+            )
+            return ranks, os.environ.get("STAGE"), os.getcwd()
+
+        def check():
+            assert list(loader) == [surroundings()]
+
+        loader = DataLoader([0], num_workers=1, collate_fn=surroundings)
+        check()
+        distributed.init_process_group("fake", rank=1, world_size=3, store=FakeStore())
+        os.environ["STAGE"] = "second"
+        os.chdir("..")
+        check()
+        distributed.destroy_process_group()
+        del os.environ["STAGE"]
+        check()
+    """
+    run_script(tmp_path, source)
+
+
 def test_a_copy_of_a_running_loader_has_not_started():
     with DataLoader(range(4), 2) as loader:
         next(iter(loader))
-        for other in copy.deepcopy(loader), pickle.loads(pickle.dumps(loader)):
-            assert [batch.tolist() for batch in other] == [[0, 1], [2, 3]]
+        for other in copy.copy(loader), copy.deepcopy(loader), pickle.loads(pickle.dumps(loader)):
+            with other:
+                assert [batch.tolist() for batch in other] == [[0, 1], [2, 3]]
+        assert (loader.epoch, len(list(loader))) == (0, 2)
     with pytest.raises(LoaderError, match="closed"):
         iter(loader)
 
@@ -452,3 +519,18 @@ def test_stats_are_those_of_the_latest_workers():
         assert loader.stats().batches == 0
         list(loader), list(loader)
         assert (loader.stats().batches, loader.stats().samples) == (10, 20)
+
+
+def test_stats_advise_in_torchs_terms_and_count_the_samplers_time():
+    def slowly(value):
+        time.sleep(0.01)
+        return value
+
+    for dataset, sampler, advice in (
+        (Made(20, slowly), None, "raise num_workers from 0, even past"),
+        (Stream(20, slowly), None, "must split itself"),
+        (range(20), map(slowly, range(20)), "the sampler runs in this process"),
+    ):
+        with DataLoader(dataset, 2, sampler=sampler) as loader:
+            list(loader)
+            assert loader.stats().bottleneck == "read" and advice in loader.stats().advice

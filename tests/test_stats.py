@@ -12,6 +12,7 @@ import aloader
 from aloader import Loader, Shards
 from aloader.testing import SimulatedDevice
 from tests import faults
+from tests.scripts import run_script
 from tests.support import Awaited, Made, picture
 
 faults.send_by_value(__name__)
@@ -25,6 +26,10 @@ def wait(value):
 async def wait_async(value):
     await asyncio.sleep(0.02)
     return value
+
+
+async def block(value):
+    return wait(value)
 
 
 def compute(value):
@@ -55,7 +60,8 @@ PLANTED = {
     "waiting read": (Made(N, wait), {"transform": int}, "read", "raise concurrency"),
     "computing read": (Made(N, compute), {"transform": int}, "read", "raise workers"),
     "getitems": (Many(N, wait), {}, "read", "raise concurrency"),
-    "shards": (Shards([range(N)], lambda shard: map(wait, shard)), {}, "read", "concurrency"),
+    "shards": (Shards([range(N)], lambda shard: map(wait, shard)), {}, "read", "lanes to spare"),
+    "waiting collate": (Made(N), {"collate": lambda s: list(map(wait, s))}, "collate", "even past"),
     "waiting transform": (Made(N), {"transform": wait}, "transform", "raise concurrency"),
     "computing transform": (Made(N), {"transform": compute}, "transform", "raise workers"),
     "collate": (Made(N), {"collate": lambda s: list(map(compute, s))}, "collate", "raise workers"),
@@ -97,12 +103,25 @@ def test_it_names_a_slow_consumer_copy_source_and_sampler(workers):
     assert stats.bottleneck == "consumer" and stats.waited < 0.5
     stats = measure(Made(N, picture), device=SimulatedDevice(copy_time=0.03), workers=workers)
     assert stats.bottleneck == "copy" and "uint8" in stats.advice
-    for dataset, options in (
-        (map(wait, range(99)), {}),
-        (Made(N), {"sampler": map(wait, range(99))}),
+    for dataset, options, advice in (
+        (map(wait, range(99)), {}, "into transform"),
+        (Made(N), {"sampler": map(wait, range(99))}, "the sampler runs in this process"),
     ):
         stats = measure(dataset, workers=workers, **options)
-        assert stats.bottleneck == "read" and "runs in this process" in stats.advice
+        assert stats.bottleneck == "read" and advice in stats.advice
+
+
+def test_async_code_that_waits_is_suspected_of_blocking_its_loop():
+    assert "no sync call blocks" in measure(Made(N), transform=block, workers=1, prefetch=N).advice
+
+
+def test_it_names_too_few_lanes_and_short_epochs():
+    stats = measure(Shards([range(N)], lambda shard: map(wait, shard)), workers=3)
+    assert "fewer shards or lanes than workers" in stats.advice
+    with Loader(Made(4, wait), 4, workers=3) as loader:
+        for _ in range(20):
+            list(loader)
+        assert "Make epochs longer" in loader.stats().advice
 
 
 def test_it_counts_what_was_delivered_and_is_a_frozen_record():
@@ -145,6 +164,22 @@ def test_a_trace_is_whole_before_the_loader_closes_and_each_rank_has_its_own(tmp
     with Loader(range(4000), workers=0, distributed=True, trace=tmp_path / "t.json") as loader:
         list(itertools.islice(loader, 1000))
         assert len(json.loads((tmp_path / "t.rank1.json").read_text())) > 1000
+
+
+@pytest.mark.posix
+def test_a_trace_is_written_at_exit_and_not_by_a_forked_child(tmp_path):
+    path = tmp_path / "trace.json"
+    source = f"""
+        import os, sys, aloader
+        batches = iter(aloader.Loader(range(9), workers=0, trace={str(path)!r}))
+        next(batches)
+        if not os.fork():
+            sys.exit()
+        os.wait()
+        assert not os.path.exists({str(path)!r})
+    """
+    run_script(tmp_path, source)
+    assert [event["name"] for event in json.loads(path.read_text())].count("wait") == 1
 
 
 def test_a_trace_that_cant_be_written_is_refused_or_given_up(tmp_path, caplog):

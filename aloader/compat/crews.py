@@ -7,12 +7,15 @@ the dataset instead.
 from __future__ import annotations
 
 import dataclasses
+import threading
 import weakref
 from collections.abc import Callable, Mapping
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from aloader.compat.collation import for_workers
-from aloader.compat.worker_start import WorkerStart
+from aloader.compat.worker_start import Variables, WorkerStart
+from aloader.engine.tally import Tally
 from aloader.errors import LoaderError
 from aloader.loader import Loader
 from aloader.order.position import Point, Position
@@ -27,6 +30,10 @@ from aloader.workers.process_pool import ProcessPool
 class Shape(NamedTuple):
     """The arguments that a running ``Loader`` can't change."""
 
+    dataset_id: int
+    batch_size: int | None
+    """Only an iterable dataset's batches are cut by its ``Loader``."""
+    drop_last: bool
     workers: int
     prefetch: int
     ordered: bool
@@ -37,7 +44,11 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, loader: Any, device: Any) -> Shape:
         workers, prefetch = loader.num_workers, loader.prefetch_factor
+        iterable = is_torch_iterable(loader.dataset)
         return cls(
+            id(loader.dataset),
+            None if loader.batch_sampler is None else loader.batch_size if iterable else 1,
+            iterable and loader.drop_last,
             workers,
             2 if prefetch is None else prefetch,
             bool(loader.in_order) or not workers,
@@ -71,12 +82,12 @@ class Crew(Loader):
         iterable = is_torch_iterable(loader.dataset)
         options: dict[str, Any] = {"sampler": ()}
         if iterable:
-            options = {"drop_last": loader.drop_last}
+            options = {"drop_last": shape.drop_last}
         if shape.timeout is not None:
             options["timeout"] = shape.timeout
         super().__init__(
             loader.dataset,
-            None if loader.batch_sampler is None else loader.batch_size or 1,
+            shape.batch_size,
             collate=loader.collate_fn,
             workers=shape.workers,
             prefetch=shape.prefetch,
@@ -90,27 +101,34 @@ class Crew(Loader):
         self.shape = shape
         self._copy: Any = None
         self._user: weakref.ref[Any] | None = None
+        self._variables = Variables()
+        self._books: Tally | None = None
 
     @property
     def busy(self) -> bool:
         return self._user is not None and self._user() is not None
 
     @property
-    def broken(self) -> bool:
-        return self._engine is not None and self._engine._error is not None
+    def inherited(self) -> bool:
+        """Whether it belongs to the process that this one was forked from."""
+        return self._engine is not None and self._engine.inherited
 
-    def can_give(self, copy: Any) -> bool:
-        """Whether the workers have the copy of the dataset that ``copy`` stands for, or can."""
-        if not self.shape.workers or self._engine is None or self._copy == copy:
+    def fits(self, shape: Shape, copy: Any) -> bool:
+        """Whether it can run such a pass, on the copy of the dataset that ``copy`` stands for."""
+        if shape != self.shape or (self._engine is not None and self._engine._error is not None):
+            return False
+        if not shape.workers or self._engine is None or self._copy == copy:
             return True
         return renewal.is_possible(self._options.recipe)
 
-    def engage(self, user: Any, loader: Any, base_seed: int, copy: Any) -> None:
+    def reserve(self, user: Any) -> None:
         """Be busy for as long as ``user`` lives, or until ``release``."""
-        self._user = weakref.ref(user)
+        self._user, self._books = weakref.ref(user), None
+
+    def engage(self, loader: Any, base_seed: int, copy: Any) -> None:
         if self.shape.workers and self._copy != copy:
             self._copy = copy
-            start = WorkerStart(base_seed, loader.worker_init_fn)
+            start = WorkerStart(base_seed, loader.worker_init_fn, self._variables.changed())
             self._change(collate=for_workers(loader.collate_fn), worker_init=start)
             if (engine := self._engine) is not None:
                 assert isinstance(engine.executor, ProcessPool)
@@ -124,6 +142,16 @@ class Crew(Loader):
         if self._engine is not None:
             self._engine.wake()
 
+    def drew(self, began: float) -> None:
+        """The consumer has been in the sampler since ``began``, which is no part of its step."""
+        if (books := self._books) is not None:
+            books.asked = books.asked or began
+            books.meter.source += perf_counter() - began
+
+    def _tally(self) -> Tally:
+        self._books = super()._tally()
+        return self._books
+
     def _change(self, **fields: Any) -> None:
         recipe = dataclasses.replace(self._options.recipe, **fields)
         self._options = dataclasses.replace(self._options, recipe=recipe)
@@ -134,6 +162,7 @@ class Crews:
         self.all: list[Crew] = []
         """The one that was last given a pass comes last."""
         self.closed = False
+        self._finding = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy hasn't started."""
@@ -150,16 +179,18 @@ class Crews:
             crew._request_close()
         return self.all
 
-    def find(self, loader: Any, shape: Shape, copy: Any) -> Crew:
-        """A free one, which is new unless an earlier one fits."""
-        self.check_open()
-        for crew in self.all[:]:
-            if crew._engine is not None and crew._engine.inherited:
-                self.all.remove(crew)  # It belongs to the process that this one was forked from.
-            elif not crew.busy:
-                self.all.remove(crew)  # If it is dropped, it closes in the background.
-                if crew.shape == shape and not crew.broken and crew.can_give(copy):
-                    self.all.append(crew)
-                    return crew
-        self.all.append(crew := Crew(loader, shape))
-        return crew
+    def find(self, user: Any, loader: Any, shape: Shape, copy: Any) -> Crew:
+        """Reserve a free one for ``user``: the latest that fits, or else a new one."""
+        with self._finding:
+            self.check_open()
+            # One that is dropped closes in the background.
+            kept = [
+                crew
+                for crew in self.all
+                if not crew.inherited and (crew.busy or crew.fits(shape, copy))
+            ]
+            free = [crew for crew in kept if not crew.busy and crew.fits(shape, copy)]
+            found = free[-1] if free else Crew(loader, shape)
+            found.reserve(user)
+            self.all = [*(crew for crew in kept if crew is not found), found]
+            return found

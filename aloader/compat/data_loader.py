@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from aloader.errors import LoaderError, require
@@ -105,7 +106,17 @@ class DataLoader(data.DataLoader[T_co]):
         self._aloader_device = device
         self._aloader_course, self._aloader_crews = Course(), Crews()
 
+    def __copy__(self) -> Self:
+        """A copy hasn't started, and shares no workers."""
+        other = type(self).__new__(type(self))
+        vars(other).update(vars(self), _aloader_course=Course(), _aloader_crews=Crews())
+        return other
+
     def __iter__(self) -> _Batches:  # type: ignore[override]
+        return self._get_iterator()
+
+    def _get_iterator(self) -> _Batches:  # type: ignore[override]
+        """Subclasses wrap or call this, and torch's would start workers of its own."""
         return _Batches(self, runs_ahead=self._aloader_device is not None)
 
     def __aiter__(self) -> _AsyncBatches:
@@ -196,7 +207,9 @@ class _Iterator:
         if self._crew is None:
             self._crew = self._engage(self._pass)
             self._batches = start(self._crew)
+        began = perf_counter()
         self._pass.prepare(self._crew.wake)
+        self._crew.drew(began)
         self._settle()
         return not self._ended
 
@@ -207,9 +220,9 @@ class _Iterator:
             # Hugging Face's set_epoch reaches torch's persistent workers, through shared memory.
             epoch = getattr(loader.dataset, "epoch", None)
             copy = own.seeds.base, epoch if isinstance(epoch, int) else None
-        crew = loader._aloader_crews.find(loader, self._shape, copy)
+        crew = loader._aloader_crews.find(self, loader, self._shape, copy)
         own.attach(crew)
-        crew.engage(self, loader, own.seeds.base, copy)
+        crew.engage(loader, own.seeds.base, copy)
         return crew
 
     def _settle(self) -> None:

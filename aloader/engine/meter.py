@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from typing import Any
 
@@ -14,10 +15,14 @@ MAX_LISTED = 10_000
 class Meter:
     def __init__(self, trace: Trace | None = None) -> None:
         self.trace = trace
+        if trace is not None:  # For a loader that has no engine, and is never closed.
+            weakref.finalize(self, trace.write, everything=True)
         # The consumer's. Its times start at the first batch, and leave out those between passes.
         self.batches = self.samples = self.bad_samples = self.timed_samples = 0
         self.skipped: deque[tuple[Any, str]] = deque(maxlen=MAX_LISTED)
         self.waited = self.consumed = 0.0
+        self.starting = 0.0
+        """The part of ``waited`` that was for passes' first batches."""
         self.warm = False
         # The engine's, or the consumer's where it makes the batches itself.
         self.restarts = 0

@@ -36,6 +36,8 @@ class Tally:
             meter.batches += 1
             meter.samples += samples
         asked, now = self.asked, perf_counter()
+        if meter.warm and not self._answered:
+            meter.starting += now - asked
         answered, self._answered, self.asked = self._answered or asked, now, 0.0
         if meter.warm:
             meter.consumed += asked - answered

@@ -23,7 +23,7 @@ class Trace:
         self._path: str | None = path
         self._events: deque[dict[str, Any]] = deque()
         self._lock = threading.Lock()
-        self._size, self._zero = 0, perf_counter()
+        self._size, self._zero, self._pid = 0, perf_counter(), os.getpid()
         self._add("M", "process_name", CONSUMER, args={"name": "aloader"})
         tracks = ["consumer", "device", *(f"worker {number}" for number in range(workers))]
         for track, name in enumerate(tracks, CONSUMER):
@@ -40,6 +40,9 @@ class Trace:
 
     def write(self, *, everything: bool) -> None:
         if len(self._events) < (1 if everything else _PIECE):
+            return
+        if os.getpid() != self._pid:  # A forked child would write over its parent's events.
+            self._events.clear()
             return
         with self._lock:
             events = [self._events.popleft() for _ in range(len(self._events))]
@@ -58,4 +61,4 @@ class Trace:
         return max(0, round((moment - self._zero) * 1e6))
 
     def _add(self, phase: str, name: str, track: int, **fields: Any) -> None:
-        self._events.append({"ph": phase, "name": name, "pid": os.getpid(), "tid": track, **fields})
+        self._events.append({"ph": phase, "name": name, "pid": self._pid, "tid": track, **fields})
