@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 import sys
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aloader import checks
@@ -38,6 +39,29 @@ def blocks_of(dataset: Any) -> Blocks | None:
     # A wrapper may pass on the attribute of a dataset that it takes only a part of.
     whole = isinstance(blocks, Blocks) and blocks.ends[-1:].tolist() == [len(dataset)]
     return blocks if whole else None
+
+
+def batch_reader_of(dataset: Any) -> Callable[[Sequence[int]], Sequence[Any] | None] | None:
+    """A file dataset's quicker way to many samples. Where it gives None, they are read singly."""
+    return dataset._aloader_batch if hasattr(type(dataset), "_aloader_batch") else None
+
+
+class Rows(Sequence[dict[str, Any]]):
+    """Dicts with the same keys, which are made only if someone asks. Collation needn't."""
+
+    def __init__(self, columns: dict[str, list[Any]]) -> None:
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._dicts[place]
+
+    @functools.cached_property
+    def _dicts(self) -> list[dict[str, Any]]:
+        names = list(self.columns)
+        return [dict(zip(names, row)) for row in zip(*self.columns.values())]  # noqa: B905
 
 
 def default_window(blocks: int, size: int) -> int:

@@ -41,6 +41,7 @@ def commands(page):
 @pytest.fixture
 def files(tmp_path):
     """A folder with the data that the manual speaks of."""
+    pyarrow.enable_signal_handlers(False)  # They would keep a pipe open.
     folder, random = tmp_path / "work", np.random.default_rng(0)
     for root in "photos", "pets":
         for number in range(8):

@@ -9,7 +9,7 @@ import enum
 import itertools
 import numbers
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ import numpy as np
 from aloader.batch import stacking, tensors, tree
 from aloader.batch.stacking import Misfit, Space, differing
 from aloader.errors import CollateError
+from aloader.sources import Rows
 
 _PYTHON_NUMBERS = frozenset({bool, int, float})
 
@@ -77,6 +78,8 @@ class Collator:
         if len(samples) == 0:
             raise CollateError("there are no samples to collate")
         try:
+            if type(samples) is Rows:
+                return self._fields({}, samples.columns.items(), space)
             return self._field(samples, space)
         except Misfit as misfit:
             found = ", but ".join(
@@ -115,14 +118,17 @@ class Collator:
         return self._containers(values, types, space)
 
     def _containers(self, values: Sequence[Any], types: set[type], space: Space) -> Any:
+        return self._fields(values[0], _columns(values, types), space)
+
+    def _fields(self, like: Any, columns: Iterable[tuple[Any, Sequence[Any]]], space: Space) -> Any:
         batch = {}
-        for key, column in _columns(values, types):
+        for key, column in columns:
             try:
                 batch[key] = self._field(column, space)
             except Misfit as misfit:
-                misfit.path = tree.step(values[0], key) + misfit.path
+                misfit.path = tree.step(like, key) + misfit.path
                 raise
-        return tree.rebuild(values[0], batch)
+        return tree.rebuild(like, batch)
 
     def _arrays(self, arrays: Sequence[np.ndarray], space: Space) -> Any:
         stacked = space.already_stacked(arrays)

@@ -182,7 +182,6 @@ def _resize_and_crop(image: Image, size: Size, orientation: _Orientation) -> Ima
 
     The image stays in its stored orientation, so the crop is mapped back to that.
     """
-    pillow, _ = _pillow()
     width, height = (size.height, size.width) if orientation.swap else (size.width, size.height)
     scaled_width = max(width, image.width * height // image.height)
     scaled_height = max(height, image.height * width // image.width)
@@ -199,7 +198,35 @@ def _resize_and_crop(image: Image, size: Size, orientation: _Orientation) -> Ima
         (left + width) * extent_x / scaled_width,
         (top + height) * extent_y / scaled_height,
     )
-    return _grey_or_rgb(image).resize((width, height), pillow.Resampling.BILINEAR, box)
+    return _resample(_grey_or_rgb(image), (width, height), box)
+
+
+def _resample(image: Image, size: tuple[int, int], box: tuple[float, ...]) -> Image:
+    pillow, _ = _pillow()
+    if (fast := _fast_resizer()) is None:
+        return image.resize(size, pillow.Resampling.BILINEAR, box)  # type: ignore[arg-type]
+    # Through bytes, since its own way to Pillow's pixels relies on how they lie in memory.
+    raw = "L" if image.mode == "L" else "RGBX"
+    kind = fast.PixelType.U8 if raw == "L" else fast.PixelType.U8x4
+    left, top, right, bottom = box
+    options = fast.ResizeOptions(
+        resize_alg=fast.ResizeAlg.convolution(fast.FilterType.bilinear),
+        crop_box=fast.CropBox(left, top, right - left, bottom - top),
+        use_alpha=False,
+    )
+    source = fast.ImageData(*image.size, kind, image.tobytes("raw", raw))
+    fast.Resizer().resize(source, target := fast.ImageData(*size, kind), options)
+    resized: Image = pillow.frombytes(image.mode, size, target.get_buffer(), "raw", raw)
+    return resized
+
+
+@functools.cache
+def _fast_resizer() -> Any:
+    """It has Pillow's filter, with SIMD. Their pixels differ by rounding."""
+    try:
+        return importlib.import_module("cykooz_resizer")
+    except ImportError:
+        return None
 
 
 def _margin(excess: int, mirrored: bool) -> int:

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import abc
 import bisect
+import contextlib
 import functools
 import itertools
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeAlias, TypedDict
 
 import numpy as np
@@ -27,6 +28,7 @@ from aloader.sources import Blocks, default_window
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 BLOCK_BYTES = 32 << 20  # The order for a seed depends on it, so it can never change.
+_FEWEST = 16  # Fewer samples are quicker to read singly.
 
 
 class FileOptions(TypedDict, total=False):
@@ -121,6 +123,26 @@ class IndexedFiles(abc.ABC):
         number = bisect.bisect_right(firsts, position) - 1
         return number, position - firsts[number]
 
+    def _aloader_batch(self, indices: Sequence[int]) -> Sequence[Any] | None:
+        """See ``batch_reader_of``. Whatever goes wrong here, reading singly names the sample."""
+        if type(self).__getitem__ is IndexedFiles.__getitem__ and len(indices) >= _FEWEST:
+            with contextlib.suppress(Exception):
+                positions = np.array([*map(operator.index, indices)], np.int64)
+                if 0 <= positions.min() <= positions.max() < len(self):
+                    return self._samples(positions)
+        return None
+
+    def _samples(self, positions: np.ndarray) -> Sequence[Any] | None:
+        """``_sample`` for each, in a format where that is quicker."""
+        return None
+
+    def _read_many(
+        self, number: int, offsets: Sequence[int], lengths: Sequence[int]
+    ) -> list[bytes]:
+        if number in self._index.borrowed:
+            return [*map(functools.partial(self._read, number), offsets, lengths)]
+        return self._files[number].read_many(offsets, lengths)
+
     def _read(self, number: int, offset: int, length: int) -> bytes:
         """``File.read``, which also checks the bytes if the index was made from another copy."""
         if number in self._index.borrowed:
@@ -165,6 +187,12 @@ class IndexedFiles(abc.ABC):
     def _fetch(self, number: int, offset: int, length: int) -> None:
         """Start to fetch what a ``Span`` of a file needs."""
         self._files[number].read_ahead(offset, length)
+
+
+def runs_of(values: np.ndarray) -> Iterator[tuple[int, int, int]]:
+    """Each run of equal values: the value, and where the run starts and stops."""
+    starts = np.flatnonzero(np.diff(values, prepend=-1)).tolist()
+    return zip(values[starts].tolist(), starts, [*starts[1:], len(values)], strict=False)
 
 
 def storage_for(options: Mapping[str, Any]) -> Storage:

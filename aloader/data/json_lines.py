@@ -15,7 +15,7 @@ import numpy as np
 
 from aloader.data.columns import check_known, check_names, disagreement
 from aloader.data.indexed import FileOptions, Found, Source
-from aloader.data.json_values import check_nesting
+from aloader.data.json_values import check_nesting, parse_quickly
 from aloader.data.scanner import Piece, Scan, Summary
 from aloader.data.storage import File
 from aloader.data.text_lines import TextLines, check_encoding
@@ -58,6 +58,15 @@ class JsonLines(TextRows):
         if self._columns is None:
             return record
         return {name: record.get(name) for name in self._columns}
+
+    def _samples(self, positions: np.ndarray) -> list[dict[str, Any]] | None:
+        # One parse costs less than many, and its rows share their keys.
+        records: list[dict[str, Any]] = parse_quickly(b"[%b]" % b",".join(self._stored(positions)))
+        if len(records) != len(positions):
+            return None
+        if (columns := self._columns) is None:
+            return records
+        return [{name: record.get(name) for name in columns} for record in records]
 
     def _check_columns(self) -> None:
         """Keys may be optional, so files disagree only if one always has a key and one never."""

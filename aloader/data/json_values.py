@@ -6,7 +6,10 @@ pickling. Every refusal is a ``ValueError``, to which the caller adds the file a
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,23 @@ def parse_json(data: bytes) -> Any:
     text = data.decode(json.detect_encoding(data))
     check_nesting(text)
     return json.loads(text)
+
+
+def parse_quickly(data: bytes) -> Any:
+    """What ``json.loads`` gives for UTF-8 whose nesting has been checked."""
+    if (decode := _msgspec()) is not None:
+        with contextlib.suppress(ValueError):  # It refuses NaN, 1e999 and half a surrogate pair.
+            return decode(data)
+    return json.loads(data.decode())
+
+
+@functools.cache
+def _msgspec() -> Callable[[bytes], Any] | None:
+    try:
+        import msgspec
+    except ImportError:
+        return None
+    return msgspec.json.Decoder().decode
 
 
 def check_nesting(text: str) -> None:

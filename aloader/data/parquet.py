@@ -18,12 +18,21 @@ import numpy as np
 from aloader.data import parquet_groups
 from aloader.data.arrow_values import pyarrow
 from aloader.data.columns import check_names, choose, repeated
-from aloader.data.indexed import FileOptions, Found, IndexedFiles, Source, Span, storage_for
+from aloader.data.indexed import (
+    FileOptions,
+    Found,
+    IndexedFiles,
+    Source,
+    Span,
+    runs_of,
+    storage_for,
+)
 from aloader.data.parquet_groups import MappedGroup
 from aloader.data.parquet_scan import ParquetScanner, agree
 from aloader.data.partitions import partition_values, table_files
 from aloader.data.storage import find_files
 from aloader.errors import DataError, summary
+from aloader.sources import Rows
 
 # A mapping keeps its disk space even after the cache has evicted the file.
 _MAPPED_GROUPS = 1024
@@ -69,9 +78,9 @@ class Parquet(IndexedFiles):
         ends, starts = self._ends.data, self._index.starts["ends"]
         at = bisect.bisect_right(ends, row, starts[number], starts[number + 1])
         group = at - starts[number]
-        mapped = self._groups.get(at) or self._groups.keep(at, self._map(number, group))
+        mapped = self._group(number, group)
         try:
-            sample: dict[str, Any] = mapped.row(row - ends[at - 1] if group else row)
+            sample = mapped.row(row - ends[at - 1] if group else row)
         except (ValueError, OverflowError) as error:  # Such as bad UTF-8, or the year 10,000.
             where = f"{self._files[number].name!r}, row {row}"
             raise DataError(f"{where} has no Python value: {summary(error)}") from None
@@ -79,6 +88,25 @@ class Parquet(IndexedFiles):
             return sample
         sample = self._partitions[number] | sample
         return {name: sample[name] for name in self._columns}
+
+    def _samples(self, positions: np.ndarray) -> Rows:
+        blocks = self._block_table
+        order = positions.argsort()
+        rising, columns = positions[order], {name: list[Any]() for name in self._columns}
+        for block, start, stop in runs_of(blocks[:, 0].searchsorted(rising, "right")):
+            _, number, group, _ = blocks[block].tolist()
+            first = blocks.item(block - 1, 0) if block else 0
+            self._group(number, group).extend(columns, (rising[start:stop] - first).tolist())
+            for name, value in self._partitions[number].items():
+                if name in columns:
+                    columns[name] += [value] * (stop - len(columns[name]))
+        back = order.argsort().tolist()
+        return Rows({name: [*map(got.__getitem__, back)] for name, got in columns.items()})
+
+    def _group(self, number: int, group: int) -> MappedGroup:
+        at = self._index.starts["ends"][number] + group
+        mapped: MappedGroup | None = self._groups.get(at)
+        return mapped or self._groups.keep(at, self._map(number, group))
 
     def _spans(self, number: int) -> Iterator[Span]:
         """The offset is the row group's number, since its chosen columns aren't one range."""

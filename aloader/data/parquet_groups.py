@@ -124,6 +124,17 @@ class MappedGroup:
         row -= self._rows[run]
         return {name: get(row) for name, get in self._getters[run] or self._open(run)}
 
+    def extend(self, columns: dict[str, list[Any]], rows: list[int]) -> None:
+        """Add the values of ``rows``, which are in order, to those ``columns`` that it has."""
+        while rows:
+            run = bisect.bisect_right(self._rows, rows[0]) - 1
+            count, first = bisect.bisect_left(rows, self._rows[run + 1]), self._rows[run]
+            places = [row - first for row in rows[:count]] if first else rows[:count]
+            for name, get in self._getters[run] or self._open(run):
+                if name in columns:
+                    columns[name] += map(get, places)
+            rows = rows[count:]
+
     def _open(self, run: int) -> list[tuple[str, Getter]]:
         arrow, data = pyarrow(), self._data[self._offsets[run] : self._offsets[run + 1]]
         options = arrow.ipc.IpcReadOptions(use_threads=False)

@@ -16,7 +16,7 @@ from aloader.batch.collation import Collator, collate
 from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.context import Cursor, Job, WorkerInfo
-from aloader.sources import Kind, reading_awaits
+from aloader.sources import Kind, batch_reader_of, reading_awaits
 from aloader.workers.failures import Failure, name_samples
 from aloader.workers.iterable_lane import IterableLane
 from aloader.workers.lanes import Fetched, Lanes, run_now
@@ -47,6 +47,7 @@ class Runner:
     ) -> None:
         self._recipe, self._worker, self._seed, self._stopwatch = recipe, worker, seed, stopwatch
         self._read_many = recipe.read_many
+        self._read_batch = batch_reader_of(recipe.dataset)
         self._lanes = open_lanes(recipe, worker, seed)
         self._herald = Herald(recipe)
 
@@ -102,6 +103,12 @@ class Runner:
             keys = range(len(keys))
             if recipe.takes_any_batch or mending.hopeless:
                 builder.samples = source
+                return
+        elif self._read_batch and not mending.watch and (found := self._read_batch(keys)):
+            self._stopwatch.mark(READ)
+            source, keys = found, range(len(keys))
+            if recipe.transform is None and is_built_in(recipe.collate):
+                builder.samples = found  # type: ignore[assignment]
                 return
         unread = set(mending.failures)
         todo: Iterable[tuple[int, Any]] = enumerate(keys)

@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageOps, JpegImagePlugin
 
 from aloader import DataError
+from aloader.data import images
 from aloader.data.images import Size, decode_image
 
 FORMATS = ["JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF"]
@@ -309,3 +310,16 @@ images[0]
     assert run.stderr.splitlines()[-1] == (
         "ModuleNotFoundError: Decoding images needs pillow. Install it with: pip install pillow"
     )
+
+
+def test_the_fast_resizer_differs_from_pillows_only_by_rounding(monkeypatch):
+    assert images._fast_resizer() is not None
+    random, cases = np.random.default_rng(0), []
+    for number in range(200):
+        shape = *random.integers(1, 90, 2), *[3][: number % 2]
+        data = encode(Image.fromarray(random.integers(0, 256, shape, np.uint8)), "PNG")
+        size = Size(*random.integers(1, 70, 2).tolist())
+        cases.append((data, size, decode(data, size)))
+    monkeypatch.setattr(images, "_fast_resizer", lambda: None)
+    for data, size, fast in cases:
+        assert np.abs(decode(data, size).astype(int) - fast).max() <= 2

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import io
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, BinaryIO
 
 from aloader.data.storage import names
@@ -65,6 +65,11 @@ class File(Cached):
             if len(data) == length:
                 return data
         return self._read_entry(_CONTENT, self._content, offset, length) or b""
+
+    def read_many(self, offsets: Sequence[int], lengths: Sequence[int]) -> list[bytes]:
+        if isinstance(self._stored, LocalFile) and not self.compression:
+            return self._stored.read_many(offsets, lengths)
+        return [*map(self.read, offsets, lengths)]
 
     def read_ahead(self, offset: int, length: int) -> None:
         """Start to bring a range into the cache. Ask for what is needed soonest first."""

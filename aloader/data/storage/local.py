@@ -8,7 +8,7 @@ import io
 import os
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 from aloader.data.storage.client import changed
@@ -45,6 +45,16 @@ class LocalFile:
             self._kept.clear()
             self.check()
         return data
+
+    def read_many(self, offsets: Sequence[int], lengths: Sequence[int]) -> list[bytes]:
+        """``read`` for each range. The last one's check of the file covers them all."""
+        if len(offsets) > 1 and (file := self._kept.get(0)):
+            with contextlib.suppress(OSError):
+                found = [*map(file.read_some, lengths[:-1], offsets)]
+                found.append(self.read(offsets[-1], lengths[-1]))
+                if sum(map(len, found)) == sum(lengths):
+                    return found
+        return [*map(self.read, offsets, lengths)]
 
     def open(self, horizon: float | None = None) -> BinaryIO:
         self.check()
