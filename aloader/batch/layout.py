@@ -1,7 +1,8 @@
 """A batch laid out in a buffer: arrays as raw bytes, and a pickle of everything around them.
 
 The pickle refers to each array by its offset, so arrays inside any object travel without being
-serialised, and one that was collated in the buffer isn't copied at all.
+serialised, and one that was collated in the buffer isn't copied at all. The usual batch, a tuple,
+list or dict of arrays, needs no pickle of its own, which would be a fifth of a tiny batch's cost.
 """
 
 from __future__ import annotations
@@ -25,9 +26,11 @@ _INLINE_PICKLE = 3072
 _SMALL_FIELD = 64 * 1024
 _SMALL_SHARE = 256
 _ALIGNMENT = 64
+_MOST_FLAT = 16
+_FORMS: dict[type, Any] = {tuple: "tuple", list: "list"}
 
-Tree = bytes | tuple[int, int]
-"""A batch's pickle, or where in the buffer it starts and stops."""
+Tree = bytes | tuple[int, int] | list[Any]
+"""A batch's pickle, or where in the buffer it starts and stops, or what ``_flat`` gave."""
 
 
 class Arena:
@@ -97,24 +100,67 @@ def pack(
     ``known`` maps the ids of objects that the reader has already to their numbers. ``teach``
     gives the reader a class that it can't import, and returns its number.
     """
-    file = io.BytesIO()
-    packer = _Packer(file, pickle.HIGHEST_PROTOCOL)
-    packer.known, packer.arena, packer.teach, packer.pending = known, arena, teach, []
     if arena is None:
-        packer.dump(value)
-        return file.getvalue()
-    written = arena.used
-    packer.dump(value)
-    tree: Tree = file.getvalue()
-    if file.tell() > _INLINE_PICKLE:
-        start = arena.claim(file.tell())
-        packer.pending.append((start, np.frombuffer(file.getvalue(), np.uint8)))
-        tree = start, start + file.tell()
+        return _pickle(value, known, None, teach, [])
+    written, pending = arena.used, list[tuple[int, np.ndarray]]()
+    tree: Tree = _flat(value, arena, pending) or _pickle(value, known, arena, teach, pending)
+    if type(tree) is bytes and len(tree) > _INLINE_PICKLE:
+        start = arena.claim(len(tree))
+        pending.append((start, np.frombuffer(tree, np.uint8)))
+        tree = start, start + len(tree)
     if not arena.fit(arena.used, written):
         return pack(value, known, None, teach)
-    for offset, array in packer.pending:
+    for offset, array in pending:
         np.ndarray(array.shape, array.dtype, arena.buffer, offset)[...] = array
     return tree
+
+
+def _pickle(value: Any, known: Any, arena: Arena | None, teach: Any, pending: list[Any]) -> bytes:
+    file = io.BytesIO()
+    packer = _Packer(file, pickle.HIGHEST_PROTOCOL)
+    packer.known, packer.arena, packer.teach, packer.pending = known, arena, teach, pending
+    packer.dump(value)
+    return file.getvalue()
+
+
+def _flat(value: Any, arena: Arena, pending: list[Any]) -> list[Any] | None:
+    """The container's name or keys, and then each field's description and torch dtype, if any."""
+    kind, fields = type(value), value
+    form: Any = _FORMS.get(kind)
+    if kind is dict:
+        fields, form = list(value.values()), list(value)
+        if not all(type(key) is str and len(key) < 100 for key in form):
+            return None
+    elif form is None:
+        fields = (value,)
+    if len(fields) > _MOST_FLAT or len(set(map(id, fields))) < len(fields):
+        return None
+    arrays, inline = [], 0
+    for field in fields:
+        name = None
+        if type(field) is not np.ndarray:
+            if not tensors.is_plain(field):
+                return None
+            field, name = tensors.to_array(field), tensors.dtype_name(field.dtype)
+        if field.dtype.kind not in "biufc" or field.dtype.isbuiltin != 1:
+            return None
+        inline += field.nbytes if field.nbytes <= _INLINE_ARRAY else 0
+        arrays.append((field, name))
+    if inline > _INLINE_PICKLE:
+        return None
+    return [form, *[(_describe(array, arena, pending), name) for array, name in arrays]]
+
+
+def _describe(array: np.ndarray, arena: Arena | None, pending: list[Any]) -> tuple[Any, ...]:
+    """``read_array``'s arguments. What must still be copied to the buffer is ``pending``."""
+    where: int | bytearray | None
+    if arena is None or array.nbytes <= _INLINE_ARRAY:
+        where = bytearray(array.tobytes())
+    elif (where := arena.offset_of(array)) is None:
+        where = arena.claim(array.nbytes)
+        pending.append((where, array))
+    # A string is many times quicker to pickle, but describes only NumPy's own plain dtypes.
+    return where, array.shape, array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype
 
 
 def unpack(
@@ -143,6 +189,14 @@ def unpack(
                 return np.ndarray(shape, dtype, leased[0], where)
         return array.copy()
 
+    if isinstance(tree, list):
+        form, fields = tree[0], []
+        for description, name in tree[1:]:
+            array = read_array(*description)
+            fields.append(array if name is None else tensors.from_array(array, name))
+        if type(form) is list:
+            return dict(zip(form, fields, strict=True))
+        return fields[0] if form is None else tuple(fields) if form == "tuple" else fields
     if not isinstance(tree, bytes):
         assert buffer is not None
         tree = buffer[tree[0] : tree[1]].tobytes()
@@ -194,16 +248,6 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def _reduce_array(self, array: np.ndarray) -> Any:
-        dtype = array.dtype
-        if dtype.hasobject or dtype.itemsize == 0:
+        if array.dtype.hasobject or array.dtype.itemsize == 0:
             return NotImplemented
-        where: int | bytearray | None
-        if self.arena is None or array.nbytes <= _INLINE_ARRAY:
-            where = bytearray(array.tobytes())
-        else:
-            where = self.arena.offset_of(array)
-            if where is None:
-                where = self.arena.claim(array.nbytes)
-                self.pending.append((where, array))
-        # A string is many times quicker to pickle, but describes only NumPy's own plain dtypes.
-        return _array, (where, array.shape, dtype.str if dtype.isbuiltin == 1 else dtype)
+        return _array, _describe(array, self.arena, self.pending)
