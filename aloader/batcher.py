@@ -16,7 +16,7 @@ from aloader.engine.engine import Engine
 from aloader.engine.meter import Meter
 from aloader.engine.outbox import Outbox
 from aloader.engine.request_feed import Request, RequestFeed
-from aloader.errors import LoaderError, Overloaded, deliverable
+from aloader.errors import LoaderError, Overloaded, deliverable, is_interruption
 from aloader.options import check_options
 from aloader.order.feed import Step
 from aloader.sources import Kind, is_async
@@ -198,7 +198,7 @@ class Batcher:
                 rows = await self._handle(engine, batch, len(group))
             except BaseException as error:
                 task = asyncio.current_task()
-                if isinstance(error, KeyboardInterrupt) or (task and task.cancelling()):
+                if is_interruption(error) or (task and task.cancelling()):
                     raise
                 _fail(group, deliverable(error, "in the batcher's handler"))
             else:

@@ -46,6 +46,20 @@ def can_be_raised(error: BaseException) -> bool:
     return isinstance(error, Exception) and not isinstance(error, stops)
 
 
+def is_interruption(error: BaseException) -> bool:
+    """Whether it is a Ctrl-C or a signal handler's exit, which is no fault of the sample's."""
+    if not isinstance(error, SystemExit):
+        return isinstance(error, KeyboardInterrupt)
+    import signal
+    import traceback
+
+    codes = set()
+    for handler in filter(callable, map(signal.getsignal, signal.valid_signals())):
+        handler = getattr(handler, "func", handler)
+        codes |= {getattr(each, "__code__", None) for each in (handler, type(handler).__call__)}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def summary(error: BaseException) -> str:
     try:
         text = str(error)

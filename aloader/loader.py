@@ -6,6 +6,7 @@ import asyncio
 import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from aloader.assembly import assemble
@@ -21,7 +22,7 @@ from aloader.errors import LoaderError
 from aloader.options import check_options
 from aloader.order.feed import Feed
 from aloader.order.live_order import LiveOrder
-from aloader.order.ranks import Placement, as_launched, launched
+from aloader.order.ranks import Placement, as_launched, launched, torchs_group
 from aloader.order.sampler import Sampler, Walk
 from aloader.ordering import choose_sampler
 from aloader.sources import Kind, kind_of
@@ -294,12 +295,12 @@ class Loader:
     def _start(self) -> Engine:
         variables = {}
         if self._options.recipe.kind is Kind.ITERABLE and (ranks := launched()) is not None:
-            # It may split itself by rank, and a worker has no process group to ask.
+            # It may split itself by rank.
             variables = {"RANK": str(ranks.rank), "WORLD_SIZE": str(ranks.world_size)}
         device = None if self._device is None else self._device._settled()
-        engine = self._engine = assemble(
-            self._options, self._local_worker(), device, variables, self._own_meter()
-        )
+        recipe = replace(self._options.recipe, group=torchs_group())
+        options, local = replace(self._options, recipe=recipe), self._local_worker()
+        engine = self._engine = assemble(options, local, device, variables, self._own_meter())
         finalizer = weakref.finalize(self, engine.abandon)
         finalizer.atexit = False
         engine.start(finalizer.detach)

@@ -2,6 +2,9 @@
 
 import asyncio
 import dataclasses
+import functools
+import signal
+import sys
 import threading
 import traceback
 
@@ -204,3 +207,23 @@ def test_ctrl_c_in_an_async_sample_on_the_callers_loop_is_not_a_bad_batch():
             asyncio.run(read())
         asyncio.run(read())
     assert seen == [[0, 1], [2, 3], [4, 5]]
+
+
+@pytest.mark.parametrize("kind", ["function", "partial", "object"])
+def test_a_signal_handlers_exit_is_not_taken_for_a_bad_sample(kind):
+    class Handler:
+        def __call__(self, *_):
+            sys.exit(7)
+
+    def make(index):
+        return signal.raise_signal(signal.SIGTERM) if index == 1 else sys.exit(3)
+
+    handlers = {"function": Handler().__call__, "partial": functools.partial(Handler(), 0)}
+    before = signal.signal(signal.SIGTERM, handlers.get(kind, Handler()))
+    try:
+        with Loader(Made(2, make), workers=0, on_error="skip") as loader:
+            with pytest.raises(SystemExit, match="7"):
+                list(loader)
+            assert loader.stats().skipped == (0,)
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 import aloader
 from aloader import Loader, StateError
 from tests import resuming
+from tests.scripts import run_script
 from tests.support import lists, outcomes
 
 
@@ -277,3 +278,24 @@ def test_without_keys_a_dataset_that_does_not_repeat_itself_is_still_caught(form
     assert sum(1 for _ in same) == 24
     with pytest.raises(StateError, match="didn't repeat"):
         next(iter(other))
+
+
+def test_workers_know_the_rank_of_torch_distributed_and_can_use_a_managers_proxy(tmp_path):
+    source = """
+    import multiprocessing, torch
+    from torch import distributed
+
+    class Own(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            self.shared["seen"] = True
+            yield (distributed.get_rank(), distributed.get_world_size())
+
+    with multiprocessing.get_context("fork").Manager() as manager:
+        dataset = Own()
+        dataset.shared = manager.dict()
+        loader = aloader.Loader(dataset, None)
+        distributed.group.WORLD = distributed.ProcessGroup(2, 3)
+        with loader:
+            print(*loader, dataset.shared["seen"])
+    """
+    assert run_script(tmp_path, source)[0] == "(2, 3) True\n"

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import distributed
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
 from aloader import context
 from aloader.compat.collation import adopt_registry
-from aloader.workers.iterable_lane import stand_in_for_torch
+from aloader.order.ranks import torchs_group
+from aloader.workers.torch_worker import stand_in_for_group, stand_in_for_torch
 
 
 class Variables:
@@ -42,12 +42,6 @@ def _folder() -> str | None:
         return None
 
 
-def _rank_and_size() -> tuple[int, int] | None:
-    if distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return None
-
-
 @dataclass(frozen=True)
 class WorkerStart:
     base_seed: int
@@ -55,7 +49,7 @@ class WorkerStart:
     # Settings that a forked worker inherits, and a fresh interpreter has to be given.
     variables: dict[str, str | None]
     folder: str | None = field(default_factory=_folder)
-    rank_and_size: tuple[int, int] | None = field(default_factory=_rank_and_size)
+    group: tuple[int, int] | None = field(default_factory=torchs_group)
     registry: dict[Any, Any] = field(default_factory=torch_collate.default_collate_fn_map.copy)
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
@@ -80,10 +74,6 @@ class WorkerStart:
                 os.environ[name] = value
         if self.folder is not None:
             os.chdir(self.folder)
-        if distributed.is_available():
-            # Datasets ask it for their rank, and without it every rank would read rank 0's share.
-            # It has no backend, so a collective raises.
-            ranks: Any = self.rank_and_size
-            distributed.group.WORLD = ranks and distributed.ProcessGroup(*ranks)
+        stand_in_for_group(self.group)
         adopt_registry(self.registry)
         torch.set_default_dtype(self.default_dtype)

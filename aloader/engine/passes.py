@@ -16,7 +16,7 @@ from typing import Any
 from aloader.devices.copier import Released
 from aloader.engine.engine import Engine
 from aloader.engine.tally import Tally
-from aloader.errors import deliverable
+from aloader.errors import deliverable, is_interruption
 from aloader.order.feed import Feed, Step
 from aloader.order.sampler import Walk
 from aloader.threads import TURN
@@ -188,7 +188,7 @@ class OnDemandPass:
                 self._tally.meter.worker_spent(0, lap)
                 self._tally.meter.write_trace(everything=False)
             if result.failure is not None:  # In these two cases the step is still to be made.
-                if isinstance(result.failure.error, KeyboardInterrupt):
+                if is_interruption(result.failure.error):
                     raise result.failure.error
                 if not self._worker.initialised:
                     raise result.failure.for_consumer()

@@ -28,11 +28,17 @@ def check_ranks(rank: Any, world_size: Any) -> Ranks:
     return Ranks(checks.integer("rank", rank, 0, world_size - 1), world_size)
 
 
-def launched() -> Ranks | None:
-    """The ranks of ``torch.distributed`` if it is running, or else those in the environment."""
+def torchs_group() -> Ranks | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return Ranks(distributed.get_rank(), distributed.get_world_size())
+    return None
+
+
+def launched() -> Ranks | None:
+    """The ranks of ``torch.distributed`` if it is running, or else those in the environment."""
+    if (ranks := torchs_group()) is not None:
+        return ranks
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if not rank and world_size in ("", "1"):
         return None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from aloader import checks
-from aloader.errors import LoaderError, StateError, deliverable
+from aloader.errors import LoaderError, StateError, deliverable, is_interruption
 from aloader.order import state as states
 from aloader.order.feed import Feed, Step
 from aloader.order.position import Point, Position
@@ -113,7 +113,7 @@ class Walk(Feed):
             step = next(self._steps, None)
         except BaseException as error:
             self.end(deliverable(error, "while reading what the next batch is to hold"))
-            if isinstance(error, KeyboardInterrupt):
+            if is_interruption(error):
                 raise
             return None
         if step is not None:

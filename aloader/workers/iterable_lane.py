@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import importlib
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -21,24 +20,10 @@ from aloader.order.permutation import derive_key
 from aloader.order.state import own_states
 from aloader.workers import checksums
 from aloader.workers.lanes import END, Lane
+from aloader.workers.torch_worker import stand_in_for_torch
 
 _CHECKED = 4
 _FIRST_EPOCH = "_aloader_first_epoch"
-
-
-def stand_in_for_torch(worker: WorkerInfo, seed: int) -> None:
-    """Make ``torch.utils.data.get_worker_info()`` describe this worker process."""
-    module: Any = importlib.import_module("torch.utils.data._utils.worker")
-
-    class Watched(module.WorkerInfo):  # type: ignore[misc]
-        def __getattribute__(self, name: str) -> Any:
-            if name in ("id", "num_workers"):
-                worker._asked.add(name)
-            return super().__getattribute__(name)
-
-    module._worker_info = Watched(
-        id=worker.id, num_workers=worker.num_workers, seed=seed, dataset=worker.dataset
-    )
 
 
 class IterableLane(Lane):

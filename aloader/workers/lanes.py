@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from aloader import context
 from aloader.batch.copying import with_own_arrays
 from aloader.context import Cursor, Job, WorkerInfo
-from aloader.errors import StateError
+from aloader.errors import StateError, is_interruption
 from aloader.order.lane_walk import LaneCursor, LaneJob, LaneReport
 from aloader.workers import checksums
 from aloader.workers.failures import Failure
@@ -80,7 +80,7 @@ class Lane(abc.ABC):
 
     def _failure(self, error: BaseException, where: str) -> Failure:
         task = sys.modules["asyncio"].current_task() if self._awaits else None
-        if isinstance(error, KeyboardInterrupt) or (task is not None and task.cancelling()):
+        if is_interruption(error) or (task is not None and task.cancelling()):
             raise error
         return Failure(error, where)
 

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from aloader.context import Cursor, Job
-from aloader.errors import LoaderError
+from aloader.errors import LoaderError, is_interruption
 from aloader.order.permutation import derive_key
 from aloader.workers.failures import Failure, name_samples
 from aloader.workers.recipe import Recipe
@@ -51,7 +51,7 @@ class Mending:
         if type(error) is not Failure:
             index = self.index(place)
             error = Failure(error, f"while making sample {index!r}", index)
-        if self._recipe.on_error == "raise" or isinstance(error.error, KeyboardInterrupt):
+        if self._recipe.on_error == "raise" or is_interruption(error.error):
             self.give_up(place, error)
         else:
             self.failures[place] = self._bad[self._mark(place)] = error
@@ -112,7 +112,7 @@ class Mending:
                 return await self._read(read, list(job.indices))
             except Failure as failure:
                 first = failure
-        if first is not None and isinstance(first.error, KeyboardInterrupt):
+        if first is not None and is_interruption(first.error):
             return self.give_up(0, first)
 
         def alone(place: int) -> Awaitable[Any]:

@@ -20,7 +20,7 @@ from aloader import context
 from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.context import Cursor, Job, WorkerInfo
-from aloader.errors import WorkerTimeout
+from aloader.errors import WorkerTimeout, is_interruption
 from aloader.sources import is_async, reading_awaits
 from aloader.threads import Threads
 from aloader.workers import runner
@@ -167,7 +167,7 @@ class Overlap:
 
     def _pass_on_ctrl_c(self, failures: Iterable[Failure]) -> None:
         for failure in failures:
-            if isinstance(failure.error, KeyboardInterrupt) and self._serving():
+            if is_interruption(failure.error) and self._serving():
                 assert self._server is not None
                 self._server.cancel()  # Should the user go on, the jobs are run again.
                 raise failure.error from None

@@ -14,6 +14,7 @@ from __future__ import annotations
 import io
 import marshal
 import pickle
+import sys
 import types
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -150,6 +151,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[np.ndarray] = []
         self.known: list[Any] = []
+        self._proxy: Any = getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", ())
         self._files, self._same_machine = MappedFiles(), same_machine
 
     def reducer_override(self, value: Any) -> Any:
@@ -162,6 +164,10 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if tensors.is_plain(value) and value.nbytes >= _LARGE:
             return tensors.from_array, (tensors.to_array(value), tensors.dtype_name(value.dtype))
+        if self._same_machine and isinstance(value, self._proxy):
+            # Only multiprocessing's own children inherit the manager's key.
+            rebuild, (*arguments, options) = value.__reduce__()
+            return rebuild, (*arguments, options | {"authkey": bytes(value._authkey)})
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, (type, types.FunctionType)):
             self.known.append(value)

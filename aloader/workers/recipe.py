@@ -29,6 +29,8 @@ class Recipe:
     on_error: str = "raise"
     spares: int = 0
     """A bad sample may be replaced by any of this many. With 0, only by one from its batch."""
+    group: tuple[int, int] | None = None
+    """The rank and size of the parent's ``torch.distributed``, if that is running."""
     shortest_lap: float = SHORTEST_LAP
     """Seconds between a worker's reports of where its time went."""
     like_torch: bool = False

@@ -20,7 +20,6 @@ from aloader.memory.mapping import Segment
 from aloader.sources import Kind
 from aloader.workers import parcel, renewal, system
 from aloader.workers.failures import Failure, name_samples
-from aloader.workers.iterable_lane import stand_in_for_torch
 from aloader.workers.messages import (
     MAX_FRAME,
     Done,
@@ -42,6 +41,7 @@ from aloader.workers.runner import Result, Runner
 from aloader.workers.salvage import Salvage
 from aloader.workers.seeding import seed_globals
 from aloader.workers.stopwatch import Stopwatch
+from aloader.workers.torch_worker import stand_in_for_group, stand_in_for_torch
 from aloader.workers.watch import Timed, Watch, Witness
 
 if TYPE_CHECKING:
@@ -172,6 +172,8 @@ class Service:
         context.become_worker(self.worker)
         if "torch.utils.data" in sys.modules:
             stand_in_for_torch(self.worker, self.worker.id)
+        if self.recipe.group is not None:
+            stand_in_for_group(self.recipe.group)
         self._should_ask = self.recipe.kind is Kind.ITERABLE and self.worker.num_workers > 1
         return None
 

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import itertools
 import pathlib
+import pickle
 import types
 
 import numpy as np
@@ -265,3 +266,23 @@ def test_large_samples_are_written_once_as_they_come():
     builder.add(0, {"x": np.ones(20_000, np.uint8)})
     layout.pack(builder.collate(builder.samples, None), {}, arena)
     assert arena.used == 40_000
+
+
+@given(
+    st.lists(st.sampled_from(["f4", "?", ">i2", "U1", "O", "M8[s]", "c8"]), max_size=5),
+    st.lists(st.sampled_from([(), (0, 3), (250,), (3, 400), (200, 200)]), min_size=5, max_size=5),
+    st.sampled_from([tuple, list, lambda fields: dict(zip("abcde", fields, strict=False)), None]),
+    st.booleans(),
+)
+def test_a_flat_batch_arrives_as_it_would_in_a_pickle(dtypes, shapes, form, tensors):
+    fields = [
+        np.arange(np.prod(shape, dtype=int)).reshape(shape).astype(dtype).T
+        for dtype, shape in zip(dtypes, shapes, strict=False)
+    ]
+    if torch and tensors:
+        fields = [torch.from_numpy(each) if each.dtype == "f4" else each for each in fields]
+    batch = form(fields) if form else next(iter(fields), None)
+    arena = layout.Arena(None, lambda size: np.zeros(size, np.uint8))
+    tree = pickle.loads(pickle.dumps(layout.pack(batch, {}, arena)))
+    assert described(layout.unpack(tree, [], arena.buffer)) == described(batch)
+    assert len(pickle.dumps(tree)) < 4096
