@@ -62,12 +62,13 @@ class ArrayRows(IndexedFiles):
     def __getitems__(self) -> Callable[[Iterable[SupportsIndex]], list[Any]] | None:
         """Small rows share one check of their file. Large ones are staged faster one by one."""
         small = sum(column.row_bytes for column in self._columns[0]) <= _SMALL_ROW
-        return self._samples if small else None
+        plain = type(self).__getitem__ is IndexedFiles.__getitem__  # Or a subclass has its own.
+        return self._together if small and plain else None
 
     def _sample(self, number: int, row: int) -> Any:
         return self._rows(number, [row])[0]
 
-    def _samples(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+    def _together(self, indices: Iterable[SupportsIndex]) -> list[Any]:
         places = [*map(self._locate, indices)]
         rows = defaultdict(list)
         for number, row in places:

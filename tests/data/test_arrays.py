@@ -45,7 +45,7 @@ def test_rows_equal_numpys_by_every_path(tmp_path, array, order, save):
     save(path, np.asarray(array, order=order))
     dataset = Arrays(path)
     for dataset._maps_all in (True, False):
-        for rows in (everything(dataset), dataset._samples(range(len(array)))):
+        for rows in (everything(dataset), dataset._together(range(len(array)))):
             rows = rows if save is np.save else [row["arr_0"] for row in rows]
             assert described(rows) == described(array)
             assert all(row.flags.writeable for row in rows if isinstance(row, np.ndarray))
@@ -77,6 +77,7 @@ def test_a_row_is_a_copy_and_a_pickle_holds_no_data(tmp_path):
     dataset[0][:] = 5
     kept = dataset[0]
     assert dataset.__getitems__ is None
+    assert dataset._aloader_batch(range(100)) is None  # Large rows are staged one by one.
     assert len(pickle.dumps(dataset)) < 10_000
     os.truncate(tmp_path / "a.npy", 0)
     assert (kept == 1).all()
@@ -241,3 +242,14 @@ def test_tokens_refuse_what_they_would_misread(tmp_path, name, options, error, c
     np.save(tmp_path / "x.npy", X), np.save(tmp_path / "y.npy", Y)
     with pytest.raises(error, match=cause):
         Tokens(tmp_path / name, **{"length": 1} | options)
+
+
+@pytest.mark.parametrize("batch_size", [2, 20])
+def test_a_subclass_gives_its_own_samples(tmp_path, batch_size):
+    class Targets(Tokens):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[1:]
+
+    np.save(tmp_path / "a.npy", tokens := np.arange(80))
+    with aloader.Loader(Targets(tmp_path, 4), batch_size, workers=0) as loader:
+        np.testing.assert_equal(np.concatenate([*loader]), tokens.reshape(20, 4)[:, 1:])
