@@ -61,16 +61,17 @@ def is_blank(cells: list[str]) -> bool:
 def records(
     chunks: Iterable[Chunk], dialect: Dialect, name: str
 ) -> Iterator[tuple[int, int, int, list[str]]]:
-    """Each record's first line, offset, length and cells. Blank ones are included."""
+    """Each record's first line, offset, length and cells. A line of only spaces has no cells."""
     bounds: list[int] = []
+    texts: list[str] = []
     line = offset = skipped = before = 0
     limit, unclosed = text_lines.MAX_ROW_BYTES, f". Is a quote left open?{_QUOTES}"
 
     def lines() -> Iterator[list[str]]:
         # The reader never looks ahead, so a record ends in the chunk that was given last.
-        nonlocal bounds, line, offset, skipped, before
+        nonlocal bounds, texts, line, offset, skipped, before
         for chunk in chunks:
-            bounds = chunk.bounds.tolist()
+            bounds, texts = chunk.bounds.tolist(), chunk.lines
             if not line:
                 line, offset, skipped = chunk.first, bounds[0], chunk.first - 1
             if bounds[0] - offset > limit:
@@ -84,6 +85,8 @@ def records(
             end = bounds[reader.line_num - before]
             if end - offset > limit:
                 raise too_long(name, line, unclosed)
+            if len(cells) == 1 and texts[reader.line_num - before - 1].isspace():
+                cells.clear()
             yield line, offset, end - offset, cells
             line, offset = skipped + reader.line_num + 1, end
     except _csv.Error as error:

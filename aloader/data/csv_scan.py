@@ -22,7 +22,7 @@ _Record = tuple[int, int, int, list[str]]
 @dataclasses.dataclass(frozen=True)
 class CsvScanner(TextScanner):
     name: ClassVar = "csv"
-    version: ClassVar = 1
+    version: ClassVar = 2
     encoding: str | None
     delimiter: str | None
     header: int | list[str] | None
@@ -78,7 +78,7 @@ def _pieces(
         if len(cells) == width and cells[0].strip():
             rows.append(record)
         elif is_blank(cells):
-            if width == 1 and cells == [""]:  # Written as "", to tell it from a blank line.
+            if width == len(cells) == 1:  # It is in quotes, to tell it from a blank line.
                 rows.append(record)
         elif len(cells) == width:
             rows.append(record)

@@ -262,6 +262,13 @@ def test_one_column_keeps_its_other_marks_and_its_quoted_empty_cells(tmp_path):
     assert [row["text"] for row in Csv(path)] == values
 
 
+@pytest.mark.parametrize("size", [4, 1000])
+def test_one_column_keeps_quoted_spaces_and_skips_blank_lines(tmp_path, size):
+    with chunks_of(size):
+        dataset = Csv(saved(tmp_path, 'text\na\n"\n"\n \n\n"\n \n"\r\n\t\r\nb\n" "'))
+    assert [row["text"] for row in dataset] == ["a", "\n", "\n \n", "b", " "]
+
+
 def test_files_saved_in_different_ways_make_one_dataset(tmp_path):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
     (tmp_path / "b.CSV").write_bytes(SEMICOLONS.encode("cp1252"))
