@@ -22,7 +22,7 @@ from aloader import checks
 from aloader.data.index import open_index, save_index
 from aloader.data.scanner import Scanner
 from aloader.data.storage import File, Storage, find_files
-from aloader.errors import DataError
+from aloader.errors import DataError, warn
 from aloader.sources import Blocks, default_window
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -84,6 +84,9 @@ class IndexedFiles(abc.ABC):
         self._firsts = [0, *itertools.accumulate(s.samples for s in self._index.summaries)]
         if not len(self):
             raise DataError(f"there are no samples in {self._where()}{self._why_empty()}")
+        if empty := [file.name for file in self._files if not file.size]:
+            others = f" and {len(empty) - 1:,} more have" if empty[1:] else " has"
+            warn(f"{empty[0]!r}{others} no bytes, as after a failed download, and so no samples")
 
     @abc.abstractmethod
     def _sample(self, number: int, row: int) -> Any:

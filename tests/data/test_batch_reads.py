@@ -24,7 +24,7 @@ def write(folder, format, encoding="utf-8-sig"):
             pq.write_table(pa.Table.from_pylist(ROWS)[start:stop], path, 20)
         else:
             lines = (json.dumps(row, ensure_ascii=False) + "\r\n" for row in ROWS[start:stop])
-            path.write_text("".join(lines), encoding)
+            path.write_text("".join(lines) or "\n", encoding)
     return folder
 
 

@@ -138,3 +138,15 @@ def test_options_reach_the_class_and_others_are_refused(tmp_path):
     assert open_dataset(tmp_path, decode=False)[0]["cls"] == b"1"
     with pytest.raises(TypeError, match=r"'tar' \(TarShards\) has no option 'columns'.*decode"):
         open_dataset(tmp_path, columns=["a"])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "data", "options"),
+    [(".jsonl", b"{}", {}), (".csv", b"a\nb", {}), (".bin", b"a", {"length": 1, "dtype": "u1"})],
+)
+def test_a_file_with_no_bytes_gives_a_warning(tmp_path, suffix, data, options):
+    (tmp_path / f"0{suffix}").write_bytes(data)
+    for number, message in [(1, "has"), (2, "and 1 more have")]:
+        (tmp_path / f"{number}{suffix}").touch()
+        with pytest.warns(UserWarning, match=rf"1\{suffix}' {message} no bytes"):
+            assert len(open_dataset(tmp_path, **options)) == 1
