@@ -102,6 +102,8 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 
 
 def _type_name(value: Any) -> str:
+    if isinstance(value, np.generic):
+        return _dtype_name(value.dtype)
     return "None" if value is None else type(value).__name__
 
 
@@ -109,7 +111,7 @@ def _example(value: Any) -> str:
     if has_shape(value):
         array = np.asarray(value) if is_pillow(value) else value
         value = array.reshape(-1)[:_EXAMPLE_ITEMS].tolist()
-        if any(isinstance(item, float) for item in value):
+        if all(isinstance(item, float) for item in value):
             return f"[{', '.join(f'{item:.4g}' for item in value)}]"
     elif isinstance(value, np.generic):
         value = value.item()
