@@ -19,6 +19,7 @@ from PIL import Image
 
 import aloader
 from aloader.cli.arguments import parse
+from aloader.cli.fields import Field
 from aloader.cli.output import UsageError
 from aloader.cli.source import _as_object
 from aloader.cli.trials import Settings, Trial, search, timed
@@ -246,6 +247,27 @@ def test_inspect_joins_sources_and_reaches_the_last_sample(shell):
     assert r"meta.\x1b  str (in 1 of 64)" in shell.text("inspect", "a.jsonl", "b.jsonl")
 
 
+def test_inspect_shows_arrays_and_tokens(shell):
+    records = np.zeros(3, [("a", "i4"), ("b", "f4")])
+    np.savez(shell.folder / "a.npz", x=np.ones((3, 2), "f2"), y=[4, 5, 6], s=[*"abc"], r=records)
+    fields = fields_of(shell.json("inspect", "a.npz"))
+    assert {name: (*field["types"], field["example"]) for name, field in fields.items()} == {
+        "x": ("float16 array", "[1, 1]"),
+        "y": ("int64", "4"),
+        "s": ("str", "'a'"),
+        "r": ("structured", "(0, 0.0)"),
+    }
+    np.arange(10, dtype="u2").tofile(shell.folder / "a.bin")
+    report = shell.json("inspect", "a.bin", "-o", "length=3", "-o", "dtype=uint16")
+    assert (report["format"], report["samples"]) == ("tokens", 3)
+    assert fields_of(report)["sample"]["example"] == "[0, 1, 2]"
+
+
+def test_an_example_of_mixed_objects():
+    (field := Field("x")).add(np.array([0.5, None, "a"], object))
+    assert field.example == "[0.5, None, 'a']"
+
+
 def test_options_reach_the_format(shell):
     (shell.folder / "a.dat").write_text("code;price\n12;1,5\n")
     options = ["--format", "csv", "-o", "dtypes.code=str", "-o", "decimal=,"]
@@ -390,7 +412,7 @@ def test_index_writes_to_a_bucket(shell):
         text = shell.text("index", f"{bucket.url}/data/", *options)
         listed = bucket.client.list_objects_v2(Bucket=bucket.name)["Contents"]
         bucket.close()
-    assert text.splitlines()[1] == f"Wrote {bucket.url}/{listed[1]['Key']}"
+    assert text.splitlines()[1] == f"Wrote {bucket.url}/{listed[0]['Key']}"
 
 
 def test_index_refuses_a_web_server_before_reading(shell):

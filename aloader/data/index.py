@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aloader.data import saved_index
-from aloader.data.index_cache import IndexCache, Unwritable, digest, refutation, replacing
+from aloader.data.index_cache import IndexCache, Unwritable, digest, refutation
 from aloader.data.index_part import CHECKS, Part, Unusable, dtypes_of, write_part
 from aloader.data.saved_index import SavedIndex
 from aloader.data.scanner import Scan, Scanner
@@ -81,9 +81,9 @@ class Index:
         ):
             return data[offset - start : offset - start + length]
         advice = "Run `aloader index` on the data again, or delete that index"
-        with contextlib.suppress(Unwritable):
-            with replacing(refutation(self._folder, origin)):
-                pass
+        with contextlib.suppress(OSError):
+            os.makedirs(self._folder, 0o700, exist_ok=True)
+            refutation(self._folder, origin).touch()
             advice = "Open the dataset again, and it will be scanned"
         raise DataError(
             f"{file.name!r} has changed between offsets {start} and {end} since the index beside "
@@ -198,7 +198,8 @@ def _mapped(
         if not _holds(path, parts, places, size):
             with cache.lock():
                 if not _holds(path, parts, places, size):
-                    _write_whole(path, parts, places, size)
+                    with cache.replacing(path) as write:
+                        _write_whole(write, parts, places, size)
                     for old in set(cache.folder.glob(f"{cache.key}-*.whole")) - {path}:
                         with contextlib.suppress(OSError):
                             old.unlink()
@@ -217,12 +218,13 @@ def _holds(path: Path, parts: Sequence[Part], places: dict[str, int], size: int)
     return True
 
 
-def _write_whole(path: Path, parts: Sequence[Part], places: dict[str, int], size: int) -> None:
-    with replacing(path) as write:
-        for name, end in zip(places, [*places.values(), size][1:], strict=True):
-            offset = places[name]
-            for key, data in itertools.chain.from_iterable(part.read() for part in parts):
-                if key == name:
-                    write(data)
-                    offset += len(data)
-            write(bytes(end - offset))
+def _write_whole(
+    write: Callable[[bytes], None], parts: Sequence[Part], places: dict[str, int], size: int
+) -> None:
+    for name, end in zip(places, [*places.values(), size][1:], strict=True):
+        offset = places[name]
+        for key, data in itertools.chain.from_iterable(part.read() for part in parts):
+            if key == name:
+                write(data)
+                offset += len(data)
+        write(bytes(end - offset))

@@ -2,6 +2,9 @@
 
 Every file there appears whole, by a rename, and is checked before use. The folder is only a
 saving: whatever can't be written there stays in memory.
+
+A draft is named after its dataset, and is written under that dataset's lock. So a draft whose lock
+is free was left by a killed process, and the next scan of any dataset removes it.
 """
 
 from __future__ import annotations
@@ -11,6 +14,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +24,9 @@ from typing import Any
 from aloader.data.index_part import Part, Unusable, write_part
 from aloader.data.scanner import Scan, Scanner
 from aloader.data.storage import File, Storage
+from aloader.data.storage.locks import locked
+
+_LEFT_OVER = re.compile(r"([0-9a-f]{32})\.(?:lock|([0-9a-f]{32})\.draft)")
 
 
 class Unwritable(Exception):
@@ -28,30 +35,6 @@ class Unwritable(Exception):
 
 def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Callable[[bytes], None]]:
-    """A function to write with. The file gets its name if the block ends without an error."""
-    draft = path.with_name(f"{uuid.uuid4().hex}.draft")
-
-    def attempt(action: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return action(*arguments)
-        except OSError as error:
-            raise Unwritable from error
-
-    attempt(os.makedirs, path.parent, 0o700, True)
-    stream = attempt(open, draft, "xb")
-    try:
-        yield lambda data: attempt(stream.write, data)
-        attempt(stream.close)
-        attempt(os.replace, draft, path)
-    finally:
-        with contextlib.suppress(OSError):
-            stream.close()
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 class IndexCache:
@@ -75,7 +58,31 @@ class IndexCache:
             with contextlib.suppress(OSError):
                 os.makedirs(self.folder, 0o700, exist_ok=True)
                 stack.enter_context(self._storage.lock(self.folder / self.key))
+                self._sweep()
             yield
+
+    @contextlib.contextmanager
+    def replacing(self, path: Path) -> Iterator[Callable[[bytes], None]]:
+        """A function to write with, under ``lock``. The file gets its name if all goes well."""
+        draft = path.with_name(f"{self.key}.{uuid.uuid4().hex}.draft")
+
+        def attempt(action: Callable[..., Any], *arguments: Any) -> Any:
+            try:
+                return action(*arguments)
+            except OSError as error:
+                raise Unwritable from error
+
+        attempt(os.makedirs, path.parent, 0o700, True)
+        stream = attempt(open, draft, "xb")
+        try:
+            yield lambda data: attempt(stream.write, data)
+            attempt(stream.close)
+            attempt(os.replace, draft, path)
+        finally:
+            with contextlib.suppress(OSError):
+                stream.close()
+            with contextlib.suppress(OSError):
+                draft.unlink()
 
     def get(self, number: int) -> Part | None:
         try:
@@ -89,7 +96,7 @@ class IndexCache:
     def put(self, number: int, scan: Callable[[], Scan], stamp: dict[str, Any]) -> Part:
         stamp = stamp | self._stamp(number)
         with contextlib.suppress(Unwritable):
-            with replacing(self._path(number)) as write:
+            with self.replacing(self._path(number)) as write:
                 write_part(write, self._scanner, scan(), stamp)
             if part := self.get(number):
                 return part
@@ -105,6 +112,13 @@ class IndexCache:
 
     def is_refuted(self, origin: str) -> bool:
         return os.path.exists(refutation(self.folder, origin))
+
+    def _sweep(self) -> None:
+        for name in filter(None, map(_LEFT_OVER.fullmatch, os.listdir(self.folder))):
+            lock = str(self.folder / f"{name[1]}.lock")
+            with contextlib.suppress(OSError), locked(lock, wait=False) as dead:
+                if name[2] and (dead or name[1] == self.key):
+                    os.unlink(self.folder / name[0])
 
     def _path(self, number: int) -> Path:
         return self.folder / f"{self._keys[number]}.part"

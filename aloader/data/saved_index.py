@@ -36,7 +36,8 @@ _PROBES = 8
 
 
 def saved_name(scanner: Scanner) -> str:
-    return f"index-{scanner.name}-{hashlib.sha256(scanner.key().encode()).hexdigest()[:8]}{SUFFIX}"
+    """Without the underscore, pyarrow and pandas would take it for part of a folder's table."""
+    return f"_index-{scanner.name}-{hashlib.sha256(scanner.key().encode()).hexdigest()[:8]}{SUFFIX}"
 
 
 def by_folder(files: Sequence[File]) -> list[list[int]]:

@@ -27,7 +27,7 @@ from tests.data.scanners import Meeting
 from tests.data.tars import everything, samples_for, write_shard
 from tests.scripts import run_script, started
 
-SAVED = "index-tar-2a0c022c.aloader"
+SAVED = "_index-tar-2a0c022c.aloader"
 
 
 @pytest.fixture
@@ -253,6 +253,34 @@ def test_ranks_that_start_together_scan_once(data, tmp_path):
     assert results == [("435\n", ""), ("435\n", ""), ("scan\n" * 3 + "435\n", "")]
 
 
+@pytest.mark.parametrize("next_source", ["", "0.tar"], ids=["same dataset", "another"])
+def test_the_next_scan_removes_what_a_killed_one_left(data, tmp_path, cache_dir, next_source):
+    source = """
+        import threading
+        from aloader.data import scanning, tar_scan
+        scanning.default_workers = lambda: 1
+
+        def stuck(self, file):
+            print("scanning", flush=True)
+            yield threading.Event().wait()
+
+        tar_scan.TarScanner.scan = stuck
+        aloader.TarShards("data")
+    """
+
+    def left():
+        return sorted(p.suffix for p in (cache_dir / "index").iterdir() if p.suffix != ".part")
+
+    with started(tmp_path, source) as process:
+        assert process.stdout.readline() == "scanning\n"
+        TarShards(data / "1.tar")
+        assert left() == [".draft", ".lock"]  # They are in use.
+        process.kill()
+        process.wait()
+    TarShards(data / next_source)
+    assert left() == []
+
+
 async def test_opening_on_threads(data, scans):
     datasets = await asyncio.gather(*(asyncio.to_thread(TarShards, data) for _ in range(4)))
     assert [everything(dataset) for dataset in datasets] == [samples_for(range(30))] * 4
@@ -325,12 +353,12 @@ def test_a_saved_index_spares_another_machine_the_scan(data, scans):
 
 
 @pytest.mark.parametrize("store", ["web", "bucket"])
-def test_a_saved_index_spares_the_download(tmp_path, scans, request, store):
+def test_a_saved_index_spares_the_download(tmp_path, scans, web, bucket, store):
     for n in range(2):
         write_shard(tmp_path / "data" / f"{n}.tar", range(10 * n, 10 * n + 10), 100_000)
     TarShards(tmp_path / "data")._save_index()
     del scans[:]
-    server = request.getfixturevalue(store)
+    server = web if store == "web" else bucket
     if store == "web":
         dataset = TarShards(server.url + "/data/{0..1}.tar")
         assert server.bytes_sent < 50_000

@@ -314,6 +314,12 @@ def test_the_stored_forms_keep_their_meaning(tmp_path):
     assert np.frombuffer(data[-24:], "<i8").tolist() == [3, len(data) - 24, 1]
 
 
+def test_pyarrow_still_reads_a_folder_with_a_saved_index(tmp_path):
+    write(tmp_path / "a.parquet", {"n": [1, 2, 3]})
+    Parquet(tmp_path)._save_index()
+    assert pq.read_table(tmp_path).to_pydict() == {"n": [1, 2, 3]}
+
+
 def test_workers_give_each_row_once(numbered):
     with aloader.Loader(Parquet(numbered), 16, shuffle=True, workers=2) as loader:
         pairs = [pair for batch in loader for pair in zip(batch["id"], batch["text"], strict=True)]

@@ -13,7 +13,7 @@ from tests.support import Awaited, collect, soon
 
 
 @pytest.fixture(params=["disk", "web", "bucket"])
-def place(request, tmp_path):
+def place(request, tmp_path, _moto):  # So that moto starts before the check for leaks does.
     """A function that gives a place with the files of ``tmp_path``, and the options for it."""
     server = None if request.param == "disk" else request.getfixturevalue(request.param)
 

@@ -1,0 +1,82 @@
+"""What each format's index holds. ``test_index.py`` pins the file around it, with a tar.
+
+A saved index is read by other machines and later versions. So a change here needs a new version in
+the scanner, which gives the saved index another name.
+"""
+
+import json
+import zipfile
+
+import pytest
+
+import aloader
+
+
+def header(descr, shape, fortran=False):
+    return f"{{'descr': '{descr}', 'fortran_order': {fortran}, 'shape': {shape}}}"
+
+
+def npy(text, size):
+    """Not by NumPy, whose padding depends on its version. The data is at offset 128."""
+    return b"\x93NUMPY\x01\x00\x76\x00" + f"{text:117}\n".encode() + bytes(range(size))
+
+
+def stored(path, **options):
+    """The saved index's name, and what a machine with an empty cache takes from it."""
+    [name] = aloader.open_dataset(path, **options)._save_index()
+    index = aloader.open_dataset(path, cache_dir=path.parent / ".other", **options)._index
+    assert index.borrowed
+    arrays = {key: items.tolist() for key, items in index.arrays.items() if key != "checks"}
+    return name[len(str(path.parent)) + 1 :], *json.loads(json.dumps(index.summaries[0])), arrays
+
+
+def test_an_array(tmp_path):
+    (path := tmp_path / "a.npy").write_bytes(npy(text := header("<i2", (3, 2), True), 12))
+    facts = {"fields": [[None, text, 128, None]]}
+    assert stored(path) == ("_index-arrays-fd6d27e7.aloader", 3, 12, facts, {})
+
+
+def test_an_archive_of_arrays(tmp_path):
+    x, y = header("|u1", (2, 3)), header(">f4", (2,))
+    with zipfile.ZipFile(path := tmp_path / "a.npz", "w") as archive:
+        archive.writestr("x.npy", npy(x, 6))
+        archive.writestr("y.npy", npy(y, 8), zipfile.ZIP_DEFLATED)
+    facts = {"fields": [["y", y, 128, "y.npy"], ["x", x, 163, None]]}
+    assert stored(path, columns=["y", "x"]) == ("_index-arrays-b618a754.aloader", 2, 14, facts, {})
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "name", "offset"),
+    [
+        (".bin", "<u2", "_index-tokens-a096b49b.aloader", 0),
+        (".npy", None, "_index-tokens-f1a5fb30.aloader", 128),
+    ],
+)
+def test_tokens(tmp_path, suffix, dtype, name, offset):
+    (path := tmp_path / f"a{suffix}").write_bytes(npy(header("<u2", (7,)), 14)[128 - offset :])
+    facts = {"fields": [[None, header("<u2", (2, 3)), offset, None]]}
+    assert stored(path, length=3, dtype=dtype) == (name, 2, 14, facts, {})
+
+
+def test_json_lines(tmp_path):
+    (path := tmp_path / "a.jsonl").write_bytes(b'{"a":1}\r\n\n{"a":2,"b":3}')
+    facts = {"encoding": "utf-8", "keys": ["a", "b"], "always": ["a"]}
+    assert stored(path) == (
+        "_index-jsonl-bef9f8c9.aloader",
+        2,
+        23,
+        facts,
+        {"offsets": [0, 10], "lengths": [9, 13]},
+    )
+
+
+def test_csv(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(b"x;y\n1,5;\xe9\n\n2;a\n")
+    number, text = {"int": [1, 4, "2"]}, {"text": [2, 2, "é"]}
+    kinds = [
+        {".": number | {"text": [1, 2, "1,5"]}, ",": number | {"fraction": [1, 2, "1,5"]}},
+        {".": text, ",": text},
+    ]
+    facts = {"encoding": "cp1252", "dialect": [";", True, False], "line": 1, "names": ["x", "y"]}
+    arrays = {"offsets": [4, 11], "lengths": [6, 4]}
+    assert stored(path) == ("_index-csv-b90be52b.aloader", 2, 15, facts | {"kinds": kinds}, arrays)
