@@ -169,6 +169,16 @@ def test_max_errors_bounds_the_search_for_killers():
         assert loader.stats().restarts == 5
 
 
+@ignore_replacements
+@pytest.mark.parametrize("source", [range(6), Shards([range(6)], iter)], ids=["indexed", "shards"])
+def test_a_killer_past_max_errors_is_named_and_costs_only_its_batch(source):
+    options = {"transform": failing(3, fault=faults.exit_quietly), "workers": 1}
+    with Loader(source, 2, on_error="skip", max_errors=0, **options) as loader:
+        first, error, last = asyncio.run(outcomes(loader))
+    assert (first.tolist(), error.sample_index, last.tolist()) == ([0, 1], 3, [4, 5])
+    assert type(error) is WorkerDied and "max_errors=0" in "".join(error.__notes__)
+
+
 def test_replace_raises_where_nothing_is_good():
     with (
         Loader(Made(4, failing(0, 1, 2, 3)), on_error="replace", workers=0) as loader,

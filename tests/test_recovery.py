@@ -3,12 +3,14 @@
 import asyncio
 import os
 import random
+import signal
 
 import numpy as np
 import pytest
 
 import aloader
 from aloader import Loader, Shards, StateError, WorkerDied
+from aloader.engine.recovery import MAX_SUSPECTS
 from tests import faults, resources
 from tests.faults import first_times
 from tests.resuming import plain
@@ -119,6 +121,54 @@ async def test_a_worker_killed_between_epochs_costs_nothing():
         assert await lists(loader) == [[0, 1], [2, 3]]
 
 
+@ignore_replacements
+def test_a_crowd_of_jobs_is_run_again_together(gate):
+    waiting = []
+
+    async def make(index):
+        """The last of the crowd ends the first worker. In the next, they wait for each other."""
+        if gate.notes() and index < MAX_SUSPECTS:
+            return index
+        waiting.append(asyncio.Event())
+        if index == 15:
+            first_times(gate, faults.exit_quietly)
+            for event in waiting:
+                event.set()
+        await asyncio.wait_for(waiting[-1].wait(), 10)
+        return index
+
+    with Loader(Awaited(16, make), 1, workers=1, concurrency=16) as loader:
+        assert np.concatenate(list(loader)).tolist() == list(range(16))
+        assert loader.stats().restarts == 1
+
+
+@ignore_replacements
+def test_a_sample_that_kills_workers_is_found_in_a_crowd():
+    async def make(index):
+        await asyncio.sleep(0.02 * (index != 12))
+        return faults.exit_quietly() if index == 12 else index
+
+    with Loader(Awaited(16, make), 1, workers=1, concurrency=16, on_error="skip") as loader:
+        assert np.concatenate(list(loader)).tolist() == [*range(12), 13, 14, 15]
+        assert loader.stats().skipped == (12,)
+
+
+@ignore_replacements
+@pytest.mark.posix
+def test_a_replacement_keeps_its_own_handlers_of_fatal_signals(gate):
+    def make(index):
+        first_times(gate, faults.exit_quietly)
+        signal.raise_signal(signal.SIGFPE)
+        return index
+
+    def handle(number):
+        signal.signal(signal.SIGFPE, lambda *_: None)
+
+    with Loader(Made(3, make), 1, workers=1, worker_init=handle) as loader:
+        assert plain(list(loader)) == [[0], [1], [2]]
+        assert loader.stats().restarts == 1
+
+
 def sample_seven_crashes(index):
     return faults.crash() if index == 7 else index
 
@@ -198,6 +248,30 @@ def test_a_reader_that_kills_workers_ends_the_pass_where_it_can_be_resumed(gate)
         gate.open()
         loader.load_state_dict(loader.state_dict())
         assert np.concatenate([*batches, *loader]).tolist() == list(range(10))
+
+
+@ignore_replacements
+@pytest.mark.parametrize("ordered", [True, False])
+def test_a_lane_that_has_ended_the_pass_isnt_read_for_the_jobs_behind(gate, ordered):
+    def read(shard):
+        yield gate.note(1) and faults.exit_quietly()
+
+    with Loader(Shards([0], read), 2, workers=1, prefetch=8, ordered=ordered) as loader:
+        (error,) = asyncio.run(outcomes(loader))
+    assert type(error) is WorkerDied and len(gate.notes()) == 3
+
+
+@ignore_replacements
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_a_lanes_batch_fails_at_its_first_culprit(concurrency):
+    def deadly(index):
+        return faults.exit_quietly() if index < 8 else index
+
+    options = {"transform": deadly, "workers": 1, "concurrency": concurrency}
+    with Loader(Shards([range(12)], iter), 8, **options) as loader:
+        error, last = asyncio.run(outcomes(loader))
+        assert (error.sample_index, last.tolist()) == (0, [8, 9, 10, 11])
+        assert loader.stats().restarts <= 4
 
 
 @ignore_replacements
@@ -290,8 +364,9 @@ def test_deaths_with_no_one_culprit_are_bounded(gate):
             first_times(gate, faults.exit_quietly, 99)
         return index
 
-    with Loader(Made(2, make), 2, workers=1) as loader, pytest.raises(WorkerDied, match="no one"):
-        list(loader)
+    with Loader(Made(2, make), 2, workers=1) as loader:
+        (error,) = asyncio.run(outcomes(loader))
+    assert type(error) is WorkerDied and "no one" in str(error) and error.sample_index is None
     assert len(gate.notes()) == 10
 
 
@@ -299,8 +374,21 @@ def test_a_worker_that_dies_once_while_starting_is_started_again(gate):
     def initialise(number):
         first_times(gate, faults.be_killed)
 
-    with Loader(range(4), 2, worker_init=initialise, workers=1) as loader:
+    with (
+        pytest.warns(UserWarning, match="is replaced") as warned,
+        Loader(range(4), 2, worker_init=initialise, workers=1) as loader,
+    ):
         assert plain(list(loader)) == [[0, 1], [2, 3]]
+        assert len(warned) == loader.stats().restarts == 1
+
+
+@pytest.mark.posix
+def test_a_worker_that_is_always_killed_while_starting_points_at_memory():
+    with (
+        Loader(range(4), worker_init=lambda _: faults.be_killed(), workers=1) as loader,
+        pytest.raises(WorkerDied, match=r"starting.*out-of-memory"),
+    ):
+        list(loader)
 
 
 def test_a_worker_that_cant_start_is_an_error_while_the_others_work(gate):
@@ -310,7 +398,7 @@ def test_a_worker_that_cant_start_is_an_error_while_the_others_work(gate):
 
     with (
         Loader(range(10**12), worker_init=initialise, workers=2) as loader,
-        pytest.raises(WorkerDied, match="status 3 while it was starting"),
+        pytest.raises(WorkerDied, match=r"status 3 while it was starting.*worker_init"),
     ):
         for _ in loader:
             pass

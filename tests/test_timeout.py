@@ -66,6 +66,16 @@ def test_a_sample_that_blocks_the_loop_is_told_from_those_that_it_holds_up():
 
 
 @ignore_replacements
+def test_a_reader_that_runs_out_of_time_may_be_only_slow():
+    shards = Shards([0], lambda _: iter(faults.hang, 0), shuffle_buffer=9)
+    with (
+        Loader(shards, 2, shuffle=True, workers=1, timeout=TIMEOUT) as loader,
+        pytest.raises(WorkerTimeout, match=r"lane 0 took longer.*raise timeout.*shuffle_buffer"),
+    ):
+        list(loader)
+
+
+@ignore_replacements
 def test_a_slow_batch_blames_no_sample():
     dataset = Made(12, lambda index: time.sleep(TIMEOUT / 8) or index)
     with (

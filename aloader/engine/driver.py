@@ -125,10 +125,10 @@ class Driver:
                 self.warn(f"aloader's {death.how}. It is replaced, and its batches are made again.")
         if self._watchdog is not None:
             self._watchdog.forget(worker)
-        for job_id, step, was_running in jobs:
+        for older, (job_id, step, was_running) in enumerate(jobs):
             then: Step | Exception = step
             if death is not None and was_running and recovery is not None:
-                then = recovery.lost(job_id, step, death, time.monotonic())
+                then = recovery.lost(job_id, step, older, death, time.monotonic())
             elif death is not None and was_running:
                 kind = WorkerTimeout if death.timed_out else WorkerDied
                 then = kind(f"{death.how} while it held the batch of {name_samples(step.job)}")

@@ -1,6 +1,8 @@
 """What becomes of a job whose worker was lost while running it. A state machine with no I/O.
 
 - The job is run again, alone in its worker, which then announces each sample.
+- Where a worker held a crowd of jobs, that would take them one by one, each for its whole latency.
+  So all but the oldest few are first run again together.
 - If several samples were running at the next loss, they are run one at a time.
 - A sample is blamed once it alone was running at a second timeout, or at deaths in a row. SIGKILL
   needs one more of those, because it is as likely to come from outside.
@@ -19,13 +21,11 @@ from aloader.errors import WorkerDied, WorkerTimeout
 from aloader.order.feed import Step
 from aloader.workers.executor import Death
 from aloader.workers.failures import Failure, name_samples
+from aloader.workers.restarts import OUT_OF_MEMORY
 from aloader.workers.watch import COLLATING, READING, STUCK_SHARE, Mark, Retry
 
 MAX_LOSSES = 10
-_OUT_OF_MEMORY = (
-    " That is what the kernel's out-of-memory killer sends: look in `dmesg`, or at the container's "
-    "memory limit, and use smaller samples or fewer workers."
-)
+MAX_SUSPECTS = 4
 
 
 class _Sighting(NamedTuple):
@@ -43,6 +43,8 @@ class _Case:
     losses: int = 0
     timed_out: bool = False
     serial: bool = False
+    failure: Failure | None = None
+    """Of a lane's batch. The lane must still say where it stands, so it is read once more."""
 
 
 class Recovery:
@@ -75,8 +77,16 @@ class Recovery:
         if (case := self._cases.get(job_id)) is not None:
             case.running.pop(mark, None)
 
-    def lost(self, job_id: int, step: Step, death: Death, now: float) -> Step | Exception:
-        """The step to run in its place, or the error to raise in the place of its batch."""
+    def lost(
+        self, job_id: int, step: Step, older: int, death: Death, now: float
+    ) -> Step | Exception:
+        """The step to run in its place, or the error to raise in the place of its batch.
+
+        Its worker held so many ``older`` jobs.
+        """
+        if older >= MAX_SUSPECTS and job_id not in self._cases:
+            self._cases[job_id] = _Case(losses=1)
+            return step
         case = self._cases.setdefault(job_id, _Case())
         running, case.running = case.running, {}
         case.losses += 1
@@ -93,7 +103,7 @@ class Recovery:
         if found is not None:
             del self._cases[job_id]
             return found
-        job = step.job._replace(retry=Retry(case.serial, dict(case.verdicts)))
+        job = step.job._replace(retry=Retry(case.serial, dict(case.verdicts), case.failure))
         return step._replace(job=job, alone=True)
 
     def _after_timeout(
@@ -134,19 +144,37 @@ class Recovery:
         if mark == READING and step.lane is None and not case.serial:
             case.serial = True  # __getitems__ is then called for each sample.
             return None
-        does = f"is stuck, for over {self._timeout:g} s" if death.timed_out else "kills its worker"
+        does = "kills its worker"
+        if death.timed_out and mark == READING:  # Of many samples, so it may well be only slow.
+            less = "batch_size" if step.lane is None else "batch_size or shuffle_buffer"
+            does = (
+                f"took longer than timeout={self._timeout:g} again. If it is only slow, raise "
+                f"timeout or lower {less}"
+            )
+        elif death.timed_out:
+            does = f"is stuck, for over {self._timeout:g} s"
         error = _error(death, f"{_what(step, mark, seen)} {does}", seen.stack)
-        if mark == READING or (mark == COLLATING and step.lane is None):
-            return Failure(error, f"while making {name_samples(step.job)}").for_consumer()
-        if self._max_errors is None and step.lane is None:  # A lane must say where it stands.
-            index = step.job.indices[mark[0]]
-            return Failure(error, f"while making sample {index!r}", index).for_consumer()
-        if self._max_errors is not None and len(case.verdicts) >= self._max_errors:
-            error.add_note(f"Its batch alone has more than max_errors={self._max_errors}.")
-            return error
+        if (failure := self._failure(case, step, mark, seen, error)) is not None:
+            if step.lane is None or mark == READING:
+                return failure.for_consumer()
+            case.failure = failure
         case.verdicts[mark] = error
         case.strikes, case.losses, case.timed_out, case.serial = {}, 0, False, False
         return None
+
+    def _failure(
+        self, case: _Case, step: Step, mark: Mark, seen: _Sighting, error: Exception
+    ) -> Failure | None:
+        """None if the batch can be made without what is to blame."""
+        if mark in (READING, COLLATING):
+            return Failure(error, f"while making {name_samples(step.job)}")
+        if self._max_errors is not None:
+            if len(case.verdicts) < self._max_errors:
+                return None
+            error.add_note(f"Its batch alone has more than max_errors={self._max_errors}.")
+        place, is_spare = mark  # Of a spare, only the name is known here.
+        index = None if is_spare else step.job.indices[place]
+        return Failure(error, f"while making sample {seen.name}", index)
 
 
 def _what(step: Step, mark: Mark, seen: _Sighting) -> str:
@@ -164,5 +192,7 @@ def _error(death: Death, finding: str, stack: str = "") -> Exception:
         kind, text = WorkerTimeout, f"{finding}. Its worker was replaced."
     else:
         kind, text = WorkerDied, f"{finding}: {death.how}."  # type: ignore[assignment]
-        text += _OUT_OF_MEMORY if death.by_sigkill else ""
-    return kind("\n".join(part.strip() for part in (text, stack, death.last_words) if part))
+        text += OUT_OF_MEMORY if death.by_sigkill else ""
+    error = kind("\n".join(part.strip() for part in (text, stack, death.last_words) if part))
+    vars(error)["sample_index"] = None
+    return error

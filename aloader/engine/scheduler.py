@@ -8,6 +8,8 @@
 - One slow batch can leave the consumer with nothing to take and other workers with nothing to do.
   Each ``widen`` allows more undelivered batches in that state, up to ``STRETCH`` times as many.
 - Every job of the current pass goes to its feed's ``sift`` exactly once, in order if ``ordered``.
+  But once a lane's outcome has ended the pass, the other jobs are dropped: each would read that
+  lane again, and fail as slowly.
 - The jobs of a replaced pass still take up their workers' room until they end, and are dropped.
 """
 
@@ -72,8 +74,8 @@ class Scheduler:
 
     def begin(self, feed: Feed | None) -> None:
         self._feed, self._next_due = feed, self._next_id
-        for leftovers in self._steps, self._early, self._again, self.due:
-            leftovers.clear()
+        self._drop_jobs()
+        self.due.clear()
 
     def worker_ready(self, worker: int) -> None:
         self._held[worker] = []
@@ -116,11 +118,11 @@ class Scheduler:
         assert self._feed is not None
         self._feed.hear(self._steps[job_id], outcome)
         if not self._ordered:
-            self.due += self._feed.sift(self._steps.pop(job_id), outcome)
+            self._sift(job_id, outcome)
             return
         self._early[job_id] = outcome
         while (due := self._next_due) in self._early:
-            self.due += self._feed.sift(self._steps.pop(due), self._early.pop(due))
+            self._sift(due, self._early.pop(due))
             self._next_due += 1
 
     def assign(self, waiting: int) -> list[tuple[int, int, Step]]:
@@ -146,6 +148,18 @@ class Scheduler:
             self._sizes[held[-1]] = len(step.job.indices)
             assigned.append((worker, held[-1], step))
         return assigned
+
+    def _sift(self, job_id: int, outcome: Any) -> None:
+        feed, step = self._feed, self._steps.pop(job_id)
+        assert feed is not None
+        may_end = step.lane is not None and not feed.exhausted
+        self.due += feed.sift(step, outcome)
+        if may_end and feed.exhausted:
+            self._drop_jobs()
+
+    def _drop_jobs(self) -> None:
+        for leftovers in self._steps, self._early, self._again:
+            leftovers.clear()
 
     def _least_loaded(self) -> int | None:
         """None if no worker has room."""

@@ -94,7 +94,7 @@ class Fetched(NamedTuple):
     size: int
     """How many samples the batch should have."""
     failure: Failure | None = None
-    """Why the lane can't be read at all."""
+    """Why there will be no batch. Without a report, the lane can't be read at all."""
 
 
 class Lanes:
@@ -125,7 +125,8 @@ class Lanes:
             samples = []
         size = len(job.indices) if order.drop_last else len(samples)
         job = job._replace(indices=job.indices[: len(samples)], cargo=samples)
-        return Fetched(job, LaneReport(len(samples), cursor, final, check), unread, size)
+        report = LaneReport(len(samples), cursor, final, check)
+        return Fetched(job, report, unread, size, watch.failure)
 
     async def close(self, only: int | None = None) -> None:
         for number in list(self._open) if only is None else [only]:

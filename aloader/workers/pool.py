@@ -30,7 +30,7 @@ from aloader.workers.messages import (
 )
 from aloader.workers.process import GARBLED
 from aloader.workers.recipe import Recipe
-from aloader.workers.restarts import Restarts
+from aloader.workers.restarts import OUT_OF_MEMORY, Restarts
 from aloader.workers.salvage import Salvage
 
 # Slabs for the consumer to keep, beyond those that prefetching may fill. After that it gets copies.
@@ -40,6 +40,10 @@ _BUSY_GRACE, _IDLE_GRACE = 0.5, 3.0
 # Set well above what new pages cost. A worker that is making a slab looks like a slow batch, and
 # answering that with another slab would grow the pool to its limit.
 _SECONDS_PER_NEW_BYTE = 5e-9
+_DIES_AT_START = (
+    " Look at what it printed, at worker_init, and at what the dataset imports or starts when it "
+    "is unpickled."
+)
 
 
 class Link(Protocol):
@@ -73,6 +77,7 @@ class Pool(Executor):
         self._restarts: set[asyncio.Task[None]] = set()
         self._staggered: list[asyncio.TimerHandle] = []
         self._limits = Restarts()
+        self._false_starts: dict[int, Death] = {}
         self._closing = False
         self._lessons: list[Message] = []
         self._warned: set[str] = set()
@@ -210,6 +215,8 @@ class Pool(Executor):
                 worker.ready = True
                 worker.outgoing += self._lessons
                 self._limits.ready(number, time.monotonic())
+                if (death := self._false_starts.pop(number, None)) is not None:
+                    listener.worker_lost(number, death)
                 listener.worker_ready(number)
             elif type(message) is Short:
                 self._custody.go_short(message.why)
@@ -273,12 +280,15 @@ class Pool(Executor):
         if self._closing:
             return
         if (why := self._limits.refusal(number, worker.ready, busy, time.monotonic())) is not None:
-            self._listener.fail(WorkerDied(f"{death.how} {why}"))
+            hint = OUT_OF_MEMORY if death.by_sigkill else _DIES_AT_START
+            self._listener.fail(WorkerDied(f"{death.how} {why}.{hint}"))
             return
         self._start_soon(number)
         if worker.ready:
             self._listener.worker_lost(number, death)
             self._listener.advance()
+        else:  # Told once it has been replaced. If it never is, the error says it all.
+            self._false_starts[number] = death
 
     def _reclaim(self, number: int) -> None:
         self._held[number].clear()

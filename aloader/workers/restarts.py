@@ -7,6 +7,10 @@ from __future__ import annotations
 
 from collections import Counter
 
+OUT_OF_MEMORY = (
+    " That is what the kernel's out-of-memory killer sends: look in `dmesg`, or at the container's "
+    "memory limit, and use smaller samples or fewer workers."
+)
 _FIRST_STARTS = 3
 """Tries for a worker that has never been ready."""
 _IN_A_ROW = 10

@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from aloader.workers.failures import VERDICT
+from aloader.workers.failures import VERDICT, Failure
 from aloader.workers.messages import PROGRESS_SHARE, Entered, Left, Message, Progress
 
 Mark = tuple[int, int]
@@ -31,6 +31,8 @@ class Retry(NamedTuple):
     serial: bool
     """Run one sample at a time, and give each the whole timeout."""
     verdicts: dict[Mark, Exception]
+    failure: Failure | None = None
+    """If there is one, only read the lane, and then fail with it."""
 
 
 class Watch:
@@ -39,6 +41,8 @@ class Watch:
     serial = False
     probing = False
     """Whether to try each sample alone before calling ``__getitems__`` with them all."""
+    failure: Failure | None = None
+    """What a lane's job is known to end in."""
 
     def enter(self, mark: Mark, index: Any = None) -> None:
         """If this raises, what was about to be done has failed."""
@@ -95,12 +99,14 @@ class Witness(Timed):
         self.serial, self.probing = retry.serial, retry.serial or bool(retry.verdicts)
         self._verdicts, self._pipe, self._awaits = retry.verdicts, pipe, awaits
         self._timers: dict[Mark, Any] = {}
+        self.failure = retry.failure
+        for error in retry.verdicts.values():
+            setattr(error, VERDICT, True)
         faulthandler.enable(pipe)
         self._renew()
 
     def enter(self, mark: Mark, index: Any = None) -> None:
         if mark in self._verdicts:
-            setattr(self._verdicts[mark], VERDICT, True)
             raise self._verdicts[mark]
         if self.serial:
             self._renew()
@@ -122,9 +128,10 @@ class Witness(Timed):
         faulthandler.cancel_dump_traceback_later()
         while self._timers:
             self._timers.popitem()[1].cancel()
-        faulthandler.disable()
-        with contextlib.suppress(Exception):
-            faulthandler.enable()
+        try:
+            faulthandler.enable()  # Disabling would undo handlers set since, such as a JVM's.
+        except Exception:
+            faulthandler.disable()
 
     def _renew(self) -> None:
         if self._timeout:
