@@ -27,6 +27,7 @@ _SMALL_FIELD = 64 * 1024
 _SMALL_SHARE = 256
 _ALIGNMENT = 64
 _MOST_FLAT = 16
+_NAMES = {np.dtype(code): np.dtype(code).str for code in "?bhiqBHIQefdFD"}
 _FORMS: dict[type, Any] = {tuple: "tuple", list: "list"}
 
 Tree = bytes | tuple[int, int] | list[Any]
@@ -142,7 +143,7 @@ def _flat(value: Any, arena: Arena, pending: list[Any]) -> list[Any] | None:
             if not tensors.is_plain(field):
                 return None
             field, name = tensors.to_array(field), tensors.dtype_name(field.dtype)
-        if field.dtype.kind not in "biufc" or field.dtype.isbuiltin != 1:
+        if _name_of(field.dtype) is None:
             return None
         inline += field.nbytes if field.nbytes <= _INLINE_ARRAY else 0
         arrays.append((field, name))
@@ -159,8 +160,12 @@ def _describe(array: np.ndarray, arena: Arena | None, pending: list[Any]) -> tup
     elif (where := arena.offset_of(array)) is None:
         where = arena.claim(array.nbytes)
         pending.append((where, array))
-    # A string is many times quicker to pickle, but describes only NumPy's own plain dtypes.
-    return where, array.shape, array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype
+    return where, array.shape, _name_of(array.dtype) or array.dtype
+
+
+def _name_of(dtype: np.dtype[Any]) -> str | None:
+    """A name is many times quicker to pickle. By equality, since an unpickled dtype is a copy."""
+    return _NAMES.get(dtype) if dtype.metadata is None else None
 
 
 def unpack(

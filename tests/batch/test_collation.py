@@ -286,3 +286,8 @@ def test_a_flat_batch_arrives_as_it_would_in_a_pickle(dtypes, shapes, form, tens
     tree = pickle.loads(pickle.dumps(layout.pack(batch, {}, arena)))
     assert described(layout.unpack(tree, [], arena.buffer)) == described(batch)
     assert len(pickle.dumps(tree)) < 4096
+
+
+def test_the_arrays_of_an_unpickled_dataset_need_no_pickle_either():
+    dtype = pickle.loads(pickle.dumps(np.dtype("i4")))
+    assert type(layout.pack((np.zeros(3, dtype), np.arange(2)), {}, layout.Arena())) is list
