@@ -2,7 +2,7 @@
 
 They have no switch, so this replaces the calls that keep them by ones that do nothing, in the
 parent and in the workers. The cost is far below the difference between two runs, so one running
-loader is switched on and off hundreds of times, and neighbouring slices are compared.
+loader is switched on and off many times, and neighbouring slices are compared.
 That gives the figure. The same calls are also timed alone, in a loop, which gives a floor.
 """
 
@@ -31,8 +31,8 @@ from benchmarks.report import Check, print_table, run_parts
 from benchmarks.workloads import WORKERS, WORKLOADS
 
 GOAL = 0.02
-# Each workload's prefetch, and the batches in a slice.
-SETTINGS = {"tokens": (32, 384), "fresh": (2, 16)}
+# Each workload's prefetch, and the batches in a slice, which must outlast a worker's longest lap.
+SETTINGS = {"tokens": (32, 2048), "fresh": (2, 64)}
 
 _SIGNALS = {True: signal.SIGUSR1, False: signal.SIGUSR2}
 # With no laps, the workers send none and the engine adds none up.
@@ -152,4 +152,4 @@ def cost(workload: str, repeats: int, seconds: float) -> list[Check]:
 
 if __name__ == "__main__":
     parts = {workload: functools.partial(cost, workload) for workload in SETTINGS}
-    run_parts("stats_cost", __doc__, parts, repeats=5, seconds=4.5)
+    run_parts("stats_cost", __doc__, parts, repeats=5, seconds=15)

@@ -133,8 +133,9 @@ class Collator:
     def _arrays(self, arrays: Sequence[np.ndarray], space: Space) -> Any:
         stacked = space.already_stacked(arrays)
         if stacked is None:
-            dtypes = {array.dtype for array in arrays}
-            dtype = dtypes.pop() if len(dtypes) == 1 else stacking.common_dtype(arrays)
+            dtypes = [array.dtype for array in arrays]  # Comparing is quicker than hashing.
+            alike = dtypes.count(dtypes[0]) == len(dtypes)
+            dtype = dtypes[0] if alike else stacking.common_dtype(arrays)
             stacked = stacking.stack_arrays(arrays, dtype, space, self.pad)
         return self._with_lengths(stacked, arrays)
 

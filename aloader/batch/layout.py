@@ -103,7 +103,8 @@ def pack(
     """
     if arena is None:
         return _pickle(value, known, None, teach, [])
-    written, pending = arena.used, list[tuple[int, np.ndarray]]()
+    written = arena.used
+    pending: list[tuple[int, np.ndarray]] = []
     tree: Tree = _flat(value, arena, pending) or _pickle(value, known, arena, teach, pending)
     if type(tree) is bytes and len(tree) > _INLINE_PICKLE:
         start = arena.claim(len(tree))

@@ -18,6 +18,7 @@ from aloader.batch import tensors
 
 # Below this size a row costs less in NumPy's own loop, with one more copy, than in ours.
 _SMALL_ROW = 4096
+_INTEGERS, _INT64 = {int}, np.dtype(np.int64)
 _dtype, _shape = attrgetter("dtype"), attrgetter("shape")
 
 
@@ -58,9 +59,11 @@ def stack_numbers(numbers: Sequence[Any], kinds: set[type]) -> np.ndarray:
 
 
 def number_dtype(kinds: set[type]) -> np.dtype[Any]:
+    if kinds == _INTEGERS:
+        return _INT64
     if any(issubclass(kind, float) for kind in kinds):
         return np.dtype(np.float64)
-    return np.dtype(np.bool_ if kinds == {bool} else np.int64)
+    return np.dtype(np.bool_) if kinds == {bool} else _INT64
 
 
 def stack_arrays(

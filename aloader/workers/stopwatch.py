@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 READ, TRANSFORM, COLLATE = range(3)
 SHORTEST_LAP = 0.002
+# Each lap is this much longer than the last, up to a limit. Reading the CPU's clock lets the kernel
+# switch tasks, which slows tiny batches, and only a short run needs its first moments reported.
+_GROWTH, _LONGEST_LAP = 1.03, 0.1
 # Timing each transform would slow samples that take less than this,
 _SLOW_SAMPLE = 20e-6
 # so among those it is done for one job in so many.
@@ -91,6 +94,7 @@ class Stopwatch:
         # Not capped at 1: a coarse clock gives a whole tick to one lap, and none to the others.
         share = (self._cpu() - self._cpu_then) / max(self._last - self._lap_began, 1e-9)
         spent, self.spent, self._cpu_then = self.spent, [0.0, 0.0, 0.0], None
+        self._shortest = min(self._shortest * _GROWTH, _LONGEST_LAP)
         return *spent, share * sum(spent), self._last
 
 
