@@ -22,7 +22,7 @@ from aloader.data.storage.process import PerProcess
 from aloader.data.storage.urls import Url
 from aloader.errors import require
 
-_PIECE = 4 << 20
+_PIECE = 256 << 10  # Small enough to be written out while it is still in cache.
 _MOST_STORES = 64
 _VARIABLES = ("AWS_", "AZURE_", "GOOGLE_")  # obstore takes options from these too.
 _STALL = 30  # Seconds. A whole request has no limit to speak of, since objects can be huge.
