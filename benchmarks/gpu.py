@@ -15,9 +15,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
-from aloader import Loader
+import aloader
 from benchmarks.datasets import IMAGE_SHAPE, ReadyImages
 from benchmarks.harness import Trial, alternate
 from benchmarks.report import Check, machine, print_checks, print_table, save_json
@@ -39,23 +38,32 @@ def bare_copy(device: str, batch_size: int, workers: int, seconds: float) -> flo
 
 
 def with_torch(device: str, batch_size: int, workers: int, seconds: float) -> float:
+    return _pinning(torch.utils.data.DataLoader, device, batch_size, workers, seconds)
+
+
+def with_import_changed(device: str, batch_size: int, workers: int, seconds: float) -> float:
+    return _pinning(aloader.DataLoader, device, batch_size, workers, seconds)
+
+
+def _pinning(kind: Any, device: str, batch_size: int, workers: int, seconds: float) -> float:
     dataset = ReadyImages()
     # The DataLoader's pinning thread uses the current device.
     if device != "cpu":
         torch.cuda.set_device(device)
-    loader = DataLoader(dataset, batch_size, num_workers=workers, pin_memory=device != "cpu")
+    loader = kind(dataset, batch_size, num_workers=workers, pin_memory=device != "cpu")
     batches = ([tensor.to(device, non_blocking=True) for tensor in batch] for batch in loader)
     return _rate(batches, dataset, device, workers, seconds)
 
 
 def with_aloader(device: str, batch_size: int, workers: int, seconds: float) -> float:
     dataset = ReadyImages()
-    with Loader(dataset, batch_size, workers=workers, device=device) as loader:
+    with aloader.Loader(dataset, batch_size, workers=workers, device=device) as loader:
         return _rate(loader, dataset, device, workers, seconds)
 
 
 CONTENDERS = {
     "aloader": with_aloader,
+    "aloader.DataLoader, pin_memory and non_blocking": with_import_changed,
     "torch, pin_memory and non_blocking": with_torch,
     "bare pinned copy": bare_copy,
 }
@@ -95,7 +103,7 @@ def parse_arguments() -> argparse.Namespace:
     workers = max(1, min(8, (os.cpu_count() or 1) - 1))
     add("--gpu", type=int, default=0, metavar="INDEX", help="the CUDA device (default: 0)")
     add("--rehearse", action="store_true", help="run on the CPU, only to check this script")
-    add("--workers", type=int, default=workers, help=f"for both loaders (default: {workers})")
+    add("--workers", type=int, default=workers, help=f"for every loader (default: {workers})")
     add("--batch-size", type=int, default=64, help="3x224x224 float32 images (default: 64)")
     add("--repeats", type=int, default=5, help="runs to take the median of (default: 5)")
     add("--seconds", type=float, default=3.0, help="timed length of a run (default: 3)")
@@ -139,11 +147,12 @@ def main() -> None:
     )
     print_table(["Contender", "Samples/s", "Range", "GB/s"], rows)
 
-    ours, torchs, bare = rates.values()
+    ours, drop_in, torchs, bare = rates.values()
     judged = not arguments.rehearse
     checks = [
         Check("aloader / bare pinned copy", ours / bare, at_least=0.9 if judged else None),
         Check("aloader / torch", ours / torchs, at_least=2 if judged else None),
+        Check("aloader.DataLoader / torch", drop_in / torchs),
     ]
     print_checks(checks)
     if arguments.json:

@@ -21,6 +21,7 @@ from torch.utils import data
 from aloader.compat.course import Course
 from aloader.compat.crews import Crew, Crews, Shape
 from aloader.compat.passes import Pass
+from aloader.compat.pinning import PinnedMemory, pinned
 from aloader.devices.choice import choose_device
 from aloader.order import state as states
 from aloader.sources import Kind, is_torch_iterable, reading_awaits
@@ -42,11 +43,12 @@ class DataLoader(data.DataLoader[T_co]):
     """``torch.utils.data.DataLoader``, with the same arguments, order and batches.
 
     It adds ``async for``, ``state_dict``, ``load_state_dict``, ``epoch``, ``stats``, closing, and
-    recovery from a worker's crash. ``pin_memory``, ``pin_memory_device`` and
-    ``multiprocessing_context`` are accepted and have no effect.
+    recovery from a worker's crash. ``pin_memory_device`` and ``multiprocessing_context`` are
+    accepted and have no effect.
 
     Args:
-        device: Where batches are delivered, as for ``Loader``. By default, the host.
+        device: Where batches are delivered, as for ``Loader``. By default, the host. With a device,
+            ``pin_memory`` has no effect.
     """
 
     device: Any = None
@@ -177,7 +179,13 @@ class _Iterator:
     def __init__(self, loader: DataLoader[Any], *, runs_ahead: bool) -> None:
         loader._aloader_crews.check_open()
         self._loader, self._course = loader, loader._aloader_course
-        self._shape = Shape.of(loader, loader._aloader_device)
+        device = loader._aloader_device
+        pinning = PinnedMemory.if_available() if loader.pin_memory and device is None else None
+        # A device reads ahead, which torch's loader doesn't do without workers.
+        self._pins_in_turn = pinning is not None and not (loader.num_workers or runs_ahead)
+        if pinning is not None and not self._pins_in_turn:
+            device = pinning
+        self._shape = Shape.of(loader, device)
         workers, prefetch = self._shape.workers, self._shape.prefetch
         if not is_torch_iterable(loader.dataset) and reading_awaits(Kind.INDEXED, loader.dataset):
             prefetch = max(prefetch, _ASYNC_SAMPLES_AHEAD // (loader.batch_size or 1))
@@ -248,9 +256,10 @@ class _Batches(_Iterator):
         if not self._ready(iter):
             raise StopIteration
         try:
-            return next(self._batches)
+            batch = next(self._batches)
         finally:
             self._settle()
+        return pinned(batch) if self._pins_in_turn else batch
 
 
 class _AsyncBatches(_Iterator):

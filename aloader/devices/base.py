@@ -36,6 +36,9 @@ class Event(abc.ABC):
 class Stream(abc.ABC):
     """An ordered queue of copies to one device."""
 
+    _walks_batches = False
+    """Whether ``_copy_leaf`` is given each batch whole."""
+
     @abc.abstractmethod
     def copy(self, array: np.ndarray) -> Any:
         """Enqueue a copy, and return the device array that it will fill.

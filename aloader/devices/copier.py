@@ -287,7 +287,7 @@ class Copier:
 
 def _move(node: Any, stream: Stream, sources: list[Any], path: list[Any]) -> Any:
     """``node`` with its arrays on their way. After an error, ``path`` leads to the one at fault."""
-    if not tree.is_container(type(node)):
+    if stream._walks_batches or not tree.is_container(type(node)):
         if (moved := stream._copy_leaf(node, sources)) is STAYS:
             return node
         sources.append(moved)  # The copy writes to it, even if the rest of the batch fails.

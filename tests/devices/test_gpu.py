@@ -2,22 +2,25 @@
 
 import asyncio
 import gc
+import importlib.util
 
 import numpy as np
 import pytest
 import torch
 
-from aloader import Loader
+from aloader import DataLoader, Loader
 from aloader.devices.choice import choose_device
 from aloader.testing import check_device
+from tests.faults import REPLACEMENTS, be_killed, first_times, send_by_value
 from tests.scripts import run_script
-from tests.support import Made, assert_whole, collect, outcomes, picture
+from tests.support import Made, assert_whole, collect, outcomes, picture, soon
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
 ]
 SLOW = 200_000_000  # Clock cycles: about a tenth of a second.
+send_by_value(__name__)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -143,3 +146,80 @@ def test_a_graph_can_be_captured_while_batches_are_copied():
             static.copy_(batch["image"])
             graph.replay()
             assert torch.equal(doubled, batch["image"] * 2)
+
+
+async def test_cancellation_waits_for_copies_that_are_in_flight():
+    loader = Loader(Made(400, picture), 4, workers=1, device="cuda")
+    held, holding = torch.cuda.Event(), asyncio.Event()
+
+    async def consume():
+        async with loader:
+            async for _ in loader:
+                if not holding.is_set():
+                    with torch.cuda.stream(loader._engine.copier._stream._side):
+                        torch.cuda._sleep(30 * SLOW)
+                        held.record()
+                    holding.set()
+
+    task = asyncio.create_task(consume())
+    await holding.wait()
+    copier = loader._engine.copier
+    await soon(lambda: copier.pending)
+    slabs = [torch.from_numpy(buffer) for buffer in list(copier._pinned.values())]
+    assert slabs and not held.query()
+    while not task.done():
+        task.cancel()
+        await asyncio.sleep(0.01)
+    assert task.cancelled() and held.query()
+    assert not any(slab.is_pinned() for slab in slabs)
+
+
+@pytest.mark.filterwarnings(REPLACEMENTS)
+def test_workers_die_while_their_slabs_are_pinned(gate):
+    def make(index):
+        if index % 100 == 50:
+            first_times(gate, be_killed, index // 100 + 1)
+        return picture(index)
+
+    with Loader(Made(400, make), 4, workers=2, device="cuda") as loader:
+        assert indices(list(loader)) == [*range(400)]
+        assert loader.stats().restarts == 4
+
+
+def test_a_data_loader_delivers_to_the_device():
+    with DataLoader(Made(40, picture), 4, num_workers=1, device="cuda") as loader:
+        assert indices(list(loader)) == [*range(40)]
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_pinned_batch_may_be_dropped_before_its_copy_has_begun(num_workers):
+    copies = []
+    with DataLoader(Made(80, picture), 4, num_workers=num_workers, pin_memory=True) as loader:
+        for batch in loader:
+            assert all(tensor.is_pinned() for tensor in batch.values())
+            torch.cuda._sleep(SLOW)
+            copies.append({name: batch[name].to("cuda", non_blocking=True) for name in batch})
+    assert indices(copies) == [*range(80)]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX for the GPU")
+def test_jax_passes_the_conformance_check_and_gets_whole_batches(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import jax
+        from aloader.devices.choice import choose_device
+        from aloader.testing import check_device
+
+        gpu = jax.devices("gpu")[0]
+        check_device(choose_device(gpu))
+        with aloader.Loader(Made(400, picture), 4, workers=2, device=gpu) as loader:
+            batches = list(loader)
+        for batch in batches:
+            assert batch["image"].devices() == {gpu}
+            assert_whole(batch)
+        assert [i for batch in batches for i in batch["index"].tolist()] == [*range(400)]
+        """,
+        quiet=False,
+        env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+    )

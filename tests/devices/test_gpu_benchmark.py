@@ -27,5 +27,5 @@ def test_a_rehearsal_runs_every_contender_and_judges_none(tmp_path):
     run = benchmark("--rehearse", *brief, "--json", saved)
     assert run.returncode == 0, run.stderr
     record = json.loads(saved.read_text())
-    assert [len(figures) for figures in record["runs"].values()] == [1, 1, 1]
-    assert [check["met"] for check in record["checks"]] == [None, None]
+    assert [len(figures) for figures in record["runs"].values()] == [1] * 4
+    assert [check["met"] for check in record["checks"]] == [None] * 3
