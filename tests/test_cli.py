@@ -19,6 +19,7 @@ from PIL import Image
 
 import aloader
 from aloader.cli.arguments import parse
+from aloader.cli.bench_command import _notes
 from aloader.cli.fields import Field
 from aloader.cli.output import UsageError
 from aloader.cli.source import _as_object
@@ -498,6 +499,14 @@ def test_the_search_takes_the_cheapest_of_the_fastest(rate, advice, best, trials
     stats = type("Stats", (), {"advice": advice})
     tried, chosen = search(lambda each: Trial(each, rate(each), 1, stats), [0, 1, 2, 4], 1)
     assert (chosen.settings, len(tried)) == (best, trials)
+
+
+@pytest.mark.parametrize("gain", [1, 2])
+def test_bench_says_when_its_runs_go_against_the_advice(gain):
+    stats = type("Stats", (), {"advice": "It is computing: raise workers."})
+    trials, best = search(lambda each: Trial(each, gain**each.workers, 1, stats), [1, 2], 1)
+    notes = [note.partition(".")[0] for note in _notes(range(9), trials, best, 1, 64)]
+    assert notes == (["But 2 workers gained too little here"] if gain == 1 else [])
 
 
 def test_bench_tries_concurrency_where_workers_wait(shell):

@@ -104,6 +104,12 @@ def _facts(trial: Trial) -> dict[str, Any]:
 def _notes(
     dataset: Any, trials: Sequence[Trial], best: Trial, concurrency: int, batch_size: int
 ) -> Iterator[str]:
+    most = max(trial.settings.workers for trial in trials)
+    if most > best.settings.workers and "raise workers" in best.stats.advice:
+        yield (
+            f"But {counted(most, 'worker')} gained too little here. Other programs may be using "
+            "the CPUs or the disk, or the epochs may be too short."
+        )
     if best.passes > 2:
         yield (
             f"That run took {counted(best.passes, 'epoch')}, so the data came from caches and the "
