@@ -120,12 +120,9 @@ def _diagnose(meter: Meter, options: Options, seconds: float) -> tuple[Bottlenec
         rest = f"Raise {names.prefetch}" if options.workers else f"Use {names.workers}"
         return "consumer", f"Your own step takes most of the time. {rest} to hide the rest."
     if meter.copy == busiest:
-        direct = (
-            " In place of pin_memory, device= saves a copy." if options.recipe.like_torch else ""
-        )
         return "copy", (
             "The copy to the device takes longest. Send fewer bytes: keep images as uint8, and "
-            f"convert them on the device.{direct}"
+            "convert them on the device."
         )
     if meter.source == busiest and options.recipe.kind is Kind.LIVE:
         return "read", (

@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from aloader import DataLoader
 from tests.compat import Stream, augmented, draws, exact, seed_all
 from tests.devices.fake_accelerator import FakeAccelerator
 from tests.faults import send_by_value
+from tests.scripts import run_script
 from tests.support import collect
 
 send_by_value(__name__)
@@ -34,10 +36,9 @@ def fake(monkeypatch):
 
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
-    threads = torch.get_num_threads()
     fake.set_device(2)
     yield fake
-    assert torch.get_num_threads() == threads
+    torch.set_num_threads(torch.get_num_threads())  # For the threads of later tests.
     assert (fake.faults, fake.contexts) == ([], {2})
 
 
@@ -105,6 +106,51 @@ def test_a_failure_to_pin_is_that_batchs_error_and_a_state_goes_on_after_it(fake
         assert next(batches).tolist() == [2]
         loader.load_state_dict(state)
         assert [batch.item() for batch in loader] == [2, 3]
+
+
+def test_a_ctrl_c_while_pinning_loses_no_batch(fake):
+    interruptions = [KeyboardInterrupt()]
+
+    class Interrupted(list):
+        def pin_memory(self):
+            if self == [1] and interruptions:
+                raise interruptions.pop()
+            return self
+
+    with DataLoader(range(3), collate_fn=Interrupted, pin_memory=True) as loader:
+        with pytest.raises(KeyboardInterrupt):
+            list(loader)
+        loader.load_state_dict(loader.state_dict())
+        assert list(loader) == [[1], [2]]
+
+
+@pytest.mark.parametrize(("num_workers", "bottleneck"), [(0, "collate"), (1, "copy")])
+def test_stats_count_the_pinning(fake, num_workers, bottleneck):
+    class Slow(list):
+        def pin_memory(self):
+            time.sleep(0.05)
+
+    options = {"collate_fn": Slow, "pin_memory": True, "num_workers": num_workers}
+    with DataLoader(range(20), **options) as loader:
+        list(loader)
+        stats = loader.stats()
+    assert stats.bottleneck == bottleneck
+    assert ("in place of pin_memory" in stats.advice) == (bottleneck == "copy")
+
+
+def test_the_consumers_thread_keeps_its_number_of_threads(tmp_path):
+    source = """
+        import torch
+
+        torch.accelerator.is_available = lambda: True
+        torch.accelerator.current_accelerator = lambda: torch.device("xpu")
+        torch.accelerator.current_device_index = lambda: 0
+        torch.accelerator.set_device_index = lambda index: None
+        with aloader.DataLoader(["text"], pin_memory=True) as loader:
+            assert run(collect(loader)) == [["text"]]
+        assert torch.get_num_threads() == 2
+        """
+    run_script(tmp_path, source, env={"OMP_NUM_THREADS": "2", "MKL_DYNAMIC": "false"})
 
 
 def test_a_device_takes_its_place(fake):

@@ -14,6 +14,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from aloader.compat.collation import for_workers
+from aloader.compat.pinning import PinnedMemory, PinningCollate
 from aloader.compat.worker_start import Variables, WorkerStart
 from aloader.engine.tally import Tally
 from aloader.errors import LoaderError
@@ -22,6 +23,7 @@ from aloader.order.position import Point, Position
 from aloader.order.ranks import Placement, Ranks
 from aloader.order.sampler import Sampler, Walk
 from aloader.sources import is_torch_iterable
+from aloader.stats import Stats
 from aloader.threads import call_on
 from aloader.workers import renewal
 from aloader.workers.process_pool import ProcessPool
@@ -57,6 +59,11 @@ class Shape(NamedTuple):
             None if workers else loader.collate_fn,
         )
 
+    def pinning(self, *, in_turn: bool) -> Shape:
+        if in_turn:
+            return self._replace(local_collate=PinningCollate(self.local_collate))
+        return self._replace(device=PinnedMemory())
+
 
 class Supplier(Sampler):
     """Stands in for a sampler, where the steps are drawn by someone else."""
@@ -88,7 +95,7 @@ class Crew(Loader):
         super().__init__(
             loader.dataset,
             shape.batch_size,
-            collate=loader.collate_fn,
+            collate=loader.collate_fn if shape.workers else shape.local_collate,
             workers=shape.workers,
             prefetch=shape.prefetch,
             ordered=shape.ordered,
@@ -147,6 +154,15 @@ class Crew(Loader):
         if (books := self._books) is not None:
             books.asked = books.asked or began
             books.meter.source += perf_counter() - began
+
+    def stats(self) -> Stats:
+        stats = super().stats()
+        if stats.bottleneck == "copy" and isinstance(self.shape.device, PinnedMemory):
+            advice = (
+                "Pinning takes longest. Pass device= in place of pin_memory, to save that copy."
+            )
+            return dataclasses.replace(stats, advice=advice)
+        return stats
 
     def _tally(self) -> Tally:
         self._books = super()._tally()

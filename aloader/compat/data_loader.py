@@ -21,7 +21,7 @@ from torch.utils import data
 from aloader.compat.course import Course
 from aloader.compat.crews import Crew, Crews, Shape
 from aloader.compat.passes import Pass
-from aloader.compat.pinning import PinnedMemory, pinned
+from aloader.compat.pinning import can_pin
 from aloader.devices.choice import choose_device
 from aloader.order import state as states
 from aloader.sources import Kind, is_torch_iterable, reading_awaits
@@ -179,18 +179,14 @@ class _Iterator:
     def __init__(self, loader: DataLoader[Any], *, runs_ahead: bool) -> None:
         loader._aloader_crews.check_open()
         self._loader, self._course = loader, loader._aloader_course
-        device = loader._aloader_device
-        pinning = PinnedMemory.if_available() if loader.pin_memory and device is None else None
-        # A device reads ahead, which torch's loader doesn't do without workers.
-        self._pins_in_turn = pinning is not None and not (loader.num_workers or runs_ahead)
-        if pinning is not None and not self._pins_in_turn:
-            device = pinning
-        self._shape = Shape.of(loader, device)
+        self._shape = Shape.of(loader, loader._aloader_device)
         workers, prefetch = self._shape.workers, self._shape.prefetch
         if not is_torch_iterable(loader.dataset) and reading_awaits(Kind.INDEXED, loader.dataset):
             prefetch = max(prefetch, _ASYNC_SAMPLES_AHEAD // (loader.batch_size or 1))
             runs_ahead = True
         self._window = prefetch * (workers or runs_ahead)
+        if loader.pin_memory and self._shape.device is None and can_pin():
+            self._shape = self._shape.pinning(in_turn=not (workers or runs_ahead))
         self._pass: Pass | None = None
         self._crew: Crew | None = None
         self._batches: Any = None
@@ -256,10 +252,9 @@ class _Batches(_Iterator):
         if not self._ready(iter):
             raise StopIteration
         try:
-            batch = next(self._batches)
+            return next(self._batches)
         finally:
             self._settle()
-        return pinned(batch) if self._pins_in_turn else batch
 
 
 class _AsyncBatches(_Iterator):

@@ -1,48 +1,62 @@
-"""``pin_memory=True``: a device whose memory is torch's pinned host memory.
+"""``pin_memory=True``: batches are copied to torch's pinned memory.
 
-Batches are copied there, and slabs are not pinned in place. The consumer's own ``non_blocking``
-copy may outlast its batch, and only torch's allocator holds a block back until that has ended.
+Slabs are not pinned in place. The consumer's own ``non_blocking`` copy may outlast its batch, and
+only torch's allocator holds a block back until that copy has ended.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
+from torch.utils.data._utils import pin_memory as theirs
 
 from aloader.devices._torch import TorchStream
 from aloader.devices.base import Device, Stream
 
+_pinned: Callable[[Any], Any] = theirs.pin_memory
+
+
+def can_pin() -> bool:
+    """Whether torch's loader would."""
+    found = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    return bool(found and found.type != "mps")
+
+
+@dataclass(frozen=True)
+class PinningCollate:
+    """For batches that are made in the consumer's thread, where a device would read ahead."""
+
+    collate: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> Any:
+        return _pinned(self.collate(samples))
+
 
 @dataclass(frozen=True)
 class PinnedMemory(Device):
-    index: int
+    """For all other batches."""
+
+    index: int = 0
     """The consumer's current accelerator. Pinning under another would create a context there."""
 
-    @classmethod
-    def if_available(cls) -> PinnedMemory | None:
-        """None where torch's loader doesn't pin either."""
-        found = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
-        if not found or found.type == "mps":
-            return None
-        return cls(torch.accelerator.current_device_index())
-
     def bind(self) -> None:
-        torch.set_num_threads(1)  # For this thread, whose copies would take the workers' cores.
+        # As in torch's pinning thread, or the copies would take the workers' cores.
+        torch.set_num_threads(1)
         torch.accelerator.set_device_index(self.index)
 
     def open_stream(self) -> Stream:
         return _Pinning(torch.device("cpu"))
+
+    def _settled(self) -> PinnedMemory:
+        torch.get_num_threads()  # A thread that hasn't yet asked would take the count from `bind`.
+        return PinnedMemory(torch.accelerator.current_device_index())
 
 
 class _Pinning(TorchStream):
     _walks_batches = True  # A container may have a pin_memory method of its own.
 
     def _copy_leaf(self, value: Any, sources: list[Any]) -> Any:
-        return pinned(value)
-
-
-def pinned(batch: Any) -> Any:
-    return pin_memory(batch)  # type: ignore[no-untyped-call]
+        return _pinned(value)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from aloader import DataLoader, Loader
+from aloader.devices._cuda import CudaStream
 from aloader.devices.choice import choose_device
 from aloader.testing import check_device
 from tests.faults import REPLACEMENTS, be_killed, first_times, send_by_value
@@ -148,30 +149,36 @@ def test_a_graph_can_be_captured_while_batches_are_copied():
             assert torch.equal(doubled, batch["image"] * 2)
 
 
-async def test_cancellation_waits_for_copies_that_are_in_flight():
-    loader = Loader(Made(400, picture), 4, workers=1, device="cuda")
-    held, holding = torch.cuda.Event(), asyncio.Event()
+async def test_cancellation_waits_for_copies_that_are_in_flight(monkeypatch):
+    held, copies, unpinned = torch.cuda.Event(), [], []
+    copy, unpin = CudaStream.copy, CudaStream.unpin
+
+    def copy_late(stream, array):
+        if len(copies) == 20:
+            with torch.cuda.stream(stream._side):
+                torch.cuda._sleep(30 * SLOW)
+                held.record()
+        copies.append(None)
+        return copy(stream, array)
+
+    def note_unpin(stream, buffer):
+        unpinned.append(held.query())  # First, since the driver may wait for the device itself.
+        unpin(stream, buffer)
 
     async def consume():
-        async with loader:
-            async for _ in loader:
-                if not holding.is_set():
-                    with torch.cuda.stream(loader._engine.copier._stream._side):
-                        torch.cuda._sleep(30 * SLOW)
-                        held.record()
-                    holding.set()
+        async with Loader(Made(400, picture), 4, workers=1, device="cuda") as loader:
+            await collect(loader)
 
+    monkeypatch.setattr(CudaStream, "copy", copy_late)
+    monkeypatch.setattr(CudaStream, "unpin", note_unpin)
     task = asyncio.create_task(consume())
-    await holding.wait()
-    copier = loader._engine.copier
-    await soon(lambda: copier.pending)
-    slabs = [torch.from_numpy(buffer) for buffer in list(copier._pinned.values())]
-    assert slabs and not held.query()
+    await soon(lambda: len(copies) > 20)
+    assert not held.query()
     while not task.done():
         task.cancel()
         await asyncio.sleep(0.01)
-    assert task.cancelled() and held.query()
-    assert not any(slab.is_pinned() for slab in slabs)
+    assert task.cancelled()
+    assert unpinned and all(unpinned)
 
 
 @pytest.mark.filterwarnings(REPLACEMENTS)
@@ -184,6 +191,7 @@ def test_workers_die_while_their_slabs_are_pinned(gate):
     with Loader(Made(400, make), 4, workers=2, device="cuda") as loader:
         assert indices(list(loader)) == [*range(400)]
         assert loader.stats().restarts == 4
+        assert loader._engine.copier._pinned
 
 
 def test_a_data_loader_delivers_to_the_device():
@@ -208,7 +216,8 @@ def test_jax_passes_the_conformance_check_and_gets_whole_batches(tmp_path):
         tmp_path,
         """
         import jax
-        from aloader.devices.choice import choose_device
+        from aloader.devices._cuda import CudaStream
+from aloader.devices.choice import choose_device
         from aloader.testing import check_device
 
         gpu = jax.devices("gpu")[0]
