@@ -78,7 +78,7 @@ class RemoteFile(Cached):
 
     def read_ahead(self, offset: int, length: int) -> None:
         horizon = horizon_now()
-        if self.size <= CHUNK or not self._touch(_WHOLE):
+        if not self._has_whole():
             for number in self.numbers(offset, length):
                 if not self._touch(number):
                     in_background(for_later(), self._prefetch, number, horizon)
@@ -114,6 +114,9 @@ class RemoteFile(Cached):
     def _span(self, number: int) -> tuple[int, int]:
         return number * CHUNK, min((number + 1) * CHUNK, self.size)
 
+    def _has_whole(self) -> bool:
+        return self.size > CHUNK and self._touch(_WHOLE)
+
     def _fetch(self, start: int, end: int) -> bytes:
         if self._meta.tag.startswith(DIGEST) and end - start != self.size:
             return self._fetch(0, self.size)[start:end]
@@ -139,7 +142,7 @@ class RemoteFile(Cached):
         start, end = self._span(number)
         if entry := self._cache.find(self._key(number), end - start):
             return entry
-        if self.size > CHUNK and self._touch(_WHOLE):
+        if self._has_whole():
             self._in_parts = False
         elif self._cache.takes(end - start):
             try:
@@ -169,6 +172,8 @@ class RemoteFile(Cached):
         return self._read_entry(_WHOLE, obtain, start, end - start) or b""
 
     def _prefetch(self, number: int, horizon: float) -> None:
+        if self._has_whole():
+            return
         if self._in_parts:
             start, end = self._span(number)
             try:

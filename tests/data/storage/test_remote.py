@@ -8,6 +8,7 @@ import socket
 import ssl
 import threading
 import types
+from concurrent.futures import Future
 
 import pytest
 from cryptography import x509
@@ -16,7 +17,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from aloader import DataError
-from aloader.data.storage import Storage, client
+from aloader.data.storage import Storage, client, remote
 from aloader.data.storage.remote import CHUNK
 from tests.data.servers import WebServer
 from tests.data.storage.support import drafts, entries, file_at, files_of, noise, whole
@@ -80,7 +81,9 @@ def test_only_the_chunks_that_are_read_are_downloaded(tmp_path, web):
     assert web.bytes_sent == CHUNK + 1000
 
 
-def test_a_whole_local_copy_is_made_from_the_chunks_at_hand(tmp_path, web, cache_dir):
+def test_a_whole_local_copy_is_made_from_the_chunks_at_hand(tmp_path, web, cache_dir, monkeypatch):
+    # So that reading ahead always wins its race with the read.
+    monkeypatch.setattr(remote, "in_background", lambda pool, call, *args: call(*args) or Future())
     data = noise(tmp_path / "a.bin", LARGE)
     file = file_at(f"{web.url}/a.bin")
     file.read(CHUNK, 1)
