@@ -15,7 +15,8 @@ from PIL import Image
 
 from aloader import ImageFolder, Loader, LoaderError, WorkerDied, load_state, save_state
 from aloader.memory import segments
-from aloader.workers import stopwatch, system
+from aloader.workers import stopwatch
+from aloader.workers.process_pool import ProcessPool
 from tests import faults, resources
 from tests.memory.test_pool import new_segment
 from tests.scripts import WITH_A_CONSOLE, run_script, started
@@ -59,11 +60,11 @@ def test_segments_and_descriptors_do_not_pile_up_and_the_leak_check_sees_both():
 
 
 async def test_staggered_workers_serve_as_they_come_and_closing_waits_for_none(monkeypatch):
-    monkeypatch.setattr(system, "STAGGER", 1000)
+    monkeypatch.setattr(ProcessPool, "_stagger", 1000)
     async with Loader(range(8), workers=3) as loader:
         assert len(await collect(loader)) == 8
         assert len(resources.children()) == 1
-    monkeypatch.setattr(system, "STAGGER", 0.01)
+    monkeypatch.setattr(ProcessPool, "_stagger", 0.01)
     async with Loader(range(8), workers=3) as loader:
         await collect(loader)
         await soon(lambda: len(resources.children()) == 3)
@@ -76,6 +77,8 @@ def test_jobs_shorter_than_a_tick_of_windowss_cpu_clock_still_show_their_computi
 ):
     now, laps = 0.0, []
     monkeypatch.setattr(stopwatch, "perf_counter", lambda: now)
+    if sys.platform != "win32":
+        monkeypatch.setattr(stopwatch, "_GROWTH", 1.0)
     watch = kind(stopwatch.SHORTEST_LAP)
     watch._cpu = lambda: int(now * share * 64) / 64
     for _ in range(2000):

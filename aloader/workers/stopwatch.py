@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
 from collections.abc import Callable
 from time import perf_counter
@@ -12,7 +13,8 @@ READ, TRANSFORM, COLLATE = range(3)
 SHORTEST_LAP = 0.002
 # Each lap is this much longer than the last, up to a limit. Reading the CPU's clock lets the kernel
 # switch tasks, which slows tiny batches, and only a short run needs its first moments reported.
-_GROWTH, _LONGEST_LAP = 1.03, 0.1
+# Not on Windows, where so few timed jobs would miss the ticks of that clock.
+_GROWTH, _LONGEST_LAP = 1.0 if sys.platform == "win32" else 1.03, 0.1
 # Timing each transform would slow samples that take less than this,
 _SLOW_SAMPLE = 20e-6
 # so among those it is done for one job in so many.

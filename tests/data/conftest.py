@@ -27,8 +27,9 @@ def web(tmp_path):
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def _moto():
+    """It ends with this package, since other tests count the children of their process."""
     with moto_server() as endpoint:
         yield endpoint
 
