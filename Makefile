@@ -14,7 +14,7 @@ test: .venv/.test
 	.venv/bin/python $(PYTEST) $(ARGS)
 
 test-windows:
-	PYTHON=$(PYTHON) bash .ci/wine $(CORE) --timeout 600 $(ARGS)
+	PYTHON=$(PYTHON) bash .ci/wine $(CORE) --timeout 600 -o faulthandler_timeout=500 $(ARGS)
 
 test-posix: .venv-posix/.core
 	.venv-posix/bin/python -c "import os; assert not hasattr(os, 'memfd_create')"

@@ -74,7 +74,8 @@ class Waiters:
         self._waiters: deque[Callable[[], object]] = deque()
 
     def wake(self) -> None:
-        while self._waiters:
+        # Only those that are there now: one that is woken early may sign up again at once.
+        for _ in range(len(self._waiters)):
             try:
                 waiter = self._waiters.popleft()
             except IndexError:
