@@ -216,8 +216,7 @@ def test_jax_passes_the_conformance_check_and_gets_whole_batches(tmp_path):
         tmp_path,
         """
         import jax
-        from aloader.devices._cuda import CudaStream
-from aloader.devices.choice import choose_device
+        from aloader.devices.choice import choose_device
         from aloader.testing import check_device
 
         gpu = jax.devices("gpu")[0]
