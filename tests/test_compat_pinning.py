@@ -14,7 +14,7 @@ from tests.compat import Stream, augmented, draws, exact, seed_all
 from tests.devices.fake_accelerator import FakeAccelerator
 from tests.faults import send_by_value
 from tests.scripts import run_script
-from tests.support import collect
+from tests.support import Made, collect
 
 send_by_value(__name__)
 
@@ -79,12 +79,9 @@ def test_it_pins_what_torch_pins(fake, dataset, num_workers):
 
 
 def test_without_workers_it_reads_no_further_ahead_than_torch(fake):
-    class Augmented(data.Dataset):
-        __getitem__, __len__ = staticmethod(augmented), staticmethod(lambda: 6)
-
     def run(kind):
         seed_all(0)
-        return [(exact(batch), draws()) for batch in kind(Augmented(), 2, pin_memory=True)]
+        return [(exact(batch), draws()) for batch in kind(Made(6, augmented), 2, pin_memory=True)]
 
     assert run(DataLoader) == run(data.DataLoader)
 
