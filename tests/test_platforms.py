@@ -4,9 +4,11 @@ import asyncio
 import ctypes
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -269,6 +271,16 @@ async def test_a_samples_child_outlives_its_worker_and_keeps_no_pipe_open(monkey
             assert not resources.is_gone(child)
         finally:
             os.kill(child, signal.SIGTERM)
+
+
+@pytest.mark.windows
+def test_two_threads_can_wake_a_loop_at_once():
+    """asyncio counts on this, and drops a byte that is refused. Wine needs ``mend_wine`` for it."""
+    reading, writing = socket.socketpair()
+    with reading, writing, ThreadPoolExecutor(2) as threads:
+        writing.setblocking(False)
+        sent = threads.map(lambda _: sum(writing.send(b"\0") for _ in range(1000)), range(2))
+        assert list(sent) == [1000, 1000]
 
 
 def on_its_own_console(tmp_path, source):
