@@ -1,4 +1,4 @@
-"""Importing this makes Wine 8 deliver every wake-up of an asyncio loop.
+"""Importing this makes Wine 8 deliver the wake-ups that threads send to an asyncio loop.
 
 A thread wakes a loop by sending a zero byte to a non-blocking socket. Wine 8 refuses such a send
 while another thread's is under way, even once the loop has read that one and gone back to sleep.
