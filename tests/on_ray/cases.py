@@ -2,10 +2,13 @@
 
 import asyncio
 import dataclasses
+import gc
 import json
 import os
 import signal
+import threading
 import time
+import traceback
 
 import numpy as np
 import psutil
@@ -222,9 +225,47 @@ async def test_closing_does_not_wait_for_an_actor_to_start(cpus):
             await asyncio.wait_for(collect(loader), 0.05)
 
 
+@pytest.mark.filterwarnings(faults.REPLACEMENTS)
+def test_nothing_calls_or_frees_a_thing_of_rays_while_a_shutdown_could_begin(
+    cluster, gate, monkeypatch
+):
+    internals, guarded, unguarded = cluster._private.worker, [], []
+
+    def core_worker(worker):
+        thread = threading.current_thread()
+        if thread.name == "aloader-engine" or thread is threading.main_thread():
+            held = internals._connect_or_shutdown_lock._is_owned()
+            (guarded if held else unguarded).append("".join(traceback.format_stack(limit=5)))
+        return vars(worker)["core_worker"]
+
+    def make(index):
+        if index == 4:
+            faults.first_times(gate, kill_my_actor)
+        return picture(index)
+
+    gc.collect()
+    with monkeypatch.context() as patch:
+        patch.setattr(internals.Worker, "core_worker", property(core_worker), raising=False)
+        with Loader(Made(40, make), 4, workers=RayWorkers(1)) as loader:
+            assert len(list(loader)) == 10 and loader.stats().restarts == 1
+        loader = Loader(range(4), workers=RayWorkers(1, num_cpus=1000))
+        with loader, pytest.raises(TimeoutError):
+            asyncio.run(asyncio.wait_for(collect(loader), 0.5))
+        del loader
+        gc.collect()
+    assert guarded and not unguarded, "\n".join(set(unguarded))
+
+
 @pytest.mark.filterwarnings("error:aloader's worker")
-def test_shutting_ray_down_under_a_loader_is_an_error_and_starts_no_other(cluster):
+def test_shutting_ray_down_under_a_loader_is_an_error_and_starts_no_other(cluster, monkeypatch):
     """It comes last."""
+
+    def delete_slowly(worker, name):
+        if name == "core_worker":  # It has stopped, so to use it now ends this process.
+            time.sleep(2)
+        object.__delattr__(worker, name)
+
+    monkeypatch.setattr(cluster._private.worker.Worker, "__delattr__", delete_slowly)
     with Loader(range(1000), workers=RayWorkers(1)) as loader:
         batches = iter(loader)
         next(batches)

@@ -13,7 +13,8 @@ from tests.on_ray.isolation import start_ray
 
 @pytest.mark.timeout(900)
 def test_the_cases_pass_on_a_real_ray():
-    options = ["--noconftest", "-p", "no:cacheprovider", "-o", "filterwarnings=default", "-q"]
+    options = ["--noconftest", "-p", "no:cacheprovider", "-o", "filterwarnings=default"]
+    options += ["--verbose", "--capture=no"]  # Ray may end the process, and what was captured.
     command = [sys.executable, "-m", "pytest", "tests/on_ray/cases.py", *options]
     status, out, err = run_isolated(command, 880)
     assert status == 0, out + err

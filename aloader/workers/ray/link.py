@@ -7,7 +7,6 @@ from Ray is the actor's end, whatever became of the actor itself.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable, Coroutine
@@ -18,6 +17,7 @@ import ray
 from aloader.errors import summary
 from aloader.workers.executor import Death
 from aloader.workers.messages import Message, Spent
+from aloader.workers.ray.cluster import Cluster
 from aloader.workers.ray.landing import Landing
 from aloader.workers.ray.relay import News, Posting
 
@@ -29,25 +29,24 @@ _SLOW_START = 30.0
 class RayLink:
     def __init__(
         self,
-        actor: Any,
+        cluster: Cluster,
+        actor: object,
         posting: Posting,
-        parcel: Any,
         landing: Landing,
         on_messages: Callable[[RayLink, list[Message]], None],
         on_end: Callable[[RayLink], None],
-        is_connected: Callable[[], bool],
     ) -> None:
         self.number, self.ready = posting.number, False
         self.outgoing: list[Message] = []
-        self.actor = actor
+        self.actor: object | None = actor
         """None once it is lost. Otherwise it can run this worker's replacement."""
         self._landing, self._on_messages, self._on_end = landing, on_messages, on_end
-        self._is_connected = is_connected
+        self._cluster = cluster
         self._loop = asyncio.get_running_loop()
         self._death: asyncio.Future[Death] = self._loop.create_future()
         self._tasks: set[asyncio.Task[None]] = set()
         self._started = self._telling = self._ending = self._closing = False
-        self._spawn(self._listen(posting, parcel))
+        self._spawn(self._listen(posting))
         self._life = asyncio.create_task(self._live())
 
     def flush(self) -> None:
@@ -93,16 +92,13 @@ class RayLink:
 
     def _lose(self, how: str, timed_out: bool = False) -> None:
         actor, self.actor = self.actor, None
-        if actor is not None and self._is_connected():
-            with contextlib.suppress(Exception):
-                ray.kill(actor)
+        if actor is not None:
+            self._cluster.kill(actor)
         if not self._death.done():
             self._death.set_result(Death(f"worker {self.number} {how}", timed_out))
 
     async def _call(self, method: str, *args: Any) -> Any:
-        if self.actor is None or not self._is_connected():  # A call would start a new Ray.
-            raise ConnectionError("Ray has been shut down")
-        return await self.actor.relay.remote(method, *args)
+        return await self._cluster.call(self.actor, method, *args)
 
     async def _live(self) -> None:
         await self._death
@@ -117,7 +113,7 @@ class RayLink:
         if not self._closing:
             self._loop.call_soon(self._on_end, self)
 
-    async def _listen(self, posting: Posting, parcel: Any) -> None:
+    async def _listen(self, posting: Posting) -> None:
         warning = self._loop.call_later(
             _SLOW_START,
             logging.getLogger("aloader").warning,
@@ -125,7 +121,7 @@ class RayLink:
             *(self.number, _SLOW_START),
         )
         try:
-            await self._call("start", posting, parcel)
+            await self._cluster.call(self.actor, "start", posting, with_parcel=True)
         finally:
             warning.cancel()
         self._started = True
