@@ -31,6 +31,32 @@ print(next(batches))
     assert [line for line in err.splitlines() if "authentication token" not in line] == []
 
 
+@pytest.mark.parametrize("handler", ["loader.close()", "raise KeyboardInterrupt"])
+def test_a_signal_in_the_middle_of_a_shutdown_neither_hangs_nor_ends_the_process(handler):
+    script = f"""
+import contextlib
+ray = start_ray(2)
+loader = aloader.Loader(range(1000), 2, workers=aloader.RayWorkers(1))
+batches = iter(loader)
+next(batches)
+
+def as_the_core_worker_is_deleted(worker, name):
+    if name == "core_worker":
+        del type(worker).__delattr__
+        print("signal")
+        {handler}
+    object.__delattr__(worker, name)
+
+ray._private.worker.Worker.__delattr__ = as_the_core_worker_is_deleted
+with contextlib.suppress(KeyboardInterrupt):
+    ray.shutdown()
+loader.close()
+print("closed")
+"""
+    status, out, err = run_isolated([sys.executable, "-c", _PRELUDE + script], 150)
+    assert (status, out) == (0, "signal\nclosed\n"), err
+
+
 def test_bad_arguments_are_named():
     script = """
 import pytest

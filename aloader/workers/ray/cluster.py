@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import ray
@@ -19,44 +20,49 @@ from aloader.workers.parcel import Portable
 from aloader.workers.ray.relay import CALLS_AT_ONCE, WorkerHost
 
 # It is private. Should a later Ray rename it, only a shutdown under an open loader is unsafe.
-_LOCK = getattr(ray._private.worker, "_connect_or_shutdown_lock", None) or threading.RLock()
+_RAYS_LOCK = getattr(ray._private.worker, "_connect_or_shutdown_lock", None) or threading.RLock()
+# Engines take turns, so that Ray's lock is busy only when a connection is ending or has ended. They
+# must not wait for that lock: a signal handler in the thread that holds it may be waiting for them.
+_TURN = threading.RLock()
+# The few references of connections that have ended. A shutdown may have been interrupted, so there
+# is no time at which it is safe to free them.
+_never_freed: list[Any] = []
 
 
 class Cluster:
-    """An actor is known by the key that ``new_actor`` gives."""
+    """Used on the engine's thread. An actor is known by the key that ``new_actor`` gives."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self._connection = _connection()
-        if self._connection is None:
+        if not ray.is_initialized():
             raise LoaderError("RayWorkers needs a cluster: call ray.init() before the first batch")
         options = options | {"max_concurrency": CALLS_AT_ONCE}
         self._host: Any = ray.remote(**options)(WorkerHost)
+        self._connection: str | None = None
         self._actors: dict[object, Any] = {}
         self._parcel: Any = None
 
     def is_connected(self) -> bool:
-        return _connection() == self._connection
-
-    def check(self) -> None:
-        if not self.is_connected():
-            raise LoaderError("Ray was shut down while the loader was using it")
+        with self._held() as connected:
+            return connected
 
     def share(self, portable: Portable) -> None:
         """Store the parcel, for calls to send."""
-        with _LOCK:
-            self.check()
+        with self._held() as connected:
+            if not connected:
+                raise shut_down()
             self._parcel = ray.put(portable)
 
     def new_actor(self) -> object:
-        with _LOCK:
-            self.check()
+        with self._held() as connected:
+            if not connected:
+                raise shut_down()
             self._actors[actor := object()] = self._host.remote()
         return actor
 
     async def call(self, actor: object, method: str, *args: Any, with_parcel: bool = False) -> Any:
         """Run a method of the actor's ``Relay``, where the parcel is the last argument."""
-        with _LOCK:
-            if actor not in self._actors or not self.is_connected():
+        with self._held() as connected:
+            if not connected or actor not in self._actors:
                 raise ConnectionError("it was killed, or Ray was shut down")
             future = (
                 self._actors[actor]
@@ -66,26 +72,44 @@ class Cluster:
         try:
             return await asyncio.wrap_future(future)
         finally:
-            with _LOCK:
-                future.object_ref = None  # Where Ray keeps the call's reference.
+            self._free(vars(future), "object_ref")  # Where Ray keeps the call's reference.
 
     def kill(self, actor: object) -> None:
-        with _LOCK:
-            if self.is_connected():
-                with contextlib.suppress(Exception):
-                    ray.kill(self._actors[actor])
-            del self._actors[actor]
+        with self._held() as connected, contextlib.suppress(Exception):
+            if connected:
+                ray.kill(self._actors[actor])
+        self._free(self._actors, actor)
 
     def close(self) -> None:
-        with _LOCK:
-            self._actors.clear()
-            self._parcel = None
+        for actor in list(self._actors):
+            self._free(self._actors, actor)
+        self._free(vars(self), "_parcel")
 
+    def _free(self, owner: dict[Any, Any], key: object) -> None:
+        with self._held() as connected:
+            if connected:
+                owner.pop(key, None)
+            else:
+                _never_freed.append(owner.pop(key, None))
 
-def _connection() -> str | None:
-    """Differs after each ``ray.init``."""
-    with _LOCK:
-        if not ray.is_initialized():
-            return None
+    @contextlib.contextmanager
+    def _held(self) -> Iterator[bool]:
+        """Whether the connection stands. If so, no shutdown can begin before the block ends."""
+        with _TURN:
+            if not _RAYS_LOCK.acquire(blocking=False):
+                yield False
+                return
+            try:
+                yield bool(ray.is_initialized()) and self._is_the_first_connection()
+            finally:
+                _RAYS_LOCK.release()
+
+    def _is_the_first_connection(self) -> bool:
         context = ray.get_runtime_context()
-        return str(context.get_node_id() + context.get_job_id())
+        connection = context.get_node_id() + context.get_job_id()  # New with each ``ray.init``.
+        self._connection = self._connection or connection
+        return bool(connection == self._connection)
+
+
+def shut_down() -> LoaderError:
+    return LoaderError("Ray was shut down while the loader was using it")

@@ -5,11 +5,10 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from aloader.errors import LoaderError
 from aloader.workers import parcel
 from aloader.workers.pool import Link, Pool
 from aloader.workers.process import Launch
-from aloader.workers.ray.cluster import Cluster
+from aloader.workers.ray.cluster import Cluster, shut_down
 from aloader.workers.ray.landing import Landing
 from aloader.workers.ray.link import RayLink
 from aloader.workers.ray.relay import Posting
@@ -32,9 +31,9 @@ class RayPool(Pool):
         self._timer: asyncio.TimerHandle | None = None
 
     async def aclose(self) -> None:
+        await super().aclose()
         if self._timer is not None:
             self._timer.cancel()
-        await super().aclose()
         self._cluster.close()
 
     def _pack(self, recipe: Recipe) -> list[Any]:
@@ -56,9 +55,9 @@ class RayPool(Pool):
             super()._ended(worker)
 
     def _check_connection(self) -> None:
-        try:
-            self._cluster.check()
-        except LoaderError as error:
-            self._listener.fail(error)
-        else:
+        if self._cluster.is_connected():
             self._timer = asyncio.get_running_loop().call_later(_CHECK, self._check_connection)
+        else:
+            self._listener.fail(shut_down())
+            for worker in self._workers.values():
+                worker.kill()  # A close that is under way would wait for it to stop.
