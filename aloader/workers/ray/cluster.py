@@ -81,8 +81,7 @@ class Cluster:
         self._free(self._actors, actor)
 
     def close(self) -> None:
-        for actor in list(self._actors):
-            self._free(self._actors, actor)
+        """Each link has killed its actor by now, so only the parcel is left."""
         self._free(vars(self), "_parcel")
 
     def _free(self, owner: dict[Any, Any], key: object) -> None:
