@@ -25,22 +25,22 @@ if TYPE_CHECKING:
     from aloader.checkpoint import load_state, save_state
     from aloader.compat.data_loader import DataLoader as DataLoader
     from aloader.context import rng, worker_info
-    from aloader.data.arrays import Arrays
-    from aloader.data.csv_rows import Csv
-    from aloader.data.image_folder import ImageFolder
-    from aloader.data.json_lines import JsonLines
-    from aloader.data.mix import mix
-    from aloader.data.opening import open_dataset
-    from aloader.data.parquet import Parquet
-    from aloader.data.storage.reading import read_bytes
-    from aloader.data.tar_shards import TarShards
-    from aloader.data.tokens import Tokens
+    from aloader.datasets.formats.arrays.dataset import Arrays
+    from aloader.datasets.formats.arrays.tokens import Tokens
+    from aloader.datasets.formats.csv.dataset import Csv
+    from aloader.datasets.formats.images.dataset import ImageFolder
+    from aloader.datasets.formats.jsonl.dataset import JsonLines
+    from aloader.datasets.formats.parquet.dataset import Parquet
+    from aloader.datasets.formats.tar.dataset import TarShards
+    from aloader.datasets.mix import mix
+    from aloader.datasets.opening import open_dataset
+    from aloader.datasets.sources import Shards
+    from aloader.executors.ray.settings import RayWorkers
     from aloader.loader import Loader
     from aloader.order.batch_sampler import BatchSampler
     from aloader.order.token_batches import TokenBatches
-    from aloader.sources import Shards
     from aloader.stats import Stats
-    from aloader.workers.ray.settings import RayWorkers
+    from aloader.storage.async_read import read_bytes
 
 __all__ = [
     "Arrays",
@@ -77,27 +77,27 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Arrays": "data.arrays",
+    "Arrays": "datasets.formats.arrays.dataset",
     "BatchSampler": "order.batch_sampler",
     "Batcher": "batcher",
-    "Csv": "data.csv_rows",
+    "Csv": "datasets.formats.csv.dataset",
     "DataLoader": "compat.data_loader",  # Not in __all__, so that `import *` needs no torch.
-    "ImageFolder": "data.image_folder",
-    "JsonLines": "data.json_lines",
+    "ImageFolder": "datasets.formats.images.dataset",
+    "JsonLines": "datasets.formats.jsonl.dataset",
     "Loader": "loader",
-    "Parquet": "data.parquet",
-    "RayWorkers": "workers.ray.settings",
-    "Shards": "sources",
+    "Parquet": "datasets.formats.parquet.dataset",
+    "RayWorkers": "executors.ray.settings",
+    "Shards": "datasets.sources",
     "Stats": "stats",
-    "TarShards": "data.tar_shards",
+    "TarShards": "datasets.formats.tar.dataset",
     "TokenBatches": "order.token_batches",
-    "Tokens": "data.tokens",
+    "Tokens": "datasets.formats.arrays.tokens",
     "collate": "batch.collation",
     "load_state": "checkpoint",
-    "mix": "data.mix",
-    "open_dataset": "data.opening",
+    "mix": "datasets.mix",
+    "open_dataset": "datasets.opening",
     "pad_collate": "batch.collation",
-    "read_bytes": "data.storage.reading",
+    "read_bytes": "storage.async_read",
     "rng": "context",
     "save_state": "checkpoint",
     "worker_info": "context",

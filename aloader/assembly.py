@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from aloader.config import Options
+from aloader.datasets.sources import is_async
 from aloader.devices.base import Device
 from aloader.devices.copier import Copier
 from aloader.engine.engine import Engine
-from aloader.engine.meter import Meter
+from aloader.engine.metrics import Meter
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
-from aloader.options import Options
-from aloader.sources import is_async
-from aloader.workers.executor import Executor
-from aloader.workers.local import LocalWorker, OneThread, OnLoop
-from aloader.workers.messages import PROGRESS_SHARE
+from aloader.executors.base import Executor
+from aloader.executors.in_process import LocalWorker, OneThread, OnLoop
+from aloader.wire.messages import PROGRESS_SHARE
 
 
 def assemble(
@@ -43,9 +43,9 @@ def assemble(
 
 def _pool(options: Options, variables: dict[str, str]) -> Executor:
     if options.ray is not None:
-        from aloader.workers.ray.pool import RayPool
+        from aloader.executors.ray.pool import RayPool
 
         return RayPool(options.recipe, options.ray, variables)
-    from aloader.workers.process_pool import ProcessPool
+    from aloader.executors.processes import ProcessPool
 
     return ProcessPool(options.recipe, options.workers, variables)

@@ -8,22 +8,22 @@ import os
 from collections.abc import Callable
 from typing import Any, Self
 
-from aloader import checks
+from aloader._util import checks
+from aloader._util.threads import PATIENCE, Threads, outlast
 from aloader.assembly import assemble
 from aloader.batch.rows import split_rows
+from aloader.config import check_options
+from aloader.datasets.sources import Kind, is_async
 from aloader.devices.choice import choose_device
 from aloader.engine.engine import Engine
-from aloader.engine.meter import Meter
+from aloader.engine.feeds.requests import Request, RequestFeed
+from aloader.engine.metrics import Meter
 from aloader.engine.outbox import Outbox
-from aloader.engine.request_feed import Request, RequestFeed
 from aloader.errors import LoaderError, Overloaded, deliverable, is_interruption
-from aloader.options import check_options
+from aloader.executors.base import Outcome
+from aloader.executors.in_process import LocalWorker
+from aloader.executors.ray.settings import RayWorkers
 from aloader.order.feed import Step
-from aloader.sources import Kind, is_async
-from aloader.threads import PATIENCE, Threads, outlast
-from aloader.workers.executor import Outcome
-from aloader.workers.local import LocalWorker
-from aloader.workers.ray.settings import RayWorkers
 
 
 class Batcher:

@@ -10,25 +10,25 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 from aloader.assembly import assemble
+from aloader.config import check_options
+from aloader.datasets.sources import Kind, kind_of
 from aloader.devices.choice import choose_device
 from aloader.engine.engine import Engine
-from aloader.engine.live_feed import LiveFeed
-from aloader.engine.meter import Meter
+from aloader.engine.feeds.live import LiveFeed
+from aloader.engine.feeds.threaded import ReadAhead
+from aloader.engine.metrics import Meter
+from aloader.engine.pass_monitor import Tally
 from aloader.engine.passes import END, EnginePass, OnDemandPass
-from aloader.engine.read_ahead import ReadAhead
-from aloader.engine.tally import Tally
 from aloader.engine.trace import Trace
 from aloader.errors import LoaderError
-from aloader.options import check_options
+from aloader.executors.in_process import LocalWorker
+from aloader.executors.ray.settings import RayWorkers
 from aloader.order.feed import Feed
 from aloader.order.live_order import LiveOrder
 from aloader.order.ranks import Placement, as_launched, launched, torchs_group
 from aloader.order.sampler import Sampler, Walk
 from aloader.ordering import choose_sampler
-from aloader.sources import Kind, kind_of
 from aloader.stats import Stats, summarise
-from aloader.workers.local import LocalWorker
-from aloader.workers.ray.settings import RayWorkers
 
 
 class Loader:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from aloader import checks
+from aloader._util import checks
+from aloader.datasets.sources import Kind, blocks_of
 from aloader.order.batch_sampler import BatchSampler, SplitSampler
 from aloader.order.lane_order import IterableOrder, ShardOrder
 from aloader.order.live_order import LiveOrder
@@ -12,7 +13,6 @@ from aloader.order.ranks import Placement
 from aloader.order.sampler import Sampler
 from aloader.order.token_batches import TokenBatches
 from aloader.order.user_sampler import UserSampler
-from aloader.sources import Kind, blocks_of
 
 
 def choose_sampler(

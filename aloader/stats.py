@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from aloader.environment import usable_cpus
-from aloader.sources import Kind
+from aloader._util.environment import usable_cpus
+from aloader.datasets.sources import Kind
 
 if TYPE_CHECKING:
-    from aloader.engine.meter import Meter
-    from aloader.options import Options
+    from aloader.config import Options
+    from aloader.engine.metrics import Meter
 
 Bottleneck = Literal["read", "transform", "collate", "copy", "consumer"]
 

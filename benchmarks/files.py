@@ -124,7 +124,7 @@ def remote(plan: Plan) -> list[Check]:
 @contextlib.contextmanager
 def _server(folder: Path) -> Iterator[str]:
     """It ends when its standard input is closed."""
-    command = [sys.executable, "-m", "tests.data.servers", str(folder), str(LATENCY)]
+    command = [sys.executable, "-m", "tests.storage.servers", str(folder), str(LATENCY)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as server:
         if not (url := server.stdout.readline().strip()):

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks import datasets
 from benchmarks.report import machine, print_table
-from tests.on_ray.isolation import run_isolated, start_ray
+from tests.executors.ray.isolation import run_isolated, start_ray
 
 SECONDS = 3.0
 CASES = {"16 KB": (datasets.Tokens, 32), "38.5 MB": (datasets.ReadyImages, 64)}

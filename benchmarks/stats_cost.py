@@ -21,11 +21,11 @@ import psutil
 
 from aloader import Loader
 from aloader.engine import passes
-from aloader.engine.meter import Meter
-from aloader.engine.tally import Tally
-from aloader.workers import runner
-from aloader.workers.executor import Outcome
-from aloader.workers.stopwatch import SHORTEST_LAP, Stopwatch
+from aloader.engine.metrics import Meter
+from aloader.engine.pass_monitor import Tally
+from aloader.executors.base import Outcome
+from aloader.worker import serial_runner
+from aloader.worker.stopwatch import SHORTEST_LAP, Stopwatch
 from benchmarks.harness import Trial, alternate
 from benchmarks.report import Check, print_table, run_parts
 from benchmarks.workloads import WORKERS, WORKLOADS
@@ -43,7 +43,7 @@ _STAND_INS = {
     (Stopwatch, "timed"): lambda self, transform: transform,
     (Stopwatch, "lap"): lambda self: None,
     (Tally, "admit"): lambda self, outcome: outcome,
-    (runner, "perf_counter"): float,
+    (serial_runner, "perf_counter"): float,
     (passes, "perf_counter"): float,
 }
 _REAL = {place: getattr(*place) for place in _STAND_INS}

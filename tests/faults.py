@@ -39,7 +39,7 @@ def be_killed():
 
 
 def channel():
-    from aloader.workers.child import Channel
+    from aloader.worker.main import Channel
 
     return next(found for found in gc.get_objects() if type(found) is Channel)
 

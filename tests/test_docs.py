@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 import aloader
-from tests.on_ray.isolation import run_isolated
+from tests.executors.ray.isolation import run_isolated
 from tests.scripts import ROOT, in_own_group
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -81,9 +81,8 @@ def test_a_block_of_python_runs(source, files):
     source = source.replace('"cuda"', '"cpu"')
     if "import ray" not in source:
         return run(["-c", source], files)
-    start = (
-        f"import os, tests.on_ray.isolation as alone; os.chdir({str(files)!r}); alone.start_ray()"
-    )
+    start = "import os, tests.executors.ray.isolation as alone; "
+    start += f"os.chdir({str(files)!r}); alone.start_ray()"
     source, replaced = re.subn(r"ray\.init\(\)", start, source)
     assert replaced == 1
     status, out, err = run_isolated([sys.executable, "-c", source], 170)

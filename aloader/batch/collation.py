@@ -17,8 +17,8 @@ import numpy as np
 
 from aloader.batch import stacking, tensors, tree
 from aloader.batch.stacking import Misfit, Space, differing
+from aloader.datasets.sources import Rows
 from aloader.errors import CollateError
-from aloader.sources import Rows
 
 _PYTHON_NUMBERS = frozenset({bool, int, float})
 

@@ -9,19 +9,19 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from aloader._util.environment import usable_cpus
 from aloader.batch.collation import pad_collate
 from aloader.cli import source
 from aloader.cli.output import CommandError, Report, counted, table
 from aloader.cli.trials import Settings, Trial, search, timed
-from aloader.data.csv_rows import Csv
-from aloader.data.image_folder import ImageFolder
-from aloader.data.json_lines import JsonLines
-from aloader.data.parquet import Parquet
-from aloader.data.tar_shards import TarShards
-from aloader.environment import usable_cpus
+from aloader.datasets.formats.csv.dataset import Csv
+from aloader.datasets.formats.images.dataset import ImageFolder
+from aloader.datasets.formats.jsonl.dataset import JsonLines
+from aloader.datasets.formats.parquet.dataset import Parquet
+from aloader.datasets.formats.tar.dataset import TarShards
+from aloader.datasets.sources import Kind
 from aloader.errors import CollateError
 from aloader.loader import Loader
-from aloader.sources import Kind
 
 
 def run(arguments: argparse.Namespace) -> Report:

@@ -13,8 +13,8 @@ import numpy as np
 
 from aloader.cli.fields import has_shape, is_pillow
 from aloader.cli.output import CommandError, UsageError, printable, scrubbed
-from aloader.data.images import decode_image
 from aloader.errors import DataError, require
+from aloader.media.images import decode_image
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 _LABELS = ("label", "cls", "class", "target", "y", "caption", "txt", "text")

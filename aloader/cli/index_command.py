@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from aloader.cli import source
 from aloader.cli.output import CommandError, Report, counted, in_units, printable
-from aloader.data.indexed import IndexedFiles
+from aloader.datasets.formats.base import IndexedFiles
 from aloader.errors import summary
 
 _INSTEAD = "The data opens without it, by a scan that is kept in the cache folder"

@@ -13,11 +13,11 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from aloader.cli.output import CommandError, UsageError
-from aloader.data import opening
-from aloader.data.image_folder import ImageFolder
-from aloader.data.indexed import IndexedFiles
+from aloader.datasets import open_dataset
+from aloader.datasets.formats.base import IndexedFiles
+from aloader.datasets.formats.images.dataset import ImageFolder
+from aloader.datasets.sources import Kind, kind_of
 from aloader.loader import Loader
-from aloader.sources import Kind, kind_of
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _OBJECT = re.compile(rf"(?:(?P<file>.+\.py)|(?P<module>{_DOTTED})):(?P<name>{_DOTTED})")
@@ -35,7 +35,7 @@ def open_source(sources: Sequence[str], options: dict[str, Any]) -> Any:
     if not named:
         if "dtypes" in options:
             options = options | {"dtypes": _as_types(options["dtypes"])}
-        return opening.open_dataset(sources[0] if len(sources) == 1 else sources, **options)
+        return open_dataset.open_dataset(sources[0] if len(sources) == 1 else sources, **options)
     if len(sources) > 1:
         raise UsageError(f"{named[0][0]} names a whole dataset, so it must be the only SOURCE")
     return _dataset_at(named[0], options)
@@ -52,7 +52,7 @@ def files_of(dataset: Any) -> Files | None:
     else:
         sizes = [_size_of(dataset._prefix + dataset._files[n]) for n in range(len(dataset))]
     classes = {kind.__name__ for kind in type(dataset).__mro__}
-    format = next(name for name, kind in opening._FORMATS.items() if kind.name in classes)
+    format = next(name for name, kind in open_dataset._FORMATS.items() if kind.name in classes)
     return Files(format, len(sizes), sum(sizes))
 
 

@@ -18,13 +18,13 @@ if not TYPE_CHECKING:
 import torch
 from torch.utils import data
 
-from aloader.compat.course import Course
-from aloader.compat.crews import Crew, Crews, Shape
+from aloader.compat.inner_loaders import Crew, Crews, Shape
+from aloader.compat.loader_state import Course
 from aloader.compat.passes import Pass
 from aloader.compat.pinning import can_pin
+from aloader.datasets.sources import Kind, is_torch_iterable, reading_awaits
 from aloader.devices.choice import choose_device
 from aloader.order import state as states
-from aloader.sources import Kind, is_torch_iterable, reading_awaits
 from aloader.stats import Stats
 
 T_co = TypeVar("T_co", covariant=True)

@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from aloader.compat.crews import Crew, Supplier
-from aloader.compat.draws import Draws, Mark
+from aloader.compat.inner_loaders import Crew, Supplier
+from aloader.compat.sampler_run import Draws, Mark
 from aloader.context import Job
 from aloader.errors import StateError
 from aloader.order.feed import Step

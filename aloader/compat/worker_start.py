@@ -16,7 +16,7 @@ from torch.utils.data._utils import worker as torch_worker
 from aloader import context
 from aloader.compat.collation import adopt_registry
 from aloader.order.ranks import torchs_group
-from aloader.workers.torch_worker import stand_in_for_group, stand_in_for_torch
+from aloader.worker.torch_context import stand_in_for_group, stand_in_for_torch
 
 
 class Variables:

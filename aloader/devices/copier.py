@@ -26,11 +26,11 @@ from typing import Any
 
 import numpy as np
 
+from aloader._util.threads import Threads, call_on, resolve
 from aloader.batch import tree
 from aloader.devices.base import STAYS, Device, Event, Stream
 from aloader.errors import LoaderError, deliverable, summary
 from aloader.memory.mapping import Segment
-from aloader.threads import Threads, call_on, resolve
 
 AHEAD = 3
 DEADLINE = 30.0

@@ -10,17 +10,17 @@ import time
 from collections.abc import Callable
 
 from aloader.devices.copier import AHEAD, Copier, Copy
-from aloader.engine.meter import Meter
+from aloader.engine.metrics import Meter
 from aloader.engine.outbox import Outbox
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
 from aloader.engine.watchdog import Watchdog
 from aloader.errors import WorkerDied, WorkerTimeout
+from aloader.executors.base import Death, Executor, Outcome
 from aloader.memory.mapping import Segment
 from aloader.order.feed import Feed, Step
-from aloader.workers.executor import Death, Executor, Outcome
-from aloader.workers.failures import name_samples
-from aloader.workers.watch import Mark
+from aloader.wire.failures import name_samples
+from aloader.worker.observers import Mark
 
 # A loop rounds its sleeps up to this, so a timer for a deadline itself would always miss it.
 _TIMER_TICK = 0.001

@@ -15,19 +15,19 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from aloader._util.threads import PATIENCE, Threads, call_on, resolve, wait_out
 from aloader.devices.copier import Copier
-from aloader.engine import exits
+from aloader.engine import shutdown
 from aloader.engine.driver import Driver
-from aloader.engine.meter import Meter
+from aloader.engine.metrics import Meter
 from aloader.engine.outbox import Outbox
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
 from aloader.errors import LoaderError, warn
+from aloader.executors.base import Executor, Outcome
+from aloader.executors.launch.loop import EngineLoop
 from aloader.memory import shortage
 from aloader.order.feed import Feed, Step
-from aloader.threads import PATIENCE, Threads, call_on, resolve, wait_out
-from aloader.workers.executor import Executor, Outcome
-from aloader.workers.loop import EngineLoop
 
 _LOOP_DESCRIPTORS = 3
 
@@ -78,7 +78,7 @@ class Engine:
 
     def start(self, when_closed: Callable[[], object] = int) -> None:
         self._when_closed = when_closed
-        exits.register(self)
+        shutdown.register(self)
         self._thread.start()
 
     def begin(self, feed: Feed | None) -> Outbox:
@@ -188,7 +188,7 @@ class Engine:
             if self._unattended:
                 with contextlib.suppress(Warning):
                     self.issue_warnings()
-            exits.unregister(self)
+            shutdown.unregister(self)
             self._when_closed()
             self._closed.end()
 
@@ -199,7 +199,7 @@ class Engine:
                 await asyncio.wait([opening, self._stop], return_when=asyncio.FIRST_COMPLETED)
                 if opening.done():
                     opening.result()
-                    exits.register(self)  # Again, to go before the hooks of what has just opened.
+                    shutdown.register(self)  # Again, to run before the device's own exit hooks.
             if not self.driver.stopping:
                 self.driver.running = True
                 await self.executor.start(self.driver)

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Awaitable
 
+from aloader._util.threads import Waiters
+from aloader.executors.base import Outcome
 from aloader.order.feed import Step
-from aloader.threads import Waiters
-from aloader.workers.executor import Outcome
 
 
 class Outbox:

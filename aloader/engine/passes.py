@@ -13,15 +13,15 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from aloader._util.threads import TURN
 from aloader.devices.copier import Released
 from aloader.engine.engine import Engine
-from aloader.engine.tally import Tally
+from aloader.engine.pass_monitor import Tally
 from aloader.errors import deliverable, is_interruption
+from aloader.executors.base import Outcome
+from aloader.executors.in_process import LocalWorker, outcome_of
 from aloader.order.feed import Feed, Step
 from aloader.order.sampler import Walk
-from aloader.threads import TURN
-from aloader.workers.executor import Outcome
-from aloader.workers.local import LocalWorker, outcome_of
 
 END = object()
 """What a pass gives after its last batch."""

@@ -18,11 +18,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from aloader.errors import WorkerDied, WorkerTimeout
+from aloader.executors.base import Death
+from aloader.executors.restarts import OUT_OF_MEMORY
 from aloader.order.feed import Step
-from aloader.workers.executor import Death
-from aloader.workers.failures import Failure, name_samples
-from aloader.workers.restarts import OUT_OF_MEMORY
-from aloader.workers.watch import COLLATING, READING, STUCK_SHARE, Mark, Retry
+from aloader.wire.failures import Failure, name_samples
+from aloader.worker.observers import COLLATING, READING, STUCK_SHARE, Mark, Retry
 
 MAX_LOSSES = 10
 MAX_SUSPECTS = 4

@@ -32,7 +32,7 @@ def explain(error: OSError, descriptors: int) -> str:
 
 def _free_memory() -> str:
     if sys.platform == "win32":
-        from aloader import win32
+        from aloader._util import win32
 
         free, limit = win32.commit_room()
         return f" The commit limit has {free:,} bytes free of {limit:,}: enlarge the paging file."

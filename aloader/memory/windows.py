@@ -11,7 +11,7 @@ import functools
 import os
 import sys
 
-from aloader import win32
+from aloader._util import win32
 from aloader.memory.mapping import Segment
 
 assert sys.platform == "win32"

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from aloader import checks
+from aloader._util import checks
 from aloader.context import Job
+from aloader.datasets.sources import Blocks
 from aloader.errors import StateError
 from aloader.order import state as states
 from aloader.order.block_order import BlockOrder, Shape, next_in_turn
@@ -24,7 +25,6 @@ from aloader.order.permutation import Permutation, derive_key
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
 from aloader.order.sampler import IndexSampler
-from aloader.sources import Blocks
 
 # Indices are computed for up to this many samples at a time, to spread NumPy's cost per call.
 _CHUNK = 4096

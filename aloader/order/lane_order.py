@@ -9,13 +9,13 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from aloader.datasets.sources import Shards
 from aloader.errors import StateError
 from aloader.order import state as states
-from aloader.order.lane_walk import LaneCursor, LanePlan, LaneWalk, Progress
+from aloader.order.lane_pass import LaneCursor, LanePlan, LaneWalk, Progress
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
 from aloader.order.sampler import Sampler, Walk
-from aloader.sources import Shards
 
 _LANES_PER_RANK = 8
 

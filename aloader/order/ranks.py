@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from aloader import checks
+from aloader._util import checks
 from aloader.errors import warn
 
 

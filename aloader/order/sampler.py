@@ -6,7 +6,7 @@ import abc
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from aloader import checks
+from aloader._util import checks
 from aloader.errors import LoaderError, StateError, deliverable, is_interruption
 from aloader.order import state as states
 from aloader.order.feed import Feed, Step

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from aloader import checks
+from aloader._util import checks
 from aloader.context import Job
 from aloader.order import state as states
 from aloader.order.batch_sampler import SplitSampler

@@ -20,13 +20,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from aloader._util.threads import Threads
 from aloader.batch import tensors
 from aloader.devices import copier
 from aloader.devices.base import Device, Event, Stream
 from aloader.devices.choice import choose_device
 from aloader.errors import summary
 from aloader.loader import Loader
-from aloader.threads import Threads
 
 T = TypeVar("T")
 

@@ -14,9 +14,9 @@ import pytest
 from aloader import Loader, LoaderError, WorkerError
 from aloader.devices import Device, Event, Stream
 from aloader.devices.copier import AHEAD
+from aloader.executors.processes import ProcessPool
 from aloader.memory import pool
 from aloader.testing import SimulatedDevice
-from aloader.workers.process_pool import ProcessPool
 from tests import resources
 from tests.scripts import run_script
 from tests.support import (

@@ -17,15 +17,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from aloader import WorkerDied, WorkerTimeout
 from aloader.context import Job
 from aloader.engine.driver import Driver
-from aloader.engine.meter import Meter
+from aloader.engine.metrics import Meter
 from aloader.engine.outbox import Outbox
 from aloader.engine.recovery import MAX_LOSSES, Recovery
 from aloader.engine.scheduler import Scheduler
+from aloader.executors.base import Death, Executor, Outcome
 from aloader.memory.mapping import Segment
 from aloader.memory.pool import Slab, SlabPool
 from aloader.order.feed import Feed, Step
 from aloader.order.position import Point
-from aloader.workers.executor import Death, Executor, Outcome
 
 SIZE, SPARE = 2, 1
 MARKS = [(place, 0) for place in range(SIZE)]

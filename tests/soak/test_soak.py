@@ -5,8 +5,8 @@ import os
 import pytest
 
 from aloader.engine.scheduler import Scheduler
+from aloader.executors.launch.process import WorkerProcess
 from aloader.memory.pool import SlabPool
-from aloader.workers.process import WorkerProcess
 from tests.soak.run import Plan, soak
 from tests.soak.sources import SOURCES
 

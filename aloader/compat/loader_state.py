@@ -1,0 +1,193 @@
+"""A ``DataLoader``'s passes, one after another: their seeds, and the state that leads to the next.
+
+A pass takes from the generators exactly what torch's iterator takes, in the same order. Later
+epochs depend on those generators, so a state holds them, and loading it puts them back.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from aloader.compat.generators import GLOBALS, Generators
+from aloader.compat.passes import IndexedPass, IterablePass, Pass, Seeds
+from aloader.compat.sampler_run import Draws
+from aloader.datasets.sources import is_torch_iterable
+from aloader.errors import StateError
+from aloader.order import state as states
+from aloader.order.index_source import IndexSource
+from aloader.order.ranks import Placement, Ranks
+
+_KIND = "DataLoader"
+
+
+class Course:
+    """Its methods are given the ``DataLoader``: to keep it would be to keep its workers alive."""
+
+    def __init__(self) -> None:
+        self.epoch = self.loads = 0
+        self.latest: Pass | None = None
+        """The pass that last began or delivered a batch."""
+        self.loaded: dict[str, Any] | None = None
+        """A state that no pass has gone on from yet."""
+        self._seeds: Seeds | None = None
+        self._used: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy hasn't started."""
+        return Course, ()
+
+    def begin(self, loader: Any, window: int) -> Pass:
+        loaded, source = self.loaded, _source_of(loader)
+        saved, own = (None, None) if loaded is None else (loaded["pass"], loaded[states.FOREIGN])
+        if saved and saved.get("sampler_epoch") not in (None, source.epoch()):
+            saved = own = None  # The sampler has been told another epoch since.
+        if is_torch_iterable(loader.dataset):
+            seeds = self._next_seeds(loader) if saved is None else self._seeds
+            assert seeds is not None
+            self.latest = IterablePass(seeds, own)
+        elif saved is None:
+            self.latest = self._open(loader, window, just_loaded=own is not None)
+        else:
+            self.latest = self._resume(loader, window, saved, own)
+        self.loaded = None
+        return self.latest
+
+    def state_dict(self, loader: Any) -> dict[str, Any]:
+        latest, saved, own = self.latest, None, None
+        if self.loaded is not None:
+            saved, own = copy.deepcopy((self.loaded["pass"], self.loaded[states.FOREIGN]))
+        elif latest is not None and not latest.finished:
+            saved, own = latest.describe()
+        elif not is_torch_iterable(loader.dataset):
+            own = _source_of(loader).own(None)
+        elif latest is not None and (loader.persistent_workers or not loader.num_workers):
+            own = latest.describe()[1]  # The dataset lives on into the next epoch.
+        generators, names = _generators_of(loader), self._generators_in_use(loader)
+        fields = {
+            "epoch": self.epoch,
+            **_ranks()._asdict(),
+            **_settings(loader),
+            "seeds": self._seeds and list(self._seeds),
+            "generators": _only(generators.capture(), names),
+            "generator_seeds": generators.seeds(),
+            "pass": saved,
+            states.FOREIGN: own,
+        }
+        return states.seal(_KIND, fields)
+
+    def check(self, loader: Any, state: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy of ``state``, with only what applies here, or ``StateError``."""
+        state = copy.deepcopy(dict(states.unseal(state, _KIND)))
+        if states.FOREIGN not in state:
+            raise StateError(f"the state is damaged: its {states.FOREIGN!r} is missing")
+        settings, ranks, saved = _settings(loader), _ranks(), state["pass"]
+        if saved is None:
+            del settings["batch_size"]
+        if saved is not None or state[states.FOREIGN] is not None:
+            settings["world_size"] = ranks.world_size
+        states.require_same(state, settings)
+        seeds = _generators_of(loader).seeds()
+        if lacking := state["generator_seeds"].keys() - seeds.keys():
+            raise StateError(f"the state is of a {min(lacking)} with a generator, unlike this one")
+        if state["rank"] != ranks.rank:
+            # Ranks that were seeded apart must not all go on with rank 0's random numbers.
+            alike = {name for name, seed in state["generator_seeds"].items() if seed == seeds[name]}
+            state["generators"] = _only(state["generators"], alike)
+            for moment in {"at_iter", "at_first"} & set(saved or ()):
+                saved[moment] = _only(saved[moment], alike)
+        return state
+
+    def load(self, loader: Any, state: dict[str, Any]) -> None:
+        """``state`` is from ``check``."""
+        source, saved = _source_of(loader), state["pass"]
+        if saved is None and not is_torch_iterable(loader.dataset):
+            source.load_own(state[states.FOREIGN])
+        elif saved and saved["sampler_epoch"] is not None and source.epoch() is not None:
+            source.part_with("set_epoch").set_epoch(saved["sampler_epoch"])
+        _generators_of(loader).restore(state["generators"])
+        self.epoch, self.latest, self.loaded = state["epoch"], None, state
+        self._seeds = None if state["seeds"] is None else Seeds(*state["seeds"])
+        self.loads += 1
+        self._used = set(state["generators"])
+
+    def _open(self, loader: Any, window: int, *, just_loaded: bool) -> IndexedPass:
+        draws = _draws_of(loader)
+        # With new workers, torch asks the sampler for an iterator before and after its seed.
+        twice = loader.num_workers and not (loader.persistent_workers and self._seeds)
+        draws.open(just_loaded=just_loaded)
+        seeds = self._next_seeds(loader)
+        if twice:
+            draws = _draws_of(loader)
+            draws.open(just_loaded=just_loaded)
+        opened = _indexed_pass(loader, seeds, draws, window)
+        opened.fill()
+        return opened
+
+    def _resume(self, loader: Any, window: int, saved: Any, own: Any) -> IndexedPass:
+        assert self._seeds is not None
+        draws = _draws_of(loader)
+        # The loaded generators have been through all of this, and through the draws ahead.
+        with _generators_of(loader).kept():
+            draws.resume(saved, own)
+            resumed = _indexed_pass(loader, self._seeds, draws, window)
+            resumed.fill(saved["ahead"])
+        return resumed
+
+    def _next_seeds(self, loader: Any) -> Seeds:
+        if loader.persistent_workers and self._seeds is not None:
+            self._seeds = Seeds(self._seeds.base, self._seeds.reuse + 1)
+        else:
+            seed = torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+            self._seeds = Seeds(int(seed))
+        return self._seeds
+
+    def _generators_in_use(self, loader: Any) -> set[str]:
+        names = {"loader", "sampler", *self._used}
+        if isinstance(self.latest, IndexedPass):
+            names |= self.latest.draws.used
+        if not loader.num_workers:
+            names |= GLOBALS  # The dataset's own code draws from them.
+        for owner in loader, _source_of(loader).part_with("generator"):
+            if owner is not None and owner.generator in (None, torch.default_generator):
+                names.add("torch")
+        return names
+
+
+def _source_of(loader: Any) -> IndexSource:
+    if loader.batch_sampler is None:
+        return IndexSource(loader.sampler, "sampler")
+    kind = "batch_sampler" if loader.batch_size is None else "sampler"
+    return IndexSource(loader.batch_sampler, kind)
+
+
+def _generators_of(loader: Any) -> Generators:
+    part = _source_of(loader).part_with("generator")
+    return Generators(loader.generator, getattr(part, "generator", None))
+
+
+def _draws_of(loader: Any) -> Draws:
+    return Draws(_source_of(loader), _generators_of(loader), loader.batch_sampler is not None)
+
+
+def _indexed_pass(loader: Any, seeds: Seeds, draws: Draws, window: int) -> IndexedPass:
+    pinned = bool(loader.in_order) or not loader.num_workers
+    return IndexedPass(seeds, draws, window=window, pinned=pinned, scope=_ranks().scope)
+
+
+def _ranks() -> Ranks:
+    return Placement(None, None, None).identity()
+
+
+def _settings(loader: Any) -> dict[str, Any]:
+    iterable = is_torch_iterable(loader.dataset)
+    sized = not iterable and hasattr(loader.dataset, "__len__")
+    length = len(loader.dataset) if sized else None
+    return {"iterable": iterable, "length": length, "batch_size": loader.batch_size}
+
+
+def _only(generators: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: state for name, state in generators.items() if name in names}

@@ -1,0 +1,1 @@
+"""NumPy's files, and flat files of tokens."""

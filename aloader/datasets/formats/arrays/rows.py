@@ -1,0 +1,190 @@
+"""Reading rows of the arrays that ``array_scan`` found, for ``Arrays`` and ``Tokens``.
+
+A row is always a copy, so it is writable and outlives its file. Local files are mapped. Touching a
+mapped page that a file has lost kills the process, so the file is checked before each copy.
+"""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import shutil
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO, NamedTuple, SupportsIndex
+
+import numpy as np
+
+from aloader.datasets.formats import limits
+from aloader.datasets.formats.arrays import npy
+from aloader.datasets.formats.arrays.scan import Field, naming, seekable
+from aloader.datasets.formats.base import (
+    BLOCK_BYTES,
+    FileOptions,
+    Found,
+    IndexedFiles,
+    Source,
+    Span,
+)
+from aloader.datasets.index.scanner import Scanner
+from aloader.errors import DataError
+from aloader.storage import File
+
+_MOST_MAPPINGS = 32  # Each holds a descriptor.
+_SMALL_ROW = 4096
+_HEADERS = 1 << 16
+
+
+class _Column(NamedTuple):
+    field: Field
+    layout: npy.Layout
+    row: npy.Layout
+    row_bytes: int
+
+
+class ArrayRows(IndexedFiles):
+    def __init__(self, source: Source | Found, scanner: Scanner, options: FileOptions) -> None:
+        super().__init__(source, scanner, options)
+        self._columns = [[*map(_column, s.facts["fields"])] for s in self._index.summaries]
+        self._mappings: dict[tuple[int, str | None], np.ndarray] = {}
+        first = self._columns[0]
+        for file, columns in zip(self._files, self._columns, strict=True):
+            if _kinds(columns) != _kinds(first):
+                raise DataError(
+                    f"the files' rows differ: {self._files[0].name!r} has {_described(first)}, and "
+                    f"{file.name!r} has {_described(columns)}. Open each as a dataset of its own"
+                )
+            if (size := sum(column.row_bytes for column in columns)) > limits.MAX_RECORD_BYTES:
+                raise DataError(
+                    f"a row of {file.name!r} has {size:,} bytes, "
+                    f"over the limit of {limits.MAX_RECORD_BYTES:,}"
+                )
+        # With more, mappings would come and go all the time, which costs more than plain reads.
+        self._maps_all = len(self._files) * len(first) <= _MOST_MAPPINGS
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_mappings": {}}
+
+    @property
+    def __getitems__(self) -> Callable[[Iterable[SupportsIndex]], list[Any]] | None:
+        """Small rows share one check of their file. Large ones are staged faster one by one."""
+        small = sum(column.row_bytes for column in self._columns[0]) <= _SMALL_ROW
+        plain = type(self).__getitem__ is IndexedFiles.__getitem__  # Or a subclass has its own.
+        return self._together if small and plain else None
+
+    def _sample(self, number: int, row: int) -> Any:
+        return self._rows(number, [row])[0]
+
+    def _together(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        places = [*map(self._locate, indices)]
+        rows = defaultdict(list)
+        for number, row in places:
+            rows[number].append(row)
+        samples = {number: iter(self._rows(number, rows[number])) for number in rows}
+        return [next(samples[number]) for number, _ in places]
+
+    def _rows(self, number: int, rows: list[int]) -> list[Any]:
+        columns = self._columns[number]
+        if (first := columns[0]).field.name is None:
+            return self._values(number, first, rows)
+        names = [column.field.name for column in columns]
+        values = [self._values(number, column, rows) for column in columns]
+        return [dict(zip(names, row, strict=True)) for row in zip(*values, strict=True)]
+
+    def _values(self, number: int, column: _Column, rows: list[int]) -> list[Any]:
+        file, (field, layout, _, size) = self._files[number], column
+        plain = not (file.remote or file.compression)
+        if size and (field.member or layout.fortran or (plain and self._maps_all)):
+            array = self._mapping(number, column)
+            if plain:
+                file.read(file.size - 1, 1)  # Raises if it has changed.
+            return [array[row].copy() for row in rows]
+        stored = (self._read(number, field.offset + row * size, size) for row in rows)
+        return [column.row.view(data)[0].copy() for data in stored]
+
+    def _mapping(self, number: int, column: _Column) -> np.ndarray:
+        file, field, mappings = self._files[number], column.field, self._mappings
+        if (array := mappings.get((number, field.name))) is None:
+            if borrowed := self._index.borrowed.get(number):
+                # A mapping skips the checks, so check what the index was made from: the array's
+                # header, and an archive's directory, which has its members' checksums.
+                for end in (0 if field.member else field.offset, borrowed.content):
+                    self._read(number, end - min(end, _HEADERS), min(end, _HEADERS))
+            if field.member:
+                unpack = functools.partial(_unpack, file, field.member)
+                with file.derived(f"member {field.member}", unpack) as path:
+                    array = _map(file, path, column)
+            else:
+                array = _map(file, file.local_path(), column)
+            # No lock, so that a fork can't inherit one. A thread keeps the array that it is using.
+            for key in list(mappings)[: 1 - _MOST_MAPPINGS]:
+                mappings.pop(key, None)
+            mappings[number, field.name] = array
+        return array
+
+    def _spans(self, number: int) -> Iterator[Span]:
+        """In rows, since the arrays of a ``.npz`` file lie apart."""
+        samples, size, _ = self._index.summaries[number]
+        count = 1 if self._is_one_piece(number) else max(1, size // BLOCK_BYTES)
+        for block in range(count):
+            start, end = samples * block // count, samples * (block + 1) // count
+            yield Span(end, start, end - start)
+
+    def _fetch(self, number: int, offset: int, length: int) -> None:
+        file = self._files[number]
+        if self._is_one_piece(number):
+            file.read_ahead(0, file.size)
+        else:
+            for field, _, _, size in self._columns[number]:
+                file.read_ahead(field.offset + offset * size, length * size)
+
+    def _is_one_piece(self, number: int) -> bool:
+        whole = (column.field.member or column.layout.fortran for column in self._columns[number])
+        return bool(self._files[number].compression) or any(whole)
+
+    def _is_dear(self) -> bool:
+        packed = (column.field.member for columns in self._columns for column in columns)
+        return super()._is_dear() or any(packed)
+
+
+def _column(facts: list[Any]) -> _Column:
+    layout = npy.layout_of((field := Field(*facts)).header)
+    row = npy.Layout(layout.dtype, (1, *layout.shape[1:]), False)
+    return _Column(field, layout, row, row.nbytes)
+
+
+def _kinds(columns: list[_Column]) -> dict[str | None, Any]:
+    """Strings may differ in width, since NumPy fits that to each file's longest."""
+    return {
+        field.name: (row.dtype.kind if row.dtype.kind in "SU" else row.dtype, row.shape)
+        for field, _, row, _ in columns
+    }
+
+
+def _described(columns: list[_Column]) -> str:
+    return ", ".join(
+        f"{field.name or ''} {row.dtype} {row.shape[1:]}".lstrip() for field, _, row, _ in columns
+    )
+
+
+def _map(file: File, path: str, column: _Column) -> np.ndarray:
+    try:
+        with open(path, "rb") as stream:
+            memory = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        return column.layout.view(memory, column.field.offset)
+    except ValueError:
+        raise DataError(f"{file.name!r} has changed since it was opened: it is shorter") from None
+    except OSError as error:
+        raise DataError(f"can't read {file.name!r}: {error.strerror}") from error
+
+
+def _unpack(file: File, name: str, out: BinaryIO) -> None:
+    """``zipfile`` checks the CRC, and never gives more than the size that the scan saw."""
+    with (
+        naming(file),
+        seekable(file) as stream,
+        zipfile.ZipFile(stream) as archive,
+        archive.open(name) as member,
+    ):
+        shutil.copyfileobj(member, out, 1 << 20)

@@ -1,0 +1,203 @@
+"""What all datasets of indexed files share.
+
+A format subclasses ``IndexedFiles``. It names its ``_suffixes``, hands a ``Scanner`` to
+``__init__``, and defines ``_sample`` and either ``_offset`` or ``_spans``.
+"""
+
+from __future__ import annotations
+
+import abc
+import bisect
+import contextlib
+import functools
+import itertools
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeAlias, TypedDict
+
+import numpy as np
+
+from aloader._util import checks
+from aloader.datasets.index.build import open_index, save_index
+from aloader.datasets.index.scanner import Scanner
+from aloader.datasets.sources import Blocks, default_window
+from aloader.errors import DataError, warn
+from aloader.storage import File, Storage, find_files
+
+Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+BLOCK_BYTES = 32 << 20  # The order for a seed depends on it, so it can never change.
+_FEWEST = 16  # Fewer samples are quicker to read singly.
+
+
+class FileOptions(TypedDict, total=False):
+    """What every format takes as ``**options: Unpack[FileOptions]``, and passes on."""
+
+    window: int | None
+    progress: bool | None
+    cache_dir: str | os.PathLike[str] | None
+    cache_size: int | None
+    storage_options: Mapping[str, Any] | None
+
+
+class Found(NamedTuple):
+    """A source that has been listed already. It stands in for it, so that it isn't listed twice."""
+
+    files: list[File]
+    storage: Storage
+
+
+class Span(NamedTuple):
+    """One block of a file."""
+
+    end: int
+    """The number of the file's samples up to the end of this block."""
+    offset: int
+    length: int
+
+
+class IndexedFiles(abc.ABC):
+    """The samples of some files, in the files' order.
+
+    After ``__init__``, a subclass has ``_files``, ``_storage`` and ``_index``, whose
+    ``summaries[number].facts`` and ``of(number, name)`` are what the scan of a file gave.
+    """
+
+    _suffixes: ClassVar[frozenset[str]]
+    """The files of a folder that are this format's, such as ``".tar"``."""
+    _always_windowed: ClassVar[bool] = False
+    """True if even a plain local file is dear to read out of order."""
+
+    def __init__(self, source: Source | Found, scanner: Scanner, options: FileOptions) -> None:
+        for name in options.keys() - FileOptions.__annotations__.keys():
+            raise TypeError(f"{type(self).__name__} has no option {name!r}")
+        window, progress = options.get("window"), options.get("progress")
+        self._window = None if window is None else checks.integer("window", window, 1)
+        self._progress = None if progress is None else checks.boolean("progress", progress)
+        if not isinstance(source, Found):
+            storage = storage_for(options)
+            source = Found(find_files(source, storage, self._suffixes.__contains__), storage)
+        self._files, self._storage = source
+        self._scanner = scanner
+        self._index = open_index(self._files, scanner, self._storage, self._progress)
+        self._firsts = [0, *itertools.accumulate(s.samples for s in self._index.summaries)]
+        if not len(self):
+            raise DataError(f"there are no samples in {self._where()}{self._why_empty()}")
+        if empty := [file.name for file in self._files if not file.size]:
+            others = f" and {len(empty) - 1:,} more have" if empty[1:] else " has"
+            warn(f"{empty[0]!r}{others} no bytes, as after a failed download, and so no samples")
+
+    @abc.abstractmethod
+    def _sample(self, number: int, row: int) -> Any:
+        """Sample ``row`` of file ``number``. Get its bytes from ``_read``."""
+
+    def _offset(self, number: int, row: int) -> int:
+        """Where in the content of file ``number`` that sample starts. It grows with ``row``."""
+        raise NotImplementedError
+
+    def _spans(self, number: int) -> Iterator[Span]:
+        """The blocks of a file that has samples. Empty blocks are left out afterwards."""
+        samples, size, _ = self._index.summaries[number]
+        count = 1 if self._files[number].compression else max(1, size // BLOCK_BYTES)
+        rows, offset_of, start = range(samples), functools.partial(self._offset, number), 0
+        for cut in range(1, count):
+            end = bisect.bisect_left(rows, size * cut // count, key=offset_of)
+            if 0 < end < samples:
+                yield Span(end, start, offset_of(end) - start)
+                start = offset_of(end)
+        yield Span(samples, start, size - start)
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        return self._sample(*self._locate(index))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._where()}: {len(self):,} samples>"
+
+    def _locate(self, index: SupportsIndex) -> tuple[int, int]:
+        """The number of the file that holds a sample, and the sample's row in it."""
+        index, firsts = operator.index(index), self._firsts
+        position = index + firsts[-1] if index < 0 else index
+        if not 0 <= position < firsts[-1]:
+            raise IndexError(f"index {index} is out of range for {firsts[-1]} samples")
+        number = bisect.bisect_right(firsts, position) - 1
+        return number, position - firsts[number]
+
+    def _aloader_batch(self, indices: Sequence[int]) -> Sequence[Any] | None:
+        """See ``batch_reader_of``. Whatever goes wrong here, reading singly names the sample."""
+        if type(self).__getitem__ is IndexedFiles.__getitem__ and len(indices) >= _FEWEST:
+            with contextlib.suppress(Exception):
+                positions = np.array([*map(operator.index, indices)], np.int64)
+                if 0 <= positions.min() <= positions.max() < len(self):
+                    return self._samples(positions)
+        return None
+
+    def _samples(self, positions: np.ndarray) -> Sequence[Any] | None:
+        """``_sample`` for each, in a format where that is quicker."""
+        return None
+
+    def _read_many(
+        self, number: int, offsets: Sequence[int], lengths: Sequence[int]
+    ) -> list[bytes]:
+        if number in self._index.borrowed:
+            return [*map(functools.partial(self._read, number), offsets, lengths)]
+        return self._files[number].read_many(offsets, lengths)
+
+    def _read(self, number: int, offset: int, length: int) -> bytes:
+        """``File.read``, which also checks the bytes if the index was made from another copy."""
+        if number in self._index.borrowed:
+            return self._index.read_checked(number, self._files[number], offset, length)
+        return self._files[number].read(offset, length)
+
+    def _save_index(self) -> list[str]:
+        """Store the index beside the data, which reads all of it. Returns the names written."""
+        return save_index(self._files, self._scanner, self._storage, self._progress)
+
+    def _why_empty(self) -> str:
+        return ""
+
+    def _where(self) -> str:
+        more = len(self._files) - 1
+        return repr(self._files[0].name) + (f" and {more:,} more" if more else "")
+
+    @functools.cached_property
+    def _block_table(self) -> np.ndarray:
+        """A row for each block: its end among all samples, its file, its offset and its length."""
+        rows = [(0, 0, 0, 0)]
+        for number, summary in enumerate(self._index.summaries):
+            for end, offset, length in self._spans(number) if summary.samples else ():
+                if self._firsts[number] + end > rows[-1][0]:
+                    rows.append((self._firsts[number] + end, number, offset, length))
+        return np.array(rows[1:], np.int64)
+
+    @property
+    def _blocks(self) -> Blocks:
+        ends, window = self._block_table[:, 0].copy(), self._window
+        if window is None and self._is_dear():
+            window = default_window(len(ends), sum(s.size for s in self._index.summaries))
+        return Blocks(ends, window)
+
+    def _is_dear(self) -> bool:
+        return self._always_windowed or any(f.remote or f.compression for f in self._files)
+
+    def _read_ahead(self, numbers: Iterable[int]) -> None:
+        for block in numbers:
+            self._fetch(*self._block_table[block, 1:].tolist())
+
+    def _fetch(self, number: int, offset: int, length: int) -> None:
+        """Start to fetch what a ``Span`` of a file needs."""
+        self._files[number].read_ahead(offset, length)
+
+
+def runs_of(values: np.ndarray) -> Iterator[tuple[int, int, int]]:
+    """Each run of equal values: the value, and where the run starts and stops."""
+    starts = np.flatnonzero(np.diff(values, prepend=-1)).tolist()
+    return zip(values[starts].tolist(), starts, [*starts[1:], len(values)], strict=False)
+
+
+def storage_for(options: Mapping[str, Any]) -> Storage:
+    names = ("cache_dir", "cache_size", "storage_options")
+    return Storage(**{name: options.get(name) for name in names})

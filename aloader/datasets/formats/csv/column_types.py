@@ -1,0 +1,140 @@
+"""Giving each CSV column one type, from the kinds of cell that the scans of all files found.
+
+A guess never loses anything: a column that no number type holds exactly stays text.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from aloader.datasets.formats.csv.cells import GROUPING, PADDING, Kind, Kinds, Seen, count_filled
+from aloader.errors import DataError
+
+_INTEGERS = frozenset({Kind.INT, Kind.LONG, Kind.GROUPED})
+_FLOATS = frozenset({Kind.FRACTION, Kind.EXPONENT})
+_ALLOWED = {
+    bool: frozenset({Kind.BOOL}),
+    int: _INTEGERS | {Kind.HUGE, Kind.CODE},
+    float: frozenset(Kind) - {Kind.BOOL, Kind.TEXT},
+}
+_GUESSED_AS_FLOAT = _ALLOWED[float] - {Kind.CODE, Kind.CODE_FRACTION}
+_TO_PYTHON = {
+    mark: str.maketrans({**dict.fromkeys(groups), mark: "."}) for mark, groups in GROUPING.items()
+}
+
+
+class Column(NamedTuple):
+    """One column of one file."""
+
+    file: str
+    name: str
+    kinds: Mapping[str, Kinds]
+    """Under each decimal mark."""
+
+    def at(self, seen: Seen) -> str:
+        return f"{self.file!r}, line {seen.line}: column {self.name!r} has {seen.value!r}"
+
+    def is_numeric(self, mark: str) -> bool:
+        return self.kinds[mark].keys() <= _ALLOWED[float]
+
+
+def decimal_mark(columns: Sequence[Column], delimiter: str) -> str:
+    """Only semicolons suggest decimal commas. Elsewhere 6,22 is as often a list of labels."""
+    marks = list(GROUPING) if delimiter == ";" else ["."]
+    proofs: dict[str, str] = {}
+    doubt = None
+    for column in columns:
+        fitting = [mark for mark in GROUPING if column.is_numeric(mark)]
+        for mark in set(fitting).intersection(marks):
+            kinds = column.kinds[mark]
+            if len(fitting) == 1 and Kind.FRACTION in kinds:
+                proofs.setdefault(mark, column.at(kinds[Kind.FRACTION]))
+            elif Kind.GROUPED in kinds:
+                doubt = doubt or column.at(kinds[Kind.GROUPED])
+    fix = "Give the decimal mark with decimal='.' or decimal=',', or make it str in dtypes="
+    if len(proofs) > 1:
+        raise DataError(f"{proofs[',']}, but {proofs['.']}. {fix}")
+    if doubt and not proofs:
+        raise DataError(f"{doubt}, which could be thousands, a fraction or text. {fix}")
+    return next(iter(proofs), ".")
+
+
+def column_type(parts: Sequence[tuple[Column, str]], wanted: type | None) -> type:
+    """``parts`` are the column in each file, with that file's decimal mark."""
+    if wanted is not None:
+        if wanted is not str:
+            for column, kind, seen in _misfits(parts, _ALLOWED[wanted]):
+                fix = "Correct the cell, or choose another type"
+                if wanted is float:
+                    fix = "Correct the cell, set decimal=, or list the value in missing="
+                elif wanted is int and kind == Kind.EMPTY:
+                    fix = "Use float, where an empty or missing cell is NaN"
+                raise DataError(f"{column.at(seen)}, but dtypes makes it {wanted.__name__}. {fix}")
+        return wanted
+    kinds = {kind for column, mark in parts for kind in column.kinds[mark]}
+    if kinds == {Kind.BOOL}:
+        return bool
+    if kinds <= _INTEGERS:
+        return int
+    if not kinds <= _GUESSED_AS_FLOAT or kinds <= {Kind.EMPTY, Kind.NOT_FINITE}:
+        return str
+    would_round = kinds & {Kind.LONG, Kind.HUGE} and not kinds & _FLOATS
+    return str if would_round else float
+
+
+def doubt_about_text(parts: Sequence[tuple[Column, str]]) -> str | None:
+    """A warning, if a column that was guessed to be text is probably meant to be numbers."""
+    name = parts[0][0].name
+    silence = f"To keep it as text, pass dtypes={{{name!r}: str}}."
+    stray = next(_misfits(parts, _ALLOWED[float]), None)
+    if stray is None:
+        return None
+    column, _, seen = stray
+    if all(each.is_numeric(",") or each.is_numeric(mark) for each, mark in parts):
+        return f"{column.at(seen)}, so it is text. For numbers, pass decimal=','. {silence}"
+    tallies = [each.kinds[mark] for each, mark in parts]
+    numbers = sum(ks[kind].cells for ks in tallies for kind in _INTEGERS | _FLOATS if kind in ks)
+    if 2 * numbers <= sum(map(count_filled, tallies)):
+        return None
+    return (
+        f"{column.at(seen)}, so it is text, though most of it is numbers. Correct or remove that "
+        f"row, or pass missing=[{seen.value!r}] to read the cell as NaN. {silence}"
+    )
+
+
+def converter(kind: type, mark: str, missing: Collection[str]) -> Callable[[str], Any] | None:
+    """What turns a cell into its value. None for text, which is left as it is."""
+    if kind is str:
+        return None
+    if kind is bool:
+        return _boolean
+    plain = mark == "." and not missing
+    return functools.partial(_plain_number if plain else _number, kind, mark, frozenset(missing))
+
+
+def _boolean(cell: str) -> bool:
+    return cell.strip(PADDING).lower() == "true"
+
+
+def _number(kind: type, mark: str, missing: frozenset[str], cell: str) -> Any:
+    cell = cell.strip(PADDING)
+    return math.nan if not cell or cell in missing else kind(cell.translate(_TO_PYTHON[mark]))
+
+
+def _plain_number(kind: type, mark: str, missing: frozenset[str], cell: str) -> Any:
+    try:
+        return kind(cell)
+    except ValueError:
+        return _number(kind, mark, missing, cell)
+
+
+def _misfits(
+    parts: Sequence[tuple[Column, str]], allowed: Collection[str]
+) -> Iterator[tuple[Column, str, Seen]]:
+    for column, mark in parts:
+        for kind, seen in sorted(column.kinds[mark].items(), key=lambda item: item[1].line):
+            if kind not in allowed:
+                yield column, kind, seen

@@ -1,0 +1,184 @@
+"""Grouping a tar's members into samples, by the WebDataset convention.
+
+Most shards have each sample's members together, and are indexed as they stream by, with 8 bytes of
+memory for each sample. One with links, or with a key that comes back, is walked a second time, with
+its table of members in memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import posixpath
+import re
+from array import array
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from types import MappingProxyType
+
+import numpy as np
+
+from aloader.datasets.formats.tar.headers import BLOCK, HARD_LINK, Member, Walk, shown, text_of
+from aloader.datasets.index.scanner import Piece, Scan, Scanner, Summary
+from aloader.storage import File
+
+_Sample = tuple[bytes, dict[bytes, Member]]
+"""A key, and the members by extension."""
+
+# Hidden files and folders, what macOS adds, and the convention's own ``__metadata__``.
+_IGNORED = re.compile(rb"(?:^|/)(?:\.(?!\.?/)|__MACOSX/)|^__[^/]*__(?:$|/)")
+_PIECE_MEMBERS = 4096
+_PIECE_BYTES = 16 << 20
+_MOST_LINKS = 32
+
+
+class _NotInOrder(Exception):
+    """The shard needs the second walk."""
+
+
+@dataclass(frozen=True)
+class TarScanner(Scanner):
+    """``members`` has an offset and a size for each, and ``names`` has ``key\\0extension\\0...``.
+
+    ``samples`` has a pair for each, and one after the last: where it starts in those two arrays.
+    """
+
+    name = "tar"
+    version = 1
+    arrays = MappingProxyType({"samples": "<i8", "members": "<i8", "names": "u1"})
+
+    def scan(self, file: File) -> Scan:
+        with contextlib.suppress(_NotInOrder), file.open() as stream:
+            walk = Walk(file, stream)
+            count = yield from _pieces(walk, _in_order(walk))
+            return Summary(count, walk.position, {"in_order": True})
+        yield Piece(0, {}, restart=True)
+        with file.open() as stream:
+            walk, members = Walk(file, stream), []
+            for member in walk:
+                members.append(member)
+                if len(members) % _PIECE_MEMBERS == 0:
+                    yield Piece(walk.position, {})
+            count = yield from _pieces(walk, _gathered(walk, members))
+            return Summary(count, walk.position, {"in_order": False})
+
+
+def _split(name: bytes) -> tuple[bytes, bytes] | None:
+    """The key and the extension, or None for a member that belongs to no sample."""
+    dot = name.find(b".", name.rfind(b"/") + 1)
+    if dot < 0 or _IGNORED.search(name):
+        return None
+    extension = name[dot + 1 :]
+    if extension.isascii():
+        return name[:dot], extension.lower()
+    return name[:dot], text_of(extension).lower().encode(errors="surrogateescape")
+
+
+def _runs(walk: Walk, members: Iterable[Member]) -> Iterator[_Sample]:
+    """Neighbours that share a key."""
+    key, member = None, None
+    fields: dict[bytes, Member] = {}
+    for member in members:
+        if (parts := _split(member.name)) is None:
+            continue
+        if parts[0] != key:
+            if key is not None:
+                yield key, fields
+            key, fields = parts[0], {}
+        if parts[1] in fields or parts[1] == b"__key__" or 0 in member.name:
+            raise _refusal(walk, member)
+        fields[parts[1]] = member
+    if key is not None:
+        yield key, fields
+    elif member is not None:
+        raise walk.error(
+            member.offset - BLOCK,
+            f"no member is part of a sample. Their names need an extension, as in 0001.jpg, and "
+            f"must not be hidden. The last one is {shown(member.name)}",
+        )
+
+
+def _refusal(walk: Walk, member: Member) -> Exception:
+    what = "is there twice, or has a name that a sample can't hold. Rename it or remove it"
+    return walk.error(member.offset - BLOCK, f"the member {shown(member.name)} {what}")
+
+
+def _in_order(walk: Walk) -> Iterator[_Sample]:
+    hashes = array("q")
+    for key, fields in _runs(walk, walk):
+        for member in fields.values():
+            if member.target is not None:
+                raise _NotInOrder
+        hashes.append(hash(key))
+        yield key, fields
+    ordered = np.frombuffer(hashes, np.int64)
+    ordered.sort()
+    if (ordered[1:] == ordered[:-1]).any():
+        raise _NotInOrder
+
+
+def _gathered(walk: Walk, members: list[Member]) -> Iterator[_Sample]:
+    """Join the runs of each key, in the order of their first members, and follow links.
+
+    A key that comes back with the very same extensions is another sample, as it is to webdataset.
+    """
+    by_name: dict[bytes, Member] = {}
+    for place, member in enumerate(members):
+        # A hard link means the member that had that name then, not a later one.
+        if member.kind == HARD_LINK and member.target is not None:
+            target = by_name.get(posixpath.normpath(member.target), member)
+            members[place] = member = target._replace(name=member.name)
+        by_name[posixpath.normpath(member.name)] = member
+    samples: list[_Sample] = []
+    latest: dict[bytes, dict[bytes, Member]] = {}
+    whole: set[bytes] = set()
+    for key, fields in _runs(walk, members):
+        earlier = latest.get(key)
+        if earlier is None or earlier.keys() == fields.keys():
+            if earlier is not None:
+                whole.add(key)
+            latest[key] = fields
+            samples.append((key, fields))
+        elif key in whole or not earlier.keys().isdisjoint(fields):
+            raise _refusal(walk, next(iter(fields.values())))
+        else:
+            earlier.update(fields)
+    for key, fields in samples:
+        yield key, {name: _followed(walk, member, by_name) for name, member in fields.items()}
+
+
+def _followed(walk: Walk, link: Member, by_name: dict[bytes, Member]) -> Member:
+    member: Member | None = link
+    for _ in range(_MOST_LINKS):
+        if member is not None and member.target is None:
+            return member
+        if member is None or member.target is None or member.kind == HARD_LINK:
+            break
+        path = posixpath.join(posixpath.dirname(member.name), member.target)
+        member = by_name.get(posixpath.normpath(path))
+    raise walk.error(
+        link.offset - BLOCK,
+        f"the member {shown(link.name)} links to {shown(link.target or b'')}, which is not a file "
+        "in this archive. Pack it with `tar --dereference`",
+    )
+
+
+def _pieces(walk: Walk, samples: Iterator[_Sample]) -> Generator[Piece, None, int]:
+    count = members_end = names_end = position = 0
+    starts, members, names = [0, 0], list[int](), bytearray()
+
+    def piece() -> Piece:
+        return Piece(walk.position, {"samples": starts, "members": members, "names": names})
+
+    for key, fields in samples:
+        for member in fields.values():
+            members += member.offset, member.size
+        names += (text := b"\0".join([key, *fields]))
+        count += 1
+        members_end += 2 * len(fields)
+        names_end += len(text)
+        starts += members_end, names_end
+        if len(members) >= 2 * _PIECE_MEMBERS or walk.position - position >= _PIECE_BYTES:
+            yield piece()
+            starts, members, names, position = [], [], bytearray(), walk.position
+    yield piece()
+    return count

@@ -1,0 +1,171 @@
+"""The kinds of thing that a loader reads from. Any module may import this one."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+import sys
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from aloader._util import checks
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_WINDOW_BYTES = 256 << 20
+
+
+class Blocks(NamedTuple):
+    """The runs of an indexed dataset's samples that are stored together, such as shards.
+
+    A dataset gives them as its attribute ``_blocks``. If it has ``_read_ahead(numbers)``, workers
+    call that with the numbers of the blocks that are needed now and next, soonest first. It must
+    return at once, and leave any error for the sample that needs the block.
+    """
+
+    ends: np.ndarray
+    """The number of samples up to the end of each block, as ``int64``. No block is empty."""
+    window: int | None
+    """How many blocks a shuffle mixes at once. None where any sample is as near as any other."""
+
+
+def blocks_of(dataset: Any) -> Blocks | None:
+    try:
+        blocks = dataset._blocks
+    except Exception:  # Someone else's __getattr__ may raise anything.
+        return None
+    # A wrapper may pass on the attribute of a dataset that it takes only a part of.
+    whole = isinstance(blocks, Blocks) and blocks.ends[-1:].tolist() == [len(dataset)]
+    return blocks if whole else None
+
+
+def batch_reader_of(dataset: Any) -> Callable[[Sequence[int]], Sequence[Any] | None] | None:
+    """A file dataset's quicker way to many samples. Where it gives None, they are read singly."""
+    return dataset._aloader_batch if hasattr(type(dataset), "_aloader_batch") else None
+
+
+class Rows(Sequence[dict[str, Any]]):
+    """Dicts with the same keys, which are made only if someone asks. Collation needn't."""
+
+    def __init__(self, columns: dict[str, list[Any]]) -> None:
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._dicts[place]
+
+    @functools.cached_property
+    def _dicts(self) -> list[dict[str, Any]]:
+        names = list(self.columns)
+        return [dict(zip(names, row)) for row in zip(*self.columns.values())]  # noqa: B905
+
+
+def default_window(blocks: int, size: int) -> int:
+    """For ``size`` bytes in all. The order for a seed depends on it, so it can never change."""
+    fitting = _WINDOW_BYTES * blocks // max(size, 1)
+    return max(4, min(fitting, max(8, blocks // 16), 128))
+
+
+class Shards:
+    """A stream that the workers read, in pieces: ``read(shard)`` yields one piece's samples.
+
+    The shards are dealt to a fixed number of lanes, and the lanes to ranks and workers. Each batch
+    comes from one lane, and the lanes take turns, so no batch depends on the number of workers.
+
+    Args:
+        shards: Anything that ``read`` understands, such as paths.
+        read: A sync or async generator function. It must give the same samples each time.
+        lanes: By default 8 for each rank, or as many as there are shards if that is fewer.
+        shuffle_buffer: With ``shuffle=True``, shuffle each lane in windows of this many samples.
+        steps: Give every rank this many batches in an epoch, and read the shards again if need be.
+    """
+
+    def __init__(
+        self,
+        shards: Iterable[Any],
+        read: Callable[[Any], Iterable[Any] | AsyncIterable[Any]],
+        *,
+        lanes: int | None = None,
+        shuffle_buffer: int = 0,
+        steps: int | None = None,
+    ) -> None:
+        if isinstance(shards, (str, bytes, set, frozenset)) or not hasattr(shards, "__iter__"):
+            raise TypeError(
+                "shards must be a list or the like, in an order that every rank agrees on, "
+                f"not a {type(shards).__name__}"
+            )
+        if not callable(read) or inspect.iscoroutinefunction(read):
+            raise TypeError(f"read must be a generator function, sync or async, not {read!r}")
+        self._shards, self._read = list(shards), read
+        if not self._shards:
+            raise ValueError("shards is empty")
+        self._lanes = (
+            None if lanes is None else checks.integer("lanes", lanes, 1, len(self._shards))
+        )
+        self._shuffle_buffer = checks.integer("shuffle_buffer", shuffle_buffer, 0)
+        self._steps = None if steps is None else checks.integer("steps", steps, 1)
+
+
+class Kind(enum.Enum):
+    INDEXED = "an indexed dataset"
+    SHARDS = "Shards"
+    ITERABLE = "a torch IterableDataset"
+    LIVE = "a live source"
+
+
+def is_torch_iterable(dataset: Any) -> bool:
+    """Ask this first: some of these have a ``__getitem__`` that doesn't do what the name says."""
+    return isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ()))
+
+
+def kind_of(dataset: Any, *, has_sampler: bool) -> Kind:
+    kind = type(dataset)
+    if isinstance(dataset, (str, bytes)):
+        raise TypeError(f"dataset must be a dataset, not {dataset!r}. See aloader.open_dataset.")
+    if isinstance(dataset, Shards):
+        return Kind.SHARDS
+    if is_torch_iterable(dataset):
+        return Kind.ITERABLE
+    if hasattr(kind, "__getitem__") and (has_sampler or hasattr(kind, "__len__")):
+        return Kind.INDEXED
+    if hasattr(kind, "__aiter__") or hasattr(kind, "__iter__"):
+        return Kind.LIVE
+    advice = " Call it, to get its generator." if inspect.isfunction(dataset) else ""
+    if hasattr(kind, "get_nowait"):
+        advice = " Wrap it in a generator that yields what it gets."
+    raise TypeError(
+        "dataset must have __len__ and __getitem__, or be a sync or async iterable, "
+        f"and a {kind.__name__} is neither.{advice}"
+    )
+
+
+def reading_awaits(kind: Kind, dataset: Any) -> bool:
+    if kind is Kind.SHARDS:
+        return _is(inspect.isasyncgenfunction, dataset._read)
+    if kind is not Kind.INDEXED:
+        return False
+    # These two pass on whatever their datasets return, coroutines included.
+    if has_torchs(dataset, "__getitem__", "Subset"):
+        return reading_awaits(kind, dataset.dataset)
+    if has_torchs(dataset, "__getitem__", "ConcatDataset"):
+        return any(reading_awaits(kind, part) for part in dataset.datasets)
+    return any(is_async(getattr(dataset, name, None)) for name in ("__getitem__", "__getitems__"))
+
+
+def has_torchs(dataset: Any, method: str, owner: str) -> bool:
+    theirs = getattr(getattr(sys.modules.get("torch.utils.data"), owner, None), method, None)
+    return theirs is not None and getattr(type(dataset), method, None) is theirs
+
+
+def is_async(function: Any) -> bool:
+    return _is(inspect.iscoroutinefunction, function)
+
+
+def _is(test: Callable[[Any], bool], function: Any) -> bool:
+    if not callable(function):
+        return False
+    return test(function) or test(type(getattr(function, "func", function)).__call__)

@@ -1,0 +1,1 @@
+"""Feeds that need the engine's loop, or a thread of their own."""

@@ -1,0 +1,237 @@
+"""The loader's own process as its one worker (``workers=0``).
+
+Sync code runs on helper threads. Async code runs on the consumer's loop, where the user's sessions
+and connections belong, or on the engine's loop if the consumer has none. If the consumer's loop
+ends, the jobs on it are run again on its next one.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import functools
+import threading
+import time
+from typing import Any
+
+from aloader._util.threads import PATIENCE, Guest, Threads, call_on
+from aloader.batch.copying import with_own_arrays
+from aloader.batch.layout import Arena
+from aloader.context import Job, WorkerInfo
+from aloader.errors import LoaderError
+from aloader.executors.base import Executor, Listener, Outcome
+from aloader.wire.failures import Failure
+from aloader.wire.recipe import Recipe, is_built_in
+from aloader.worker.concurrent_runner import Overlap
+from aloader.worker.observers import Mark, Watch
+from aloader.worker.regroup import Salvage
+from aloader.worker.serial_runner import Result, Runner
+from aloader.worker.stopwatch import Stopwatch
+
+_Lap = tuple[float, ...] | None
+
+
+class LocalWorker:
+    """The identity that outlasts executors: ``worker_init`` runs once, whoever comes first."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        if not (recipe.like_torch or (recipe.batched and is_built_in(recipe.collate))):
+            recipe = dataclasses.replace(recipe, collate=functools.partial(_copied, recipe.collate))
+        self.recipe = recipe
+        self.info = WorkerInfo(0, 1, recipe.dataset)
+        self.initialised = False
+        self._turn = threading.RLock()
+        self._stopwatch = Stopwatch(recipe.shortest_lap, time.thread_time)
+        self._runner = Runner(recipe, self.info, None, self._stopwatch)
+
+    @property
+    def runs_in_turn(self) -> bool:
+        return self.recipe.concurrency == 1 and not self.recipe.awaits
+
+    def run_job(self, job: Job, watch: Watch | None = None) -> tuple[Result, _Lap]:
+        """While ``initialised`` is false afterwards, the failure is that of ``worker_init``."""
+        # The caller's thread may get here while a helper thread has an abandoned pass's job.
+        with self._turn:
+            if not self.initialised and (failure := self._runner.initialise()) is not None:
+                return Result(None, failure), None
+            self.initialised = True
+            return self._runner.run(job, Arena(), watch), self._stopwatch.lap()
+
+    def close(self) -> None:
+        """Close the lanes' generators, unless a sample is stuck in one."""
+        if self._turn.acquire(blocking=False):
+            try:
+                self._runner.close()
+            finally:
+                self._turn.release()
+
+
+def _copied(collate: Any, sample: Any) -> Any:
+    """A batch that the user's code made, with arrays of its own, as from a worker process."""
+    return with_own_arrays(sample if collate is None else collate(sample))
+
+
+def outcome_of(result: Result) -> Outcome:
+    batch, failure, report, samples, bad = result
+    if type(report) is Salvage:
+        report = report.with_errors(Failure.for_consumer)
+    error = None if failure is None else failure.for_consumer()
+    errors = tuple(map(Failure.for_consumer, bad)) if bad else ()
+    return Outcome(batch, error, None, report, samples, errors)
+
+
+class _Stop(Watch):
+    """Fails the samples that haven't begun, once ``wanted``."""
+
+    wanted = False
+
+    def enter(self, mark: Mark, index: Any = None) -> None:
+        if self.wanted:
+            raise LoaderError("the loader was closed")
+
+
+class _LocalExecutor(Executor):
+    def __init__(self, worker: LocalWorker) -> None:
+        self._worker = worker
+        self._threads: Threads | None = None
+
+    async def start(self, listener: Listener) -> None:
+        self._listener, self._loop = listener, asyncio.get_running_loop()
+        recipe = self._worker.recipe
+        count = 1 if recipe.samples_await else recipe.concurrency
+        self._threads = Threads(count, "aloader-sample")
+
+    async def aclose(self) -> None:
+        if self._threads is not None and not self._threads.close(PATIENCE):
+            self._listener.warn(
+                f"A sample was still running {PATIENCE:g} s after the loader was closed. With "
+                "workers=0 it can't be stopped, so its thread is left behind."
+            )
+
+    def _ready(self) -> None:
+        self._listener.worker_ready(0)
+        self._listener.advance()
+
+    def _done(self, job_id: int, result: Result, lap: _Lap) -> None:
+        if lap is not None:
+            self._listener.worker_spent(0, lap)
+        self._listener.job_done(0, job_id, outcome_of(result))
+        self._listener.advance()
+
+
+class OneThread(_LocalExecutor):
+    """Sync code at concurrency 1: whole jobs, in turn, on one thread."""
+
+    def __init__(self, worker: LocalWorker) -> None:
+        super().__init__(worker)
+        self._stop = _Stop()
+
+    async def start(self, listener: Listener) -> None:
+        await super().start(listener)
+        self._ready()
+
+    def run(self, worker: int, job_id: int, job: Job) -> None:
+        assert self._threads is not None
+        self._threads.submit(functools.partial(self._run, job_id, job))
+
+    async def aclose(self) -> None:
+        self._stop.wanted = True
+        if self._threads is not None:
+            self._threads.submit(self._worker.close)
+        await super().aclose()
+
+    def _run(self, job_id: int, job: Job) -> None:
+        if self._stop.wanted:
+            return
+        result, lap = self._worker.run_job(job, self._stop)
+        if self._worker.initialised:
+            call_on(self._loop, self._done, job_id, result, lap)
+        else:
+            self._stop.wanted = True
+            call_on(self._loop, self._listener.fail, outcome_of(result).error)
+
+
+class _Stay(Guest):
+    """The jobs' time on one loop."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop)
+        self.admitted = asyncio.Event()
+        self.overlap: Overlap | None = None
+
+
+class OnLoop(_LocalExecutor):
+    """Samples that overlap, as tasks on a loop."""
+
+    def __init__(self, worker: LocalWorker) -> None:
+        super().__init__(worker)
+        self._started = self._closed = False
+        self._newest: _Stay | None = None
+        self._serving: _Stay | None = None
+
+    async def start(self, listener: Listener) -> None:
+        await super().start(listener)
+        self._started = True
+        if self._newest is not None:
+            self._switch(self._newest)
+
+    def attend(self, loop: Any) -> None:
+        old = self._newest
+        if old is None or old.loop is not loop or (old.task is not None and old.task.cancelling()):
+            self._newest = stay = _Stay(loop)
+            stay.start(functools.partial(self._serve, stay))
+            if old is not None:
+                old.stop()
+            if self._closed:
+                stay.stop()
+            elif self._started:
+                call_on(self._loop, self._switch, stay)
+
+    def run(self, worker: int, job_id: int, job: Job) -> None:
+        stay = self._serving
+        assert stay is not None and stay.overlap is not None
+        stopwatch = stay.overlap.stopwatch
+
+        def done(result: Result) -> None:
+            self._report(stay, self._done, job_id, result, stopwatch.lap())
+
+        call_on(stay.loop, stay.overlap.submit, job, Arena(), done)
+
+    async def aclose(self) -> None:
+        self._closed = True
+        if self._newest is not None:
+            self._newest.stop()
+        await self.settle()
+        await super().aclose()
+
+    async def settle(self) -> None:
+        if self._newest is not None:
+            await self._newest.settle()
+
+    def _switch(self, stay: _Stay) -> None:
+        if stay is self._serving or stay.stopped:
+            return
+        if self._serving is not None:
+            self._listener.worker_lost(0, None)
+        self._serving = stay
+        call_on(stay.loop, stay.admitted.set)
+
+    async def _serve(self, stay: _Stay) -> None:
+        await stay.admitted.wait()
+        worker = self._worker
+        stay.overlap = Overlap(worker.recipe, worker.info, self._threads, None)
+        if not worker.initialised and (failure := await stay.overlap.initialise()) is not None:
+            self._report(stay, self._listener.fail, failure.for_consumer())
+            return
+        worker.initialised = True
+        self._report(stay, self._ready)
+        await stay.overlap.serve()
+
+    def _report(self, stay: _Stay, function: Any, *args: Any) -> None:
+        """Call ``function`` on the engine's loop, unless the jobs have moved on by then."""
+
+        def report() -> None:
+            if not stay.stopped:
+                function(*args)
+
+        call_on(self._loop, report)

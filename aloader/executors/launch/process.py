@@ -1,0 +1,243 @@
+"""One worker process, seen from the parent: starting it, its pipes, and stopping it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aloader._util.threads import resolve
+from aloader.errors import LoaderError
+from aloader.executors.base import Death
+from aloader.memory import segments, shortage
+from aloader.wire import messages
+from aloader.wire.messages import Message, Setup
+from aloader.wire.shared_pickle import Address
+from aloader.worker import system
+
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[3:]; from aloader.worker.main import main; "
+    "main(*sys.argv[1:3])"
+)
+_DEFAULT_ENVIRONMENT = {
+    # The workers are the parallelism. Native thread pools would only compete with them.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "NUMEXPR_NUM_THREADS": "1",
+    "VECLIB_MAXIMUM_THREADS": "1",
+    "OPENCV_FOR_THREADS_NUM": "1",
+    "RAYON_NUM_THREADS": "1",
+    # The order of a set of strings must not depend on which worker made the sample.
+    "PYTHONHASHSEED": "0",
+}
+# How long a process and its pipe may outlast each other before the other is ended too.
+_LINGER = 0.5
+_READ_SIZE = 1 << 15
+# What it takes to start a worker: both ends of its three pipes and of Popen's own, and stdout.
+_DESCRIPTORS_TO_START = 9
+_DUMPS = "Fatal Python error", "Windows fatal exception", "Timeout ("
+GARBLED = "was killed for sending a reply that makes no sense"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The surroundings that every worker of one loader starts in, replacements included."""
+
+    path: list[str]
+    folder: str | None
+    environment: dict[str, str]
+    argv: list[str]
+
+    @classmethod
+    def here(cls, variables: dict[str, str]) -> Launch:
+        try:
+            folder = os.getcwd()
+        except FileNotFoundError:
+            folder = None
+        # The package itself may have been found by an import hook that the child won't have.
+        home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+        path = [entry for entry in sys.path if isinstance(entry, str)]
+        environment = _DEFAULT_ENVIRONMENT | variables | dict(os.environ)
+        return cls([*path, home], folder, environment, [str(word) for word in sys.argv])
+
+
+class WorkerProcess(asyncio.SubprocessProtocol):
+    def __init__(
+        self,
+        on_messages: Callable[[WorkerProcess, list[Message]], None],
+        on_end: Callable[[WorkerProcess], None],
+        number: int,
+    ) -> None:
+        """``on_end`` is called once the process has been reaped and its last reply handled."""
+        self.number = number
+        self.ready = False
+        self.outgoing: list[Message] = []
+        self.pid = 0
+        self._on_messages, self._on_end = on_messages, on_end
+        self._loop = asyncio.get_running_loop()
+        self._exited: asyncio.Future[None] = self._loop.create_future()
+        self._transport: asyncio.SubprocessTransport | None = None
+        self._pipes: list[Any] = []
+        self._descriptors: list[int] = []
+        self._lifeline = system.Lifeline()
+        self._preamble: bytes | None = b""
+        self._parser = messages.Parser()
+        self._output_closed = self._ended = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._fault: str | None = None
+        self._timed_out = False
+
+    async def start(self, launch: Launch, parcel: Address, workers: int, label: str) -> None:
+        """``label`` starts the names of the segments that the worker makes."""
+        probe = segments.probe_for(parcel.descriptor)
+        try:
+            await self._spawn(launch, parcel.descriptor)
+        except OSError as error:
+            why = shortage.explain(error, _DESCRIPTORS_TO_START)
+            raise LoaderError(f"could not start worker {self.number}: {why}") from error
+        self.outgoing.append(Setup(self.number, workers, parcel[:], probe, label, launch.argv))
+        self.flush()
+
+    async def _spawn(self, launch: Launch, parcel: int) -> None:
+        with contextlib.ExitStack() as stack:
+            _stand_in_for_closed_streams(stack)
+            stdout = os.dup(1)
+            stack.callback(os.close, stdout)
+            starting = self._lifeline.starting(stdout, parcel, launch.environment)
+            program, words, options = stack.enter_context(starting)
+            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+            await self._loop.subprocess_exec(
+                lambda: self,
+                *[program, *flags, "-c", _BOOT, *words, *launch.path],
+                stderr=None,
+                cwd=launch.folder,
+                **options,
+            )
+
+    def flush(self) -> None:
+        if self.outgoing:
+            if not self._pipes[0].is_closing():
+                self._pipes[0].write(messages.frame(self.outgoing))
+            self.outgoing.clear()
+
+    def kill(self, fault: str | None = None) -> None:
+        """``fault`` is what the worker did to deserve it. Nothing more is read from it."""
+        self._fault = self._fault or fault
+        if self._transport is not None and not self._exited.done():
+            self._lifeline.kill(self._transport)
+
+    def time_out(self) -> None:
+        self._timed_out = self._fault is None
+        self.kill()
+
+    def death(self, where: str = "") -> Death:
+        assert self._transport is not None
+        code = self._transport.get_returncode() or 0
+        junk = (self._parser.junk or b"").decode(errors="replace")
+        words = junk if junk.startswith(_DUMPS) else ""
+        timed_out = (self._timed_out and code == system.KILLED) or words.startswith(_DUMPS[-1])
+        how = self._fault if self._fault and code == system.KILLED else system.describe_exit(code)
+        if timed_out:
+            how = "was killed for taking longer than the timeout"
+        by_sigkill = how.endswith("SIGKILL")
+        return Death(
+            f"worker {self.number} (process {self.pid}{where}) {how}", timed_out, by_sigkill, words
+        )
+
+    async def aclose(self, grace: float) -> None:
+        """Ask by closing the pipes, wait for ``grace`` seconds, kill, and always reap."""
+        self._ended = True
+        if self._transport is not None:
+            self._close_pipes()
+            await asyncio.wait([self._exited], timeout=grace)
+            self.kill()
+            await self._exited
+        self._release()
+
+    def after_fork(self) -> None:
+        self._lifeline.after_fork(self._descriptors)
+
+    # What asyncio calls.
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport, self.pid = transport, transport.get_pid()
+        self._pipes = [transport.get_pipe_transport(0), transport.get_pipe_transport(1)]
+        pipes = [pipe.get_extra_info("pipe") for pipe in self._pipes]
+        self._descriptors = []
+        for pipe in pipes:
+            with contextlib.suppress(ValueError):  # It has closed already.
+                self._descriptors.append(pipe.fileno())
+        # Each read allocates this much. asyncio's own size is large enough to need a system call.
+        self._pipes[1].max_size = _READ_SIZE
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if self._ended or self._fault:
+            return
+        if self._preamble is not None:
+            printed, hello, data = (self._preamble + data).partition(messages.HELLO)
+            self._preamble = None if hello else printed
+            if hello and printed:
+                with contextlib.suppress(OSError):
+                    os.write(1, printed)
+        was_whole, received = self._parser.junk is None, self._parser.feed(data)
+        if was_whole and self._parser.junk is not None:
+            # It may be faulthandler, which needs a moment to finish before the worker ends.
+            self._after_linger(self.kill, GARBLED)
+        if received:
+            self._on_messages(self, received)
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        self._descriptors = []
+        if fd == 1:
+            self._output_closed = True
+            self._half_gone(self.kill, "closed its pipe")
+
+    def process_exited(self) -> None:
+        resolve(self._exited)
+        self._half_gone(self._end)  # A child of its own may be holding the pipe open.
+
+    def _half_gone(self, otherwise: Callable[..., None], *args: str) -> None:
+        if self._output_closed and self._exited.done():
+            self._end()
+        elif not self._ended:
+            self._after_linger(otherwise, *args)
+
+    def _after_linger(self, function: Callable[..., None], *args: str) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(_LINGER, function, *args)
+
+    def _end(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self._close_pipes()
+            self._release()
+            self._on_end(self)
+
+    def _close_pipes(self) -> None:
+        self._descriptors = []
+        if not self._pipes[0].is_closing() or self._pipes[0].get_write_buffer_size():
+            self._pipes[0].abort()
+        self._pipes[1].close()
+
+    def _release(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._transport is not None:
+            self._transport.close()
+        self._lifeline.close(self._transport)
+
+
+def _stand_in_for_closed_streams(stack: contextlib.ExitStack) -> None:
+    """Or the reply pipe could take stderr's number here, and be the worker's stderr as well."""
+    for number in range(3):
+        try:
+            os.fstat(number)
+        except OSError:
+            stack.callback(os.close, os.open(os.devnull, os.O_RDWR))

@@ -1,0 +1,306 @@
+"""Worker processes as an executor, wherever they run: jobs out, replies in, and replacements."""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+import time
+from typing import Any, Protocol
+
+from aloader.batch import layout
+from aloader.context import Job
+from aloader.errors import LoaderError, WorkerDied, WorkerError
+from aloader.executors.base import Death, Executor, Listener, Outcome
+from aloader.executors.job_slabs import Custody, Unread
+from aloader.executors.launch.process import GARBLED
+from aloader.executors.restarts import OUT_OF_MEMORY, Restarts
+from aloader.wire.failures import Failure, Report, name_samples
+from aloader.wire.messages import (
+    Done,
+    Entered,
+    Failed,
+    Learn,
+    Left,
+    Message,
+    Progress,
+    Ready,
+    Run,
+    Short,
+    Spent,
+    Unmapped,
+    Warn,
+)
+from aloader.wire.recipe import Recipe
+from aloader.worker.regroup import Salvage
+
+# Slabs for the consumer to keep, beyond those that prefetching may fill. After that it gets copies.
+SPARE_SLABS = 4
+# Seconds for a worker to stop by itself: to finish its batch, or only to run its exit hooks.
+_BUSY_GRACE, _IDLE_GRACE = 0.5, 3.0
+# Set well above what new pages cost. A worker that is making a slab looks like a slow batch, and
+# answering that with another slab would grow the pool to its limit.
+_SECONDS_PER_NEW_BYTE = 5e-9
+_DIES_AT_START = (
+    " Look at what it printed, at worker_init, and at what the dataset imports or starts when it "
+    "is unpickled."
+)
+
+
+class Link(Protocol):
+    """The way to one worker process, for as long as that lives."""
+
+    number: int
+    ready: bool
+    outgoing: list[Message]
+
+    def flush(self) -> None: ...
+
+    def kill(self, fault: str | None = None) -> None: ...
+
+    def time_out(self) -> None: ...
+
+    def death(self) -> Death: ...
+
+    async def aclose(self, grace: float) -> None: ...
+
+
+class Pool(Executor):
+    _custody: Custody
+    _stagger = 0.0
+    """Seconds from one worker's start to the next one's."""
+
+    def __init__(self, recipe: Recipe, workers: int) -> None:
+        self._recipe: Recipe | None = recipe
+        self._dataset_type, self._count = type(recipe.dataset).__name__, workers
+        self._workers: dict[int, Link] = {}
+        self._held: dict[int, set[int]] = {number: set() for number in range(workers)}
+        self._restarts: set[asyncio.Task[None]] = set()
+        self._staggered: list[asyncio.TimerHandle] = []
+        self._limits = Restarts()
+        self._false_starts: dict[int, Death] = {}
+        self._closing = False
+        self._lessons: list[Message] = []
+        self._warned: set[str] = set()
+
+    @abc.abstractmethod
+    def _pack(self, recipe: Recipe) -> list[Any]:
+        """Make the parcel that workers start from. The result is its ``known`` objects."""
+
+    @abc.abstractmethod
+    async def _start_worker(self, number: int) -> None:
+        """Put a link in ``_workers``, which reports to ``_received`` and ``_ended``."""
+
+    async def start(self, listener: Listener) -> None:
+        self._listener = listener
+        # The recipe may lead to the loader, which could then never be dropped.
+        recipe, self._recipe = self._recipe, None
+        assert recipe is not None
+        self._know(self._pack(recipe))
+        for number in range(self._count):
+            if delay := number * self._stagger:
+                loop = asyncio.get_running_loop()
+                self._staggered.append(loop.call_later(delay, self._start_soon, number))
+            else:
+                await self._start_worker(number)
+
+    def run(self, worker: int, job_id: int, job: Job) -> None:
+        self._held[worker].add(job_id)
+        slab, may_grow = self._custody.lend(worker, job_id)
+        packed = None
+        if job.cargo is not None or not set(map(type, job.indices)) <= {int}:
+            arena = layout.Arena(None if slab is None else slab.segment.view())
+            try:
+                tree = layout.pack((job.indices, job.cargo), self._known, arena, self._teach)
+            except BaseException as error:
+                failure = Failure(error, f"while sending {name_samples(job)} to a worker")
+                asyncio.get_running_loop().call_soon(self._unsent, worker, job_id, failure)
+                return
+            packed, job = (tree, arena.used), job._replace(indices=(), cargo=None)
+        if slab is None:
+            message = Run(job_id, job[:], None, None, packed, may_grow)
+        else:
+            attach = self._custody.address(worker, slab)
+            message = Run(job_id, job[:], slab.id, attach, packed, may_grow)
+        self._workers[worker].outgoing.append(message)
+
+    def time_out(self, worker: int) -> None:
+        self._workers[worker].time_out()
+
+    def slabs(self) -> tuple[int, int]:
+        return self._custody.pool.usage()
+
+    def flush(self) -> None:
+        for worker in self._workers.values():
+            worker.flush()
+
+    def cost_of_room(self) -> float:
+        return super().cost_of_room() + self._custody.largest * _SECONDS_PER_NEW_BYTE
+
+    async def aclose(self) -> None:
+        self._closing = True
+        for timer in self._staggered:
+            timer.cancel()
+        if self._restarts:
+            await asyncio.wait(self._restarts)
+        await asyncio.gather(*map(self._stop_worker, self._workers.values()))
+        self._custody.pool.close()
+
+    def before_fork(self) -> None:
+        self._custody.pool.spend_leases()
+
+    def _know(self, objects: list[Any]) -> None:
+        self._objects = objects
+        self._known = {id(value): number for number, value in enumerate(objects)}
+
+    def _teach(self, kind: type) -> int:
+        """Number a class from the user's script, so that it comes back as itself and not a copy."""
+        self._add_lesson(Learn(layout.pack(kind, self._known)))
+        self._known[id(kind)] = len(self._objects)
+        self._objects.append(kind)
+        return self._known[id(kind)]
+
+    def _add_lesson(self, lesson: Message) -> None:
+        """For the workers that are ready, and for each one that gets ready later."""
+        self._lessons.append(lesson)
+        for worker in self._workers.values():
+            if worker.ready:
+                worker.outgoing.append(lesson)
+
+    def _unsent(self, worker: int, job_id: int, failure: Failure) -> None:
+        if job_id in self._held[worker]:
+            self._job_failed(worker, job_id, Outcome(error=failure.for_consumer()))
+            self._listener.advance()
+
+    def _job_failed(self, worker: int, job_id: int, outcome: Outcome) -> None:
+        self._held[worker].remove(job_id)
+        self._custody.release(worker, job_id)
+        self._listener.job_done(worker, job_id, outcome)
+
+    def _read_report(self, tree: layout.Tree | None) -> Any:
+        report = None if tree is None else layout.unpack(tree, self._objects)
+        if type(report) is Salvage:
+            return report.with_errors(lambda error: error.for_consumer(self._objects))
+        return report
+
+    def _read_error(self, fields: tuple[Any, ...]) -> Exception:
+        return Report(*fields).for_consumer(self._objects)
+
+    def _slab_limit(self) -> int:
+        return self._listener.capacity + SPARE_SLABS
+
+    def _start_soon(self, number: int) -> None:
+        restart = asyncio.create_task(self._restart_worker(number))
+        self._restarts.add(restart)
+        restart.add_done_callback(self._restarts.discard)
+
+    async def _restart_worker(self, number: int) -> None:
+        try:
+            await self._start_worker(number)
+        except Exception as error:
+            self._listener.fail(error)
+
+    async def _stop_worker(self, worker: Link) -> None:
+        grace = _BUSY_GRACE if self._held[worker.number] else _IDLE_GRACE
+        await worker.aclose(grace if worker.ready else 0)
+        self._reclaim(worker.number)
+
+    def _received(self, worker: Link, received: list[Message]) -> None:
+        number, listener = worker.number, self._listener
+        for message in received:
+            if getattr(message, "id", None) in self._held[number]:
+                self._heard_of_job(number, message)
+            elif type(message) is Spent:
+                listener.worker_spent(number, message.lap)
+            elif type(message) is Ready:
+                worker.ready = True
+                worker.outgoing += self._lessons
+                self._limits.ready(number, time.monotonic())
+                if (death := self._false_starts.pop(number, None)) is not None:
+                    listener.worker_lost(number, death)
+                listener.worker_ready(number)
+            elif type(message) is Short:
+                self._custody.go_short(message.why)
+            elif type(message) is Warn:
+                if message.text not in self._warned:
+                    self._warned.add(message.text)
+                    listener.warn(message.text)
+            elif type(message) is Failed and message.id is None:
+                error = self._read_error(message.error)
+                listener.fail(_start_error(error, Report(*message.error), self._dataset_type))
+                return
+            elif type(message) is not Progress:  # A lane's thread may be late with one.
+                worker.kill(GARBLED)
+                break
+        listener.advance()
+
+    def _heard_of_job(self, worker: int, message: Message) -> None:
+        listener = self._listener
+        if type(message) is Done:
+            self._limits.worked(worker)
+            self._held[worker].remove(message.id)
+            try:
+                outcome = self._read_batch(worker, message)
+            except Unread:
+                listener.job_undone(worker, message.id)
+            else:
+                listener.job_done(worker, message.id, outcome)
+        elif type(message) is Failed and message.id is not None:
+            error, report = self._read_error(message.error), self._read_report(message.report)
+            self._job_failed(worker, message.id, Outcome(None, error, None, report))
+        elif type(message) is Progress:
+            listener.job_progressed(worker, message.id)
+        elif type(message) is Entered:
+            listener.sample_entered(*message)
+        elif type(message) is Left:
+            listener.sample_left(*message)
+        elif type(message) is Unmapped:
+            self._held[worker].remove(message.id)
+            self._custody.unmapped(worker, message.id, message.why)
+            listener.job_undone(worker, message.id)
+
+    def _read_batch(self, worker: int, done: Done) -> Outcome:
+        try:
+            limit = self._slab_limit()
+            batch, slab = self._custody.read(worker, done, layout.unpack, self._objects, limit)
+            bad = tuple(map(self._read_error, done.bad)) if done.bad else ()
+            return Outcome(batch, None, slab, self._read_report(done.report), done.samples, bad)
+        except Unread:
+            raise
+        except LoaderError as error:
+            return Outcome(error=error)
+        except BaseException as cause:
+            failure = WorkerError(f"a batch from worker {worker} can't be read: {cause!r}")
+            failure.__cause__ = cause
+            return Outcome(error=failure)
+
+    def _ended(self, worker: Link) -> None:
+        death, number = worker.death(), worker.number
+        busy = bool(self._held[number])
+        self._reclaim(number)
+        if self._closing:
+            return
+        if (why := self._limits.refusal(number, worker.ready, busy, time.monotonic())) is not None:
+            hint = OUT_OF_MEMORY if death.by_sigkill else _DIES_AT_START
+            self._listener.fail(WorkerDied(f"{death.how} {why}.{hint}"))
+            return
+        self._start_soon(number)
+        if worker.ready:
+            self._listener.worker_lost(number, death)
+            self._listener.advance()
+        else:  # Told once it has been replaced. If it never is, the error says it all.
+            self._false_starts[number] = death
+
+    def _reclaim(self, number: int) -> None:
+        self._held[number].clear()
+        self._custody.reclaim(number)
+
+
+def _start_error(error: Exception, report: Report, dataset_type: str) -> Exception:
+    if "unpickling" not in report.where:
+        return error
+    failure = WorkerError(
+        f"the dataset (a {dataset_type}) or one of its functions can't be "
+        f"unpickled in a worker: {report.summary}"
+    )
+    failure.__cause__ = error.__cause__
+    return failure

@@ -1,0 +1,63 @@
+"""The executor behind ``RayWorkers``."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from aloader.executors.launch.process import Launch
+from aloader.executors.pool import Link, Pool
+from aloader.executors.ray.actor import Posting
+from aloader.executors.ray.cluster import Cluster, shut_down
+from aloader.executors.ray.copied_slabs import Landing
+from aloader.executors.ray.link import RayLink
+from aloader.executors.ray.settings import RayWorkers
+from aloader.wire import shared_pickle
+from aloader.wire.recipe import Recipe
+
+# After ``ray.shutdown`` no call ever ends, so the connection is checked this often, in seconds.
+_CHECK = 0.5
+
+
+class RayPool(Pool):
+    _custody: Landing
+
+    def __init__(self, recipe: Recipe, settings: RayWorkers, variables: dict[str, str]) -> None:
+        super().__init__(recipe, settings._count)
+        self._cluster = Cluster(settings._options)
+        launch = Launch.here({})
+        self._posting = Posting(0, self._count, variables, launch.path, launch.folder, launch.argv)
+        self._custody = Landing(lambda slab: self._listener.slab_retired(slab))
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        if self._timer is not None:
+            self._timer.cancel()
+        self._cluster.close()
+
+    def _pack(self, recipe: Recipe) -> list[Any]:
+        portable, known = shared_pickle.pack_portable(recipe)
+        self._cluster.share(portable)
+        self._check_connection()
+        return known
+
+    async def _start_worker(self, number: int) -> None:
+        self._workers[number] = RayLink(
+            self._cluster,
+            getattr(self._workers.get(number), "actor", None) or self._cluster.new_actor(),
+            self._posting._replace(number=number),
+            *(self._custody, self._received, self._ended),
+        )
+
+    def _ended(self, worker: Link) -> None:
+        if self._cluster.is_connected():
+            super()._ended(worker)
+
+    def _check_connection(self) -> None:
+        if self._cluster.is_connected():
+            self._timer = asyncio.get_running_loop().call_later(_CHECK, self._check_connection)
+        else:
+            self._listener.fail(shut_down())
+            for worker in self._workers.values():
+                worker.kill()  # A close that is under way would wait for it to stop.

@@ -1,0 +1,248 @@
+"""A disk cache that processes share.
+
+An entry is made by one thread of one process while the others wait, and appears whole, by a
+rename. Its key covers the version of its source, so it is never out of date. An entry that is
+evicted stays readable through the descriptors that are open.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import io
+import json
+import os
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO, cast
+
+from aloader.storage import system
+from aloader.storage.cache_folder import GRACE, Room
+from aloader.storage.descriptors import Descriptor
+from aloader.storage.locks import locked
+from aloader.storage.thread_pools import PerProcess
+
+Make = Callable[[BinaryIO], object]
+
+_VERSION = 1
+_COUNT_EVERY = 4 << 20
+_ANEW = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_REST = 30.0  # Seconds before a cache that failed is tried again, where one can do without it.
+
+
+class CacheFailure(Exception):
+    """Holds the ``OSError``, and isn't one, to tell it from a failure to read the source."""
+
+
+class Skipped(Exception):
+    """An entry that nobody needs yet wasn't made: there is no room, or another is making it."""
+
+
+def key_for(*values: Any) -> str:
+    return hashlib.sha256(json.dumps([_VERSION, *values]).encode()).hexdigest()[:40]
+
+
+def horizon_now() -> float:
+    """For a read-ahead: it must not evict what was in use when it was asked for, or since."""
+    return time.time() - 2 * GRACE
+
+
+def mark_used(entry: Descriptor) -> None:
+    _touch(entry.path)
+    entry.due = time.monotonic() + GRACE
+
+
+@dataclass
+class _Health:
+    """What this process has learnt about a cache folder."""
+
+    swept: bool = False
+    warned: bool = False
+    resting_until: float = 0.0
+    full_at: float = 0.0
+    """The horizon of the last read-ahead that found no room."""
+
+
+_healths = PerProcess(lambda: defaultdict[str, _Health](_Health))
+
+
+class Cache:
+    def __init__(self, folder: str, size: int | None) -> None:
+        self._room = Room(folder, size)
+
+    def find(self, key: str, size: int | None = None, pin: bool = False) -> Descriptor | None:
+        """The entry, if it is whole. A pinned one keeps its path until it is closed."""
+        path = self._room.entry(key)
+        try:
+            entry = Descriptor(path)
+            if pin:
+                system.pin(entry.number)
+                os.stat(path)
+            if size is None:
+                with open(f"{path}.size", "rb", buffering=0) as file:
+                    size = int(file.read(20))
+        except (OSError, ValueError):
+            return None
+        if entry.stat.st_size != size:
+            return None
+        mark_used(entry)
+        return entry
+
+    def obtain(
+        self,
+        key: str,
+        make: Make,
+        size: int | None = None,
+        *,
+        pin: bool = False,
+        expected: int = 0,
+        horizon: float | None = None,
+        wait: bool = True,
+    ) -> Descriptor:
+        """The entry, made if need be. Without a ``horizon``, it may go over the cache's limit."""
+        if entry := self.find(key, size, pin):
+            return entry
+        room, health = self._room, self._health
+        if horizon and horizon < health.full_at + GRACE / 4:
+            raise Skipped  # It was asked for together with one that didn't fit.
+        with contextlib.ExitStack() as stack:
+            with _own_fault():
+                room.prepare(key)
+                if not health.swept:
+                    health.swept = True
+                    room.sweep()
+                if not stack.enter_context(locked(room.lock(key), wait)):
+                    raise Skipped
+            if entry := self.find(key, size, pin):
+                return entry
+            with _own_fault():
+                draft = stack.enter_context(_Draft(room, key, size or expected, horizon, health))
+                draft.claim(size or expected)
+            make(cast(BinaryIO, draft))
+            with _own_fault():
+                draft.publish(room.entry(key), note_size=size is None)
+                if not (entry := self.find(key, size, pin)):
+                    raise OSError(errno.EIO, "a new entry can't be read back")
+            return entry
+
+    def touch(self, key: str) -> bool:
+        """Mark an entry as used. False if there is none."""
+        return _touch(self._room.entry(key))
+
+    def discard(self, key: str) -> None:
+        self._room.remove(key)
+
+    def takes(self, size: int) -> bool:
+        """Whether to store something that could be fetched again instead."""
+        limit = self._room.size
+        return (limit is None or size <= limit) and time.monotonic() > self._health.resting_until
+
+    def do_without(self, failure: CacheFailure) -> None:
+        health = self._health
+        warned, health.warned = health.warned, True
+        health.resting_until = time.monotonic() + _REST
+        if not warned:
+            warnings.warn(
+                f"{self._explain(failure)}, so remote data is fetched again each time that it is "
+                "read. Make room there, or set cache_dir= or ALOADER_CACHE to another folder",
+                stacklevel=2,
+            )
+
+    @contextlib.contextmanager
+    def needed_for(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except CacheFailure as failure:
+            raise OSError(
+                failure.args[0].errno,
+                f"{self._explain(failure)}, and {name!r} can't be read without it. "
+                "Make room there, or set cache_dir= or ALOADER_CACHE to another folder",
+            ) from None
+
+    @property
+    def _health(self) -> _Health:
+        return _healths()[self._room.folder]
+
+    def _explain(self, failure: CacheFailure) -> str:
+        return f"can't write to the cache in {self._room.folder!r} ({failure.args[0].strerror})"
+
+
+class _Draft(io.RawIOBase):
+    """An entry in the making, which claims room as it grows.
+
+    It has no buffer and cleans up only in ``__exit__``, so a forked child's copy does nothing.
+    """
+
+    def __init__(
+        self, room: Room, key: str, expected: int, horizon: float | None, health: _Health
+    ) -> None:
+        self._room, self._horizon, self._health = room, horizon, health
+        self._written = self._claimed = 0
+        self._path = room.draft(key, expected)
+        self._descriptor = system.open_file(self._path, _ANEW)
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._written
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        with _own_fault():
+            while rest:
+                rest = rest[os.write(self._descriptor, rest) :]
+            self._written += len(whole)
+            if self._written >= self._claimed + _COUNT_EVERY:
+                self.claim(self._written)
+        return len(whole)
+
+    def claim(self, total: int) -> None:
+        if total > self._claimed:
+            fits = self._room.claim(total - self._claimed, self._horizon)
+            self._claimed = total
+            if self._horizon and not fits:
+                self._health.full_at = max(self._health.full_at, self._horizon)
+                raise Skipped
+
+    def publish(self, path: str, note_size: bool) -> None:
+        self.claim(self._written)
+        self._finish()
+        if note_size:
+            with open(system.open_file(f"{path}.size", _ANEW), "wb", buffering=0) as file:
+                file.write(b"%d" % self._written)
+        os.replace(self._path, path)
+
+    def __exit__(self, *exc_info: object) -> None:
+        with contextlib.suppress(OSError):
+            self._finish()
+        with contextlib.suppress(OSError):
+            os.unlink(self._path)
+
+    def _finish(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _own_fault() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CacheFailure(error) from None
+
+
+def _touch(path: str) -> bool:
+    now = time.time_ns()  # The file system's own clock is too coarse to order entries by.
+    try:
+        os.utime(path, ns=(now, now))
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return os.path.exists(path)
+    return True

@@ -1,0 +1,138 @@
+"""The cache folder's layout, and keeping it within its size. Version 1.
+
+    entries/ab/ab…         a finished entry, last used at its modification time
+    entries/ab/ab….size    its length, where readers can't know that
+    drafts/ab….lock        held by whoever makes that entry
+    drafts/ab….N.draft     what has been written, of the N bytes that are expected
+    usage                  the bytes of all these, or more
+
+Writers add to ``usage``, and only one that takes it over the limit lists the folder. Files with
+other names are never removed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+
+from aloader.storage import system
+from aloader.storage.locks import locked
+
+GRACE = 1.0
+"""Seconds by which an entry's time may lag behind its last use."""
+_DEFAULT_SIZE = 100 << 30
+_BLOCK = 4096
+_SHELF = re.compile(r"[0-9a-f]{2}")
+_ENTRY = re.compile(r"([0-9a-f]{40})(\.size)?")
+_DRAFT = re.compile(r"([0-9a-f]{40})\.(?:lock|(\d+)\.draft)")
+
+
+class Room:
+    def __init__(self, folder: str, size: int | None) -> None:
+        self.folder, self.size = folder, size
+        self._entries, self._drafts = (os.path.join(folder, n) for n in ("entries", "drafts"))
+
+    def entry(self, key: str) -> str:
+        return f"{self._entries}{os.sep}{key[:2]}{os.sep}{key}"
+
+    def lock(self, key: str) -> str:
+        return f"{self._drafts}{os.sep}{key}.lock"
+
+    def draft(self, key: str, expected: int) -> str:
+        return f"{self._drafts}{os.sep}{key}.{expected}.draft"
+
+    def prepare(self, key: str) -> None:
+        shelf = os.path.dirname(self.entry(key))
+        if not (os.path.isdir(shelf) and os.path.isdir(self._drafts)):
+            for folder in (self.folder, self._drafts, self._entries, shelf):
+                os.makedirs(folder, 0o700, exist_ok=True)
+
+    def claim(self, size: int, horizon: float | None) -> bool:
+        """Count more of a draft, and evict to make room. False if the cache stays over its limit.
+
+        With a ``horizon``, entries that have been used since that time stay.
+        """
+        usage = os.path.join(self.folder, "usage")
+        with (
+            locked(f"{usage}.lock"),
+            open(system.open_file(usage, os.O_RDWR | os.O_CREAT), "r+b", buffering=0) as file,
+        ):
+            text = file.read(20)
+            counted = int(text) if len(text) == 20 and text.isdigit() else None
+            used = _rounded(size) + (counted or 0)
+            if counted is None or used > (limit := self._limit(counted)):
+                used, limit = self._evict(horizon)
+            file.seek(0)
+            file.write(b"%020d" % used)
+        return used <= limit
+
+    def remove(self, key: str) -> bool:
+        """False if the entry stays: it is pinned, or whoever made it is about to open it."""
+        with contextlib.suppress(OSError), locked(self.lock(key), wait=False) as free:
+            if free:
+                for ending, remove in ("", system.remove_unless_pinned), (".size", os.unlink):
+                    with contextlib.suppress(FileNotFoundError):
+                        remove(self.entry(key) + ending)
+                return True
+        return False
+
+    def sweep(self) -> tuple[int, int]:
+        """Remove what killed processes left. Returns live drafts' bytes, written and to come."""
+        written = to_come = 0
+        for name, file in _files(self._drafts, _DRAFT):
+            with contextlib.suppress(OSError), locked(self.lock(name[1]), wait=False) as dead:
+                if name[2] and dead:
+                    os.unlink(file)
+                elif name[2]:
+                    size = _rounded(file.stat().st_size)
+                    written += size
+                    to_come += max(_rounded(int(name[2])) - size, 0)
+        return written, to_come
+
+    def _limit(self, used: int) -> int:
+        available = used + shutil.disk_usage(self.folder).free
+        if self.size is None:
+            return min(_DEFAULT_SIZE, available // 2)
+        return min(self.size, available * 9 // 10)
+
+    def _evict(self, horizon: float | None) -> tuple[int, int]:
+        # Drafts first: one that becomes an entry meanwhile is then counted twice, and not missed.
+        (used, to_come), entries = self.sweep(), list(self._list())
+        used += sum(size for _, size, _ in entries)
+        limit = self._limit(used)  # What is still to come is part of the disk's free room.
+        used += to_come
+        entries.sort()
+        # Going further than needed spares the next writers a listing, but not at a recent
+        # entry's cost.
+        recent = entries[-1][0] - 2 * GRACE if entries else 0
+        slack = limit // 10 if used > limit else 0
+        for time, size, key in entries:
+            if used <= limit - (slack if time < recent else 0) or (horizon and time >= horizon):
+                break
+            if self.remove(key):
+                used -= size
+        return used, limit
+
+    def _list(self) -> Iterator[tuple[float, int, str]]:
+        for _, shelf in _files(self._entries, _SHELF):
+            found: dict[str, tuple[float, int]] = {}
+            for name, file in _files(shelf.path, _ENTRY):
+                with contextlib.suppress(FileNotFoundError):
+                    stat, (time, size) = file.stat(), found.get(name[1], (0, 0))
+                    found[name[1]] = max(time, stat.st_mtime), size + _rounded(stat.st_size)
+            yield from ((time, size, key) for key, (time, size) in found.items())
+
+
+def _files(folder: str, names: re.Pattern[str]) -> list[tuple[re.Match[str], os.DirEntry[str]]]:
+    try:
+        with os.scandir(folder) as files:
+            return [(name, file) for file in files if (name := names.fullmatch(file.name))]
+    except FileNotFoundError:
+        return []
+
+
+def _rounded(size: int) -> int:
+    return size + -size % _BLOCK

@@ -1,0 +1,91 @@
+"""Open files that are kept for the next read.
+
+A descriptor closes when its last reference goes, so a thread can finish a read while another one
+drops it. Its file's ``Kept`` holds it, and the process limits how many all of those hold. Nothing
+here locks, and reads are positioned, so a forked child can go on using what it inherits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+import weakref
+from collections import deque
+from typing import Any
+
+from aloader.storage import system
+
+_MOST = 1024
+_IDLE = 15.0  # Seconds for which an unused cache entry is held, and so its room if it is evicted.
+_LONGEST_READ = 1 << 30
+
+
+class Descriptor:
+    due = math.inf
+    """For a cache entry: when, by the monotonic clock, a read must next mark it as used."""
+    number = -1
+
+    def __init__(self, path: str) -> None:
+        self.path, self.number = path, system.open_file(path, os.O_RDONLY)
+        self.read_some = system.reader(self.number)
+        self.stat = os.fstat(self.number)
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Short only if the file is."""
+        pieces, end = [], min(offset + length, self.stat.st_size)
+        while offset < end and (piece := self.read_some(min(end - offset, _LONGEST_READ), offset)):
+            pieces.append(piece)
+            offset += len(piece)
+        return b"".join(pieces)
+
+    def close(self, close: Any = os.close) -> None:  # At exit, ``os`` may go first.
+        number, self.number = self.number, -1
+        if number >= 0:
+            close(number)
+
+    __del__ = close
+
+
+class Kept(dict[Any, Descriptor]):
+    """One file's descriptors. A copy starts empty."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kept, ()
+
+    def keep(self, key: Any, descriptor: Descriptor) -> Descriptor:
+        self[key] = descriptor
+        _all.add(self, key)
+        return descriptor
+
+
+class _All:
+    """Every kept descriptor. The oldest goes first, which needs no work when one is read."""
+
+    def __init__(self) -> None:
+        self._places: deque[tuple[weakref.ref[Kept], Any]] = deque()
+        self._most, self._due = _MOST, 0.0
+
+    def add(self, kept: Kept, key: Any) -> None:
+        if (now := time.monotonic()) > self._due:
+            self._most, self._due = max(8, min(system.descriptor_limit() // 4, _MOST)), now + 1
+            self._drop_idle(now - _IDLE)
+        self._places.append((weakref.ref(kept), key))
+        with contextlib.suppress(IndexError):
+            while len(self._places) > self._most:
+                owner, oldest = self._places.popleft()
+                (owner() or {}).pop(oldest, None)
+
+    def _drop_idle(self, before: float) -> None:
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self._places)):
+                owner, key = place = self._places.popleft()
+                if (kept := owner()) and (descriptor := kept.get(key)):
+                    if descriptor.due < before:
+                        kept.pop(key, None)
+                    else:
+                        self._places.append(place)
+
+
+_all = _All()

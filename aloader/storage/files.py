@@ -1,0 +1,125 @@
+"""One file of a dataset, wherever and however it is stored.
+
+A file that has changed since it was found gives a ``DataError``, or the old bytes from the cache,
+and never other data.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, BinaryIO
+
+from aloader.errors import DataError
+from aloader.storage import names
+from aloader.storage.cache import horizon_now
+from aloader.storage.cached_file import Cached, in_background
+from aloader.storage.compression import Decompressed, decompress
+from aloader.storage.descriptors import Descriptor
+from aloader.storage.local import LocalFile
+from aloader.storage.remote import RemoteFile
+from aloader.storage.settings import Storage
+from aloader.storage.thread_pools import for_later
+
+_CONTENT = "content"
+
+
+class File(Cached):
+    """Thread-safe, and cheap to pickle. Offsets are in the decompressed content.
+
+    Attributes:
+        name: The path or URL, with no credentials or query.
+        size: Of the stored bytes.
+        version: Changes when the file does.
+        suffix: Of the content, in lower case: ".tar" for "a.TAR.GZ".
+    """
+
+    def __init__(self, stored: LocalFile | RemoteFile, storage: Storage) -> None:
+        super().__init__(storage.cache)
+        self.name, self.size, self.version = stored.name, stored.size, stored.version
+        self.remote = isinstance(stored, RemoteFile)
+        self.suffix, self.compression = names.kind(self.name)
+        self._stored, self._storage = stored, storage
+
+    def __repr__(self) -> str:
+        return f"<File {self.name!r}>"
+
+    def open(self) -> BinaryIO:
+        """The content, for a scan. Seekable unless it is compressed."""
+        source = self._stored.open()
+        if not self.compression:
+            return source
+        return io.BufferedReader(Decompressed(source, self._decompress(source)), 1 << 16)
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Exactly that range."""
+        if offset < 0 or length < 0:
+            raise DataError(f"{self.name!r} has no {length:,} bytes at offset {offset:,}")
+        if not self.compression:
+            return self._stored.read(offset, length)
+        entry = self._kept.get(_CONTENT)
+        if entry and offset + length <= entry.stat.st_size and time.monotonic() < entry.due:
+            data = entry.read_some(length, offset)
+            if len(data) == length:
+                return data
+        return self._read_entry(_CONTENT, self._content, offset, length) or b""
+
+    def read_many(self, offsets: Sequence[int], lengths: Sequence[int]) -> list[bytes]:
+        if isinstance(self._stored, LocalFile) and not self.compression:
+            return self._stored.read_many(offsets, lengths)
+        return [*map(self.read, offsets, lengths)]
+
+    def read_ahead(self, offset: int, length: int) -> None:
+        """Start to bring a range into the cache. Ask for what is needed soonest first."""
+        if not self.compression:
+            self._stored.read_ahead(offset, length)
+        elif not self._touch(_CONTENT):
+            in_background(for_later(), self._prepare, offset + length, horizon_now())
+
+    def local_path(self) -> str:
+        """The whole content as a local file. Open it at once: in time it may be evicted."""
+        if not self.compression:
+            return self._stored.local_path()
+        return self._kept.keep("pin", self._content(pin=True)).path
+
+    def sibling(self, name: str) -> File | None:
+        stored = self._stored.sibling(name)
+        return File(stored, self._storage) if stored else None
+
+    def put_sibling(self, name: str, data: bytes) -> None:
+        """Readers see the old file or the new one."""
+        self._stored.put_sibling(name, data)
+
+    @contextlib.contextmanager
+    def derived(self, tag: str, make: Callable[[BinaryIO], object]) -> Iterator[str]:
+        """The path of an entry that ``make`` writes once for all processes, kept meanwhile."""
+        self._stored.check()
+        with self._cache.needed_for(self.name):
+            entry = self._cache.obtain(self._key(["derived", tag]), make, pin=True)
+        with contextlib.closing(entry):
+            yield entry.path
+
+    def _decompress(self, source: BinaryIO) -> Generator[bytes, None, None]:
+        assert self.compression is not None
+        return decompress(source, self.compression, self.name, self._storage.max_decompressed)
+
+    def _content(self, horizon: float | None = None, **how: Any) -> Descriptor:
+        made = False
+
+        def make(out: BinaryIO) -> None:
+            nonlocal made
+            with self._stored.open(horizon) as source:
+                out.writelines(self._decompress(source))
+            made = True
+
+        self._stored.check()
+        with self._cache.needed_for(self.name):
+            entry = self._cache.obtain(self._key(_CONTENT), make, horizon=horizon, **how)
+        if made:
+            self._stored.discard()
+        return entry
+
+    def _prepare(self, expected: int, horizon: float) -> None:
+        self._content(horizon, expected=expected, wait=False)

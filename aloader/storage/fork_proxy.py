@@ -1,0 +1,118 @@
+"""Requests from a forked child, such as a worker of torch's DataLoader.
+
+obstore's threads don't survive a fork. A child that uses it hangs, and can hang its parent too,
+since they share a poller. So such a child starts a fresh interpreter that makes its requests.
+Each request has a socket of its own. The relay ends when the child's end of its input closes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import socket
+import sys
+import threading
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from aloader.storage import system, transport
+from aloader.storage.thread_pools import PerProcess, Pool
+from aloader.storage.transport import Failure, Kind
+
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; import aloader.storage.fork_proxy as r; r.main()"
+
+
+class _Relay:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._control = self._pid = 0
+
+    def connect(self) -> socket.socket:
+        assert sys.platform != "win32"
+        ours, theirs = socket.socketpair()
+        with theirs, self._lock, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            if not self._is_running():
+                self._start()
+            with socket.socket(fileno=os.dup(self._control)) as control:
+                socket.send_fds(control, [b"."], [theirs.fileno()])
+            on_failure.pop_all()
+        return ours
+
+    def _is_running(self) -> bool:
+        assert sys.platform != "win32"
+        with contextlib.suppress(ChildProcessError):
+            return bool(self._pid) and not os.waitpid(self._pid, os.WNOHANG)[0]
+        return False
+
+    def _start(self) -> None:
+        assert sys.platform != "win32"
+        path = [entry for entry in sys.path if isinstance(entry, str)]
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            pid = os.posix_spawn(
+                sys.executable,
+                [sys.executable, "-c", _BOOT, *path, str(Path(__file__).parents[2])],
+                {**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)],
+                setpgroup=0,  # Ctrl-C is for the child to deal with.
+            )
+            if self._pid:
+                os.close(self._control)
+            self._pid, self._control = pid, ours.detach()
+
+
+def _note_fork() -> None:
+    if "obstore" in sys.modules:
+        _inherited_obstore.set()
+
+
+_relay = PerProcess(_Relay)
+_inherited_obstore = threading.Event()
+system.after_fork(_note_fork)
+# A worker may be the first to import this module, after a parent that used obstore by itself.
+_processes = sys.modules.get("multiprocessing")
+if _processes and _processes.parent_process() and _processes.get_start_method() == "fork":
+    _note_fork()
+
+
+def perform(*request: Any) -> Generator[Any, None, None]:
+    """``transport.perform``, wherever it can run."""
+    return _relayed(request) if _inherited_obstore.is_set() else transport.perform(*request)
+
+
+def _relayed(request: tuple[Any, ...]) -> Generator[Any, None, None]:
+    try:
+        with _relay().connect() as connection, connection.makefile("rb") as replies:
+            connection.sendall(cloudpickle.dumps(request))
+            while (reply := pickle.load(replies)) is not Ellipsis:
+                if isinstance(reply, Failure):
+                    raise reply
+                yield reply
+    except (OSError, EOFError, pickle.UnpicklingError):
+        raise Failure(Kind.UNREACHABLE, "the process that makes the requests ended") from None
+
+
+def _serve(descriptor: int) -> None:
+    with socket.socket(fileno=descriptor) as connection, connection.makefile("rwb") as stream:
+        try:
+            for reply in transport.perform(*pickle.load(stream)):
+                pickle.dump(reply, stream)
+                stream.flush()
+            pickle.dump(Ellipsis, stream)
+        except Failure as failure:
+            pickle.dump(failure, stream)
+
+
+def main() -> None:
+    assert sys.platform != "win32"
+    pool, control = Pool(1024, "aloader-relay"), socket.socket(fileno=0)
+    control.setblocking(True)
+    with contextlib.suppress(OSError):
+        while descriptors := socket.recv_fds(control, 1, 1)[1]:
+            pool.submit(_serve, descriptors[0])
+    os._exit(0)

@@ -1,0 +1,123 @@
+"""The stored bytes of a local file. Every read checks afterwards that the file is as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import os
+import stat
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+from aloader.errors import DataError
+from aloader.storage.cached_file import past_the_end
+from aloader.storage.client import changed
+from aloader.storage.descriptors import Descriptor, Kept
+
+
+class LocalFile:
+    def __init__(self, path: str) -> None:
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        if not stat.S_ISREG(status.st_mode):
+            raise DataError(f"{path!r} is a pipe or a device, so it can't be read by offset")
+        self.name, self.size, self._time = path, status.st_size, status.st_mtime_ns
+        self.version = str(self._time)
+        self._kept = Kept()
+
+    def read(self, offset: int, length: int) -> bytes:
+        if offset + length > self.size:
+            raise past_the_end(self.name, offset, length, self.size)
+        try:
+            file = self._kept.get(0) or self._kept.keep(0, Descriptor(self.name))
+            if len(data := file.read_some(length, offset)) != length:
+                data = file.read(offset, length)
+            now = os.fstat(file.number)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        if now.st_mtime_ns != self._time or now.st_size != self.size or len(data) != length:
+            self._kept.clear()
+            raise changed(self.name)
+        if not now.st_nlink:  # It has been replaced or removed.
+            self._kept.clear()
+            self.check()
+        return data
+
+    def read_many(self, offsets: Sequence[int], lengths: Sequence[int]) -> list[bytes]:
+        """``read`` for each range. The last one's check of the file covers them all."""
+        if len(offsets) > 1 and (file := self._kept.get(0)):
+            with contextlib.suppress(OSError):
+                found = [*map(file.read_some, lengths[:-1], offsets)]
+                found.append(self.read(offsets[-1], lengths[-1]))
+                if sum(map(len, found)) == sum(lengths):
+                    return found
+        return [*map(self.read, offsets, lengths)]
+
+    def open(self, horizon: float | None = None) -> BinaryIO:
+        self.check()
+        with self._reading():
+            return io.BufferedReader(_Checked(self), 1 << 16)
+
+    def check(self, descriptor: int | None = None) -> None:
+        with self._reading():
+            now = os.stat(self.name if descriptor is None else descriptor)
+        if (now.st_mtime_ns, now.st_size) != (self._time, self.size):
+            raise changed(self.name)
+
+    def local_path(self) -> str:
+        self.check()
+        return self.name
+
+    def read_ahead(self, offset: int, length: int) -> None:
+        """The system does that."""
+
+    def discard(self) -> None:
+        """It has nothing in the cache."""
+
+    def sibling(self, name: str) -> LocalFile | None:
+        path = os.path.join(os.path.dirname(self.name), name)
+        return LocalFile(path) if os.path.isfile(path) else None
+
+    def put_sibling(self, name: str, data: bytes) -> None:
+        folder = os.path.dirname(self.name)
+        path, draft = os.path.join(folder, name), os.path.join(folder, f".{uuid.uuid4().hex}")
+        try:
+            with open(draft, "xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, path)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from None
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._unreadable(error) from error
+
+    def _unreadable(self, error: OSError) -> DataError:
+        return DataError(f"can't read {self.name!r}: {error.strerror}")
+
+
+class _Checked(io.FileIO):
+    def __init__(self, file: LocalFile) -> None:
+        super().__init__(file.name)
+        self._file = file
+
+    def readinto(self, buffer: Any) -> int:
+        count = super().readinto(buffer)
+        self._file.check(self.fileno())
+        return count or 0
+
+    def readall(self) -> bytes:
+        data = super().readall()
+        self._file.check(self.fileno())
+        return data

@@ -1,0 +1,260 @@
+"""The stored bytes of a remote object, which come through the cache a chunk at a time.
+
+If the cache can't take a chunk, just the bytes that are needed are fetched. If the server can't
+send parts, the whole object is one entry.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import time
+from concurrent.futures import Future
+from typing import Any, BinaryIO
+
+from aloader.storage.cache import CacheFailure, Skipped, horizon_now, key_for
+from aloader.storage.cached_file import Cached, in_background, past_the_end
+from aloader.storage.client import DIGEST, NoRanges
+from aloader.storage.descriptors import Descriptor
+from aloader.storage.settings import Storage
+from aloader.storage.thread_pools import for_callers, for_later
+from aloader.storage.transport import Meta
+from aloader.storage.urls import Url
+
+CHUNK = 4 << 20
+_AHEAD = 4  # Chunks that are fetched beyond the one that a scan or a long read has reached.
+_WHOLE = "stored"
+
+
+class RemoteFile(Cached):
+    def __init__(self, url: Url, meta: Meta, storage: Storage) -> None:
+        super().__init__(storage.cache)
+        self.name, self.size = url.name, meta.size
+        # Two queries can give two files with one name, size and time.
+        selectors = url.web and url.selectors
+        self.version = f"{meta.tag} {key_for(selectors)[:16]}" if selectors else meta.tag
+        self._url, self._meta, self._storage = url, meta, storage
+        self._in_parts = meta.size <= CHUNK or not meta.tag.startswith(DIGEST)
+
+    def read(self, offset: int, length: int) -> bytes:
+        number, start = divmod(offset, CHUNK)
+        entry = self._kept.get(number)
+        if entry and start + length <= CHUNK and time.monotonic() < entry.due:
+            data = entry.read_some(length, start)
+            if len(data) == length:
+                return data
+        if offset + length > self.size:
+            raise past_the_end(self.name, offset, length, self.size)
+        pieces, numbers = [], self.numbers(offset, length)
+        with contextlib.closing(_Lead(self, numbers.stop, None)) as lead:
+            for number in numbers:
+                lead.reach(number)
+                start, end = self._span(number)
+                pieces.append(self._part(number, max(start, offset), min(end, offset + length)))
+        return b"".join(pieces)
+
+    def chunk(self, number: int, horizon: float | None = None) -> bytes:
+        """One whole chunk, for which no descriptor is kept."""
+        start, end = self._span(number)
+        if self._in_parts:
+            try:
+                entry = self._entry(number, horizon)
+                if entry and len(data := entry.read(0, end - start)) == end - start:
+                    return data
+                if self._in_parts:
+                    return self._fetch(start, end)
+            except NoRanges:
+                self._in_parts = False
+        return self._from_whole(start, end, horizon)
+
+    def numbers(self, offset: int, length: int) -> range:
+        """The chunks that hold a range."""
+        end = min(offset + length, self.size)
+        return range(offset // CHUNK, -(-end // CHUNK)) if offset < end else range(0)
+
+    def open(self, horizon: float | None = None) -> BinaryIO:
+        return io.BufferedReader(_Stream(self, horizon), 1 << 16)
+
+    def read_ahead(self, offset: int, length: int) -> None:
+        horizon = horizon_now()
+        if not self._has_whole():
+            for number in self.numbers(offset, length):
+                if not self._touch(number):
+                    in_background(for_later(), self._prefetch, number, horizon)
+
+    def local_path(self) -> str:
+        with self._cache.needed_for(self.name):
+            if self.size <= CHUNK:
+                entry = self._obtain(0, pin=True)
+            else:
+                entry = self._cache.obtain(self._key(_WHOLE), self._assemble, self.size, pin=True)
+                self._discard_chunks()
+        return self._kept.keep("pin", entry).path
+
+    def check(self) -> None:
+        """Asking the server at each read would undo the cache. Every download is checked."""
+
+    def discard(self) -> None:
+        """Give up the room, now that the content is in another entry."""
+        self._discard_chunks()
+        self._kept.pop(_WHOLE, None)
+        self._cache.discard(self._key(_WHOLE))
+
+    def sibling(self, name: str) -> RemoteFile | None:
+        url = self._url.beside(name)
+        try:
+            return RemoteFile(url, self._storage.client.stat(url), self._storage)
+        except (FileNotFoundError, PermissionError):  # A signature is for one object.
+            return None
+
+    def put_sibling(self, name: str, data: bytes) -> None:
+        self._storage.client.put(self._url.beside(name), data)
+
+    def _span(self, number: int) -> tuple[int, int]:
+        return number * CHUNK, min((number + 1) * CHUNK, self.size)
+
+    def _has_whole(self) -> bool:
+        return self.size > CHUNK and self._touch(_WHOLE)
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        if self._meta.tag.startswith(DIGEST) and end - start != self.size:
+            return self._fetch(0, self.size)[start:end]
+        return b"".join(self._storage.client.pieces(self._url, self._meta, start, end))
+
+    def _part(self, number: int, start: int, end: int) -> bytes:
+        if self._in_parts:
+            try:
+                offset = start - number * CHUNK
+                data = self._read_entry(number, lambda: self._entry(number), offset, end - start)
+                if data is not None:
+                    return data
+                if self._in_parts:
+                    return self._fetch(start, end)
+            except NoRanges:
+                if self.size <= CHUNK:
+                    return self._fetch(0, self.size)[start:end]
+                self._in_parts = False
+        return self._from_whole(start, end)
+
+    def _entry(self, number: int, horizon: float | None = None) -> Descriptor | None:
+        """None if the cache won't have that chunk, or has the whole object instead."""
+        start, end = self._span(number)
+        if entry := self._cache.find(self._key(number), end - start):
+            return entry
+        if self._has_whole():
+            self._in_parts = False
+        elif self._cache.takes(end - start):
+            try:
+                return self._obtain(number, horizon=horizon)
+            except Skipped:
+                pass
+            except CacheFailure as failure:
+                if horizon is None:
+                    self._cache.do_without(failure)
+        return None
+
+    def _obtain(self, number: int | None, **how: Any) -> Descriptor:
+        """The entry of a chunk, or of the whole object."""
+        start, end = (0, self.size) if number is None else self._span(number)
+
+        def download(out: BinaryIO) -> None:
+            out.writelines(self._storage.client.pieces(self._url, self._meta, start, end))
+
+        key = self._key(_WHOLE if number is None else number)
+        return self._cache.obtain(key, download, end - start, **how)
+
+    def _from_whole(self, start: int, end: int, horizon: float | None = None) -> bytes:
+        def obtain() -> Descriptor:
+            with self._cache.needed_for(self.name):
+                return self._obtain(None, horizon=horizon)
+
+        return self._read_entry(_WHOLE, obtain, start, end - start) or b""
+
+    def _prefetch(self, number: int, horizon: float) -> None:
+        if self._has_whole():
+            return
+        if self._in_parts:
+            start, end = self._span(number)
+            try:
+                if self._cache.takes(end - start) and not self._touch(number):
+                    self._obtain(number, horizon=horizon, wait=False)
+                return
+            except NoRanges:
+                self._in_parts = False
+        self._obtain(None, horizon=horizon, wait=False)
+
+    def _assemble(self, out: BinaryIO) -> None:
+        """From the chunks that are cached, and one request for each run of the others."""
+        client, position = self._storage.client, 0
+        for number in self.numbers(0, self.size):
+            start, end = self._span(number)
+            entry = self._cache.find(self._key(number), end - start)
+            if entry and len(data := entry.read(0, end - start)) == end - start:
+                out.writelines(client.pieces(self._url, self._meta, position, start))
+                out.write(data)
+                position = end
+        out.writelines(client.pieces(self._url, self._meta, position, self.size))
+
+    def _discard_chunks(self) -> None:
+        for number in self.numbers(0, self.size):
+            self._kept.pop(number, None)
+            self._cache.discard(self._key(number))
+
+
+class _Lead:
+    """Keeps the next few chunks on their way, for a reader that goes through them in order."""
+
+    def __init__(self, file: RemoteFile, stop: int, horizon: float | None) -> None:
+        self._file, self._stop, self._horizon = file, stop, horizon
+        self._asked: dict[int, Future[None]] = {}
+
+    def reach(self, number: int) -> None:
+        file = self._file
+        for later in range(number + 1, min(number + 1 + _AHEAD, self._stop)):
+            if file._in_parts and later not in self._asked and not file._touch(later):
+                horizon = self._horizon or horizon_now()
+                self._asked[later] = in_background(for_callers(), file._prefetch, later, horizon)
+        if asked := self._asked.pop(number, None):
+            asked.cancel()
+
+    def close(self) -> None:
+        for future in self._asked.values():
+            future.cancel()
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: RemoteFile, horizon: float | None) -> None:
+        self._file, self._horizon = file, horizon
+        self._lead = _Lead(file, file.numbers(0, file.size).stop, horizon)
+        self._position, self._number, self._chunk = 0, -2, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if (position := offset + (0, self._position, self._file.size)[whence]) < 0:
+            raise OSError(errno.EINVAL, "can't seek to before the start of a file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._file.size:
+            return 0
+        number, start = divmod(self._position, CHUNK)
+        if number != self._number:
+            if number == self._number + 1:  # Not at once: many scans read only a header.
+                self._lead.reach(number)
+            self._chunk = memoryview(self._file.chunk(number, self._horizon))
+            self._number = number
+        piece = self._chunk[start : start + len(buffer)]
+        buffer[: len(piece)] = piece
+        self._position += len(piece)
+        return len(piece)
+
+    def close(self) -> None:
+        self._lead.close()
+        super().close()

@@ -1,0 +1,1 @@
+"""What crosses between the parent and a worker: the recipe, messages and failures."""

@@ -1,0 +1,1 @@
+"""The worker's side: receiving a job, reading its samples and collating them."""

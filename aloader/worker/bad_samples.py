@@ -1,0 +1,167 @@
+"""A job's bad samples: finding them behind ``__getitems__``, and what ``on_error`` makes of them.
+
+What takes a bad sample's place depends only on the job, so a run that resumes gets the same batch.
+The code is written once, as coroutines. With sync samples they never suspend.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from aloader.context import Cursor, Job
+from aloader.errors import LoaderError, is_interruption
+from aloader.order.permutation import derive_key
+from aloader.wire.failures import Failure, name_samples
+from aloader.wire.recipe import Recipe
+from aloader.worker.observers import READING, Mark, Watch
+
+_MAX_SPARES = 16
+"""Samples of the dataset to try in one place. After that, one from the batch is repeated."""
+
+
+class Mending:
+    def __init__(self, recipe: Recipe, job: Job, watch: Watch | None) -> None:
+        self.job, self.watch, self.size = job, watch, len(job.indices)
+        self.failures: dict[int, Failure] = {}
+        """By place, where there is no sample."""
+        self.hopeless = False
+        """Whether the batch will fail, whatever its other samples do."""
+        self._recipe = recipe
+        self._bad: dict[Mark, Failure] = {}
+        self._spares: dict[int, tuple[int, Any]] = {}  # The attempt and the index, by place.
+
+    @property
+    def bad(self) -> tuple[Failure, ...]:
+        """Every sample that was left out."""
+        return tuple(self._bad[mark] for mark in sorted(self._bad)) if self._bad else ()
+
+    def index(self, place: int) -> Any:
+        return self._spares[place][1] if place in self._spares else self.job.indices[place]
+
+    def enter(self, place: int) -> None:
+        if self.watch is not None:
+            self.watch.enter(self._mark(place), self.index(place))
+
+    def leave(self, place: int) -> None:
+        if self.watch is not None:
+            self.watch.leave(self._mark(place))
+
+    def fail(self, place: int, error: BaseException) -> None:
+        if type(error) is not Failure:
+            index = self.index(place)
+            error = Failure(error, f"while making sample {index!r}", index)
+        if self._recipe.on_error == "raise" or is_interruption(error.error):
+            self.give_up(place, error)
+        else:
+            self.failures[place] = self._bad[self._mark(place)] = error
+
+    def give_up(self, place: int, failure: Failure) -> None:
+        if self._recipe.on_error != "raise":
+            self.failures, self._bad = {}, {}  # None of those is the reason.
+        self.failures[place] = failure
+        self.hopeless = not self._recipe.serving
+
+    async def attempt(self, place: int, make: Callable[[int], Awaitable[Any]]) -> None:
+        try:
+            self.enter(place)
+            await make(place)
+        except BaseException as error:
+            self.fail(place, error)
+        self.leave(place)
+
+    async def replace(
+        self,
+        place: int,
+        cursor: Cursor,
+        make: Callable[[int], Awaitable[Any]],
+        going_on: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Try other samples of the dataset in an empty place, if the recipe allows that."""
+        while self._recipe.spares and place in self.failures and not self.hopeless and going_on():
+            if (attempt := self._mark(place)[1] + 1) > _MAX_SPARES:
+                return
+            self._spares[place] = attempt, self._draw(place, attempt) % self._recipe.spares
+            del self.failures[place]
+            cursor.place = place
+            cursor.generators.pop(place, None)  # A sample that killed its worker drew nothing.
+            await self.attempt(place, make)
+
+    def places(self) -> list[int]:
+        """The places of the samples that make up the batch, in order."""
+        good = [place for place in range(len(self.job.indices)) if place not in self.failures]
+        if self._recipe.on_error != "replace" or not good:
+            return good
+        filled = set(good)
+        return [
+            place if place in filled else good[self._draw(place, 0) % len(good)]
+            for place in range(self.size)
+        ]
+
+    async def read_many(
+        self,
+        read: Callable[[list[Any]], Awaitable[Any]],
+        cursor: Cursor,
+        start_again: Callable[[], None],
+        going_on: Callable[[], bool] = lambda: True,
+    ) -> Any:
+        """The samples by place, or whatever the user's ``collate`` is to get, unless hopeless."""
+        job, first = self.job, None
+        if self.watch is None or not self.watch.probing:
+            try:
+                return await self._read(read, list(job.indices))
+            except Failure as failure:
+                first = failure
+        if first is not None and is_interruption(first.error):
+            return self.give_up(0, first)
+
+        def alone(place: int) -> Awaitable[Any]:
+            return read([self.index(place)])
+
+        for cursor.place in range(len(job.indices)):
+            if self.hopeless or not going_on():
+                break
+            await self.attempt(cursor.place, alone)
+            await self.replace(cursor.place, cursor, alone, going_on)
+        if first is not None and not self.failures and self._recipe.on_error == "raise":
+            self.give_up(0, first)
+        if self.hopeless or not (places := self.places()):
+            return None
+        start_again()
+        cursor.place = 0
+        cursor.generators.clear()
+        try:
+            samples = await self._read(read, [self.index(place) for place in places])
+        except Failure as failure:
+            return self.give_up(0, failure)
+        return samples if self._recipe.takes_any_batch else dict(zip(places, samples, strict=True))
+
+    async def _read(self, read: Callable[[list[Any]], Awaitable[Any]], indices: list[Any]) -> Any:
+        count = len(indices)
+        try:
+            if self.watch is not None:
+                self.watch.enter(READING)
+            samples = await read(indices)
+            sized = isinstance(samples, Sequence)
+            if self._recipe.takes_any_batch or (
+                (sized or hasattr(samples, "shape")) and len(samples) == count
+            ):
+                return samples
+            found = f"{len(samples)} samples" if sized else type(samples).__name__
+            raise LoaderError(
+                f"__getitems__ must give a list of {count} samples here, but gave {found}"
+            )
+        except BaseException as error:
+            where = f"in __getitems__ for {name_samples(self.job)}, none of which fails alone"
+            raise Failure(error, where) from None
+        finally:
+            if self.watch is not None:
+                self.watch.leave(READING)
+
+    def _mark(self, place: int) -> Mark:
+        return place, self._spares[place][0] if place in self._spares else 0
+
+    def _draw(self, place: int, attempt: int) -> int:
+        """This key is a stored format, like the order."""
+        job = self.job
+        return derive_key(job.seed, job.epoch, job.scope, job.start + place, attempt)

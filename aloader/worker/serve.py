@@ -1,0 +1,310 @@
+"""A worker process at work: it unpacks the recipe, then answers each job with one reply."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import gc
+import os
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from aloader import context
+from aloader.batch import layout
+from aloader.context import Job, WorkerInfo
+from aloader.datasets.sources import Kind
+from aloader.errors import LoaderError
+from aloader.memory import segments
+from aloader.memory.mapping import Segment
+from aloader.wire import renewal, shared_pickle
+from aloader.wire.failures import Failure, name_samples
+from aloader.wire.messages import (
+    MAX_FRAME,
+    Done,
+    Drop,
+    Failed,
+    Learn,
+    Message,
+    Ready,
+    Renew,
+    Run,
+    Settle,
+    Setup,
+    Short,
+    Spent,
+    Unmapped,
+    Warn,
+)
+from aloader.worker import system
+from aloader.worker.observers import Timed, Watch, Witness
+from aloader.worker.regroup import Salvage
+from aloader.worker.seeding import seed_globals
+from aloader.worker.serial_runner import Result, Runner
+from aloader.worker.stopwatch import Stopwatch
+from aloader.worker.torch_context import stand_in_for_group, stand_in_for_torch
+
+if TYPE_CHECKING:
+    from aloader.worker.main import Channel
+
+_SLAB_UNIT = 64 * 1024
+# A new slab holds a descriptor until the parent has it. When more jobs than this finish at once,
+# the rest go through the pipe, and the pool grows over their next turns.
+_MAX_UNSETTLED = 32
+# A collection takes about as long as it does to copy a parcel of this size.
+_WORTH_COLLECTING = 64 << 20
+_NEVER_ASKED = (
+    "The IterableDataset never asks get_worker_info(), so each of the {} workers probably gives "
+    "the same samples. Split it by worker, or pass workers=1."
+)
+
+
+def serve(channel: Channel) -> None:
+    first: list[Message] = []
+    while not first:
+        first = channel.receive()
+    (setup,) = first  # The parent says nothing more until this worker is ready.
+    assert isinstance(setup, Setup)
+    service = Service(channel, setup)
+    if (failure := service.open_parcel()) is None:
+        overlaps = service.recipe.awaits or service.recipe.concurrency > 1
+        failure = (_serve_overlapping if overlaps else _serve_in_turn)(service, channel)
+    service.fail(None, failure, None)
+
+
+def _serve_in_turn(service: Service, channel: Channel) -> Failure:
+    """Returns only if the worker can't start."""
+    runner = Runner(service.recipe, service.worker, seed_globals, service.stopwatch)
+    if (failure := runner.initialise()) is not None:
+        return failure
+    service.ready()
+    try:
+        while True:
+            for message in channel.receive():
+                if (order := service.accept(message)) is not None:
+                    service.reply(order, runner.run(order.job, order.arena, order.watch))
+                elif type(message) is Renew and service.find_parcel(message):
+                    runner.close()
+                    if (failure := service.open_parcel()) is not None:
+                        return failure
+                    runner = Runner(service.recipe, service.worker, seed_globals, service.stopwatch)
+                    if (failure := runner.initialise()) is not None:
+                        return failure
+                    service.free_old_parcel()
+    finally:
+        runner.close()
+
+
+def _serve_overlapping(service: Service, channel: Channel) -> Failure:
+    import asyncio
+
+    from aloader._util.threads import Threads
+    from aloader.worker.concurrent_runner import Overlap
+
+    recipe = service.recipe
+    threaded = recipe.concurrency > 1 and not recipe.samples_await
+    threads = Threads(recipe.concurrency, "aloader-sample") if threaded else None
+    overlap = Overlap(recipe, service.worker, threads, seed_globals)
+    service.stopwatch = overlap.stopwatch
+
+    async def main() -> Failure:
+        loop = asyncio.get_running_loop()
+        ended: asyncio.Future[BaseException] = loop.create_future()
+
+        def guarded(function: Any, *args: Any) -> None:
+            try:
+                function(*args)
+            except BaseException as error:  # A loop would log it and carry on without a reply.
+                if not ended.done():
+                    ended.set_result(error)
+
+        def read(data: bytes) -> None:
+            for message in channel.parse(data):
+                if (order := service.accept(message)) is not None:
+                    done = functools.partial(guarded, service.reply, order)
+                    overlap.submit(order.job, order.arena, done, order.watch)
+
+        if (failure := await overlap.initialise()) is not None:
+            return failure
+        service.ready()
+        server = asyncio.create_task(overlap.serve())
+        with channel.delivering(loop, functools.partial(guarded, read)):
+            error = await ended
+        server.cancel()
+        await asyncio.wait([server])
+        raise error
+
+    return system.new_loop().run_until_complete(main())
+
+
+class Order(NamedTuple):
+    """One job in this worker, and the slab that its batch goes to."""
+
+    id: int
+    job: Job
+    arena: layout.Arena
+    cargo_size: int
+    watch: Watch | None
+
+
+class Service:
+    def __init__(self, channel: Channel, setup: Setup) -> None:
+        self._channel, self._setup = channel, setup
+        self._slabs: dict[int, Segment] = {}
+        self._objects: list[Any] = []
+        self._known: dict[int, int] = {}
+        self._address = shared_pickle.Address(*setup.parcel)
+        self._pid = os.getpid()
+        self._shortage = "no shared memory could be had"
+        sys.argv[:] = setup.argv
+        atexit.register(self._withdraw_names)
+
+    def open_parcel(self) -> Failure | None:
+        try:
+            self.recipe, self._objects = shared_pickle.unpack(self._address)
+        except BaseException as error:
+            return Failure(error, "while unpickling the dataset and its functions")
+        finally:
+            segments.close(self._address.descriptor)
+        self._known = {id(value): number for number, value in enumerate(self._objects)}
+        self.worker = WorkerInfo(self._setup.worker, self._setup.workers, self.recipe.dataset)
+        self.stopwatch = Stopwatch(self.recipe.shortest_lap)
+        context.become_worker(self.worker)
+        if "torch.utils.data" in sys.modules:
+            stand_in_for_torch(self.worker, self.worker.id)
+        if self.recipe.group is not None:
+            stand_in_for_group(self.recipe.group)
+        self._should_ask = self.recipe.kind is Kind.ITERABLE and self.worker.num_workers > 1
+        return None
+
+    def find_parcel(self, renew: Renew) -> bool:
+        """False if this worker started with that parcel, or a newer one has taken its place."""
+        if renew.name == self._setup.probe or (descriptor := renewal.find(renew.name)) is None:
+            return False
+        self._address = shared_pickle.Address(descriptor, *renew.parcel[1:])
+        self._segments = segments.Segments(renew.name)
+        return True
+
+    def free_old_parcel(self) -> None:
+        if self._address.size > _WORTH_COLLECTING:
+            gc.collect()
+
+    def ready(self) -> None:
+        # Only now, since worker_init may have changed what this process is allowed to open.
+        self._segments = segments.Segments(self._setup.probe)
+        self._channel.send(Ready())
+
+    def accept(self, message: Message) -> Order | None:
+        if type(message) is Run:
+            try:
+                return self._order(message)
+            except BaseException as error:
+                self.fail(message.id, Failure(error, "while receiving a batch's items"), None)
+        elif type(message) is Settle:
+            self._slabs[message.slab].withdraw()
+        elif type(message) is Drop:
+            self._drop(message.slab)
+        elif type(message) is Learn:
+            try:
+                learnt = layout.unpack(message.pickled, self._objects)
+            except Exception as error:
+                learnt = error  # The jobs that need it will fail, each in its own place.
+            self._known[id(learnt)] = len(self._objects)
+            self._objects.append(learnt)
+        return None
+
+    def _order(self, run: Run) -> Order | None:
+        if run.slab is not None and run.attach is not None:
+            try:
+                self._slabs[run.slab] = segments.attach(*run.attach)
+                self._slabs[run.slab].withdraw()
+            except LoaderError as error:
+                self._shortage = str(error)
+        slab = None if run.slab is None else self._slabs.get(run.slab)
+        if slab is None and run.slab is not None and run.packed is not None and run.packed[1]:
+            self._channel.send(Unmapped(run.id, self._shortage))
+            return None
+        buffer = None if slab is None else slab.view()
+        arena = layout.Arena(buffer, functools.partial(self.make_slab, run.id, run.may_grow))
+        job, size = Job._make(run.job), 0
+        if run.packed is not None:
+            tree, size = run.packed
+            indices, cargo = layout.unpack(tree, self._objects, buffer)  # As copies.
+            job = job._replace(indices=indices, cargo=cargo)
+            arena.expect(size)  # Cargo that didn't fit came by the pipe. The next one needn't.
+        return Order(run.id, job, arena, size, self._watch_for(run.id, job))
+
+    def _watch_for(self, job_id: int, job: Job) -> Watch | None:
+        recipe, channel = self.recipe, self._channel
+        if job.retry is not None:
+            awaits = recipe.samples_await
+            return Witness(job_id, channel.send, recipe.timeout, job.retry, channel.output, awaits)
+        if recipe.timeout is None or recipe.kind is Kind.INDEXED:
+            return None
+        return Timed(job_id, channel.send, recipe.timeout, each=recipe.serving)
+
+    def make_slab(self, job_id: int, allowed: bool, size: int) -> np.ndarray | None:
+        self._drop(job_id)
+        unsettled = sum(slab.name is not None for slab in self._slabs.values())
+        if unsettled >= _MAX_UNSETTLED or not allowed:
+            return None
+        size += size // 16 + _SLAB_UNIT  # Room for the small fields, and for a larger batch.
+        label = f"{self._setup.label}{job_id:x}"
+        try:
+            slab = self._slabs[job_id] = self._segments.create(size - size % _SLAB_UNIT, label)
+        except LoaderError as error:
+            self._shortage = str(error)
+            self._channel.send(Short(self._shortage))
+            return None
+        return slab.view()
+
+    def reply(self, order: Order, result: Result) -> None:
+        failure, report = result.failure, None
+        if self._should_ask and result.batch is not None:
+            self._should_ask = False
+            if not self.worker._asked:
+                self._channel.send(Warn(_NEVER_ASKED.format(self.worker.num_workers)))
+        try:
+            if result.report is not None:
+                report = layout.pack(self._portable(result.report), self._known)
+            if failure is None:
+                tree = layout.pack(result.batch, self._known, order.arena)
+                if len(tree) > MAX_FRAME // 2:
+                    raise LoaderError(f"it is too large for the pipe, and {self._shortage}")
+        except BaseException as error:
+            failure = Failure(error, f"while sending the batch of {name_samples(order.job)}")
+        if order.watch is not None:
+            order.watch.end()
+        lap = self.stopwatch.lap()
+        spent = () if lap is None else (Spent(lap),)
+        if failure is not None:
+            self._channel.send(*spent)
+            self.fail(order.id, failure, None if self.recipe.serving else report)
+            return
+        slab = self._slabs.get(order.id)
+        created = (slab.name, slab.size) if slab is not None and slab.name else None
+        used = max(order.arena.used, order.cargo_size)
+        bad = tuple(self._portable(failure)[:] for failure in result.bad) if result.bad else ()
+        self._channel.send(*spent, Done(order.id, tree, used, created, report, result.samples, bad))
+
+    def fail(self, job_id: int | None, failure: Failure, report: layout.Tree | None) -> None:
+        if job_id is not None:
+            self._drop(job_id)
+        self._channel.send(Failed(job_id, self._portable(failure)[:], report))
+
+    def _portable(self, value: Any) -> Any:
+        if type(value) is Failure:
+            return value.report(self._setup.worker, self._known, self._objects)
+        if type(value) is Salvage:
+            return value.with_errors(self._portable)
+        return value
+
+    def _drop(self, slab_id: int) -> None:
+        if (slab := self._slabs.pop(slab_id, None)) is not None:
+            slab.withdraw()
+
+    def _withdraw_names(self) -> None:
+        if os.getpid() == self._pid:
+            for slab in self._slabs.values():
+                slab.withdraw()

@@ -1,0 +1,1 @@
+"""Reading ``Shards`` and torch's ``IterableDataset``, in lanes."""

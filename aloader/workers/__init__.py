@@ -1,1 +1,0 @@
-"""Where jobs run: in worker processes, or in this one."""

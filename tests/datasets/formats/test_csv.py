@@ -1,0 +1,329 @@
+import csv
+import gzip
+import io
+import json
+import math
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+import zstandard
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import aloader
+from aloader.datasets.formats.csv.dataset import Csv
+from aloader.datasets.formats.text import lines
+from aloader.errors import DataError
+from tests.datasets.formats.tables import chunks_of, exactly, saved
+
+NAN = math.nan
+CLEAN = "id,name,price\n1,Zoë,1.5\n2,Ann Lee,1234.25\n3,Émile,-3.0\n"
+SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+ROWS = [
+    {"id": 1, "name": "Zoë", "price": 1.5},
+    {"id": 2, "name": "Ann Lee", "price": 1234.25},
+    {"id": 3, "name": "Émile", "price": -3.0},
+]
+with_files = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+cells = st.text(st.sampled_from('a1.,;|\t"\r\n #é\u2028😀'), max_size=6)
+
+
+def written(rows, **dialect):
+    out = io.StringIO(newline="")
+    csv.writer(out, **dialect).writerows(rows)
+    return out.getvalue()
+
+
+def column(tmp_path, values, delimiter=",", **options):
+    text = written([("key", "x"), *(("k", value) for value in values)], delimiter=delimiter)
+    return exactly(row["x"] for row in Csv(saved(tmp_path, text), **options))
+
+
+@with_files
+@given(
+    rows=st.integers(1, 4).flatmap(
+        lambda n: st.lists(st.lists(cells, min_size=n, max_size=n), min_size=1, max_size=6)
+    ),
+    delimiter=st.sampled_from(",;\t|"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    size=st.integers(1, 30),
+)
+def test_rows_are_those_that_csv_wrote(tmp_path, rows, delimiter, quoting, encoding, size):
+    names = list("abcd"[: len(rows[0])])
+    rows = [row if "".join(row).strip() else ["x", *row[1:]] for row in rows]
+    text = written([names, *rows], delimiter=delimiter, quoting=quoting)
+    path = saved(tmp_path, text.encode(encoding))
+    # One column has no delimiter to be seen, and may look like a table below a title.
+    given_ = {"delimiter": delimiter} if len(names) == 1 else {}
+    with chunks_of(size):
+        dataset = Csv(path, dtypes=str, quoted=True, **given_)
+    assert list(dataset) == list(csv.DictReader(io.StringIO(text, ""), delimiter=delimiter))
+
+
+@with_files
+@given(
+    rows=st.lists(
+        st.tuples(st.integers(-(2**63), 2**63 - 1), st.floats(), st.booleans(), cells), max_size=6
+    ),
+    european=st.booleans(),
+    size=st.integers(1, 200),
+)
+def test_values_come_back_with_their_types(tmp_path, rows, european, size):
+    rows = [(i, f, b, f"t{text}") for i, f, b, text in [*rows, (0, 0.5, True, "")]]
+    spelled = [(i, str(f).replace(".", ",") if european else f, b, t) for i, f, b, t in rows]
+    path = saved(tmp_path, written(["ifbt", *spelled], delimiter=";" if european else ","))
+    with chunks_of(size):
+        assert exactly(Csv(path)) == exactly(dict(zip("ifbt", row, strict=True)) for row in rows)
+
+
+@settings(with_files, max_examples=300)
+@given(values=st.lists(st.text("019.e+- _n", max_size=5), min_size=1, max_size=3))
+@pytest.mark.filterwarnings("ignore:.*so it is text")
+def test_a_guessed_number_is_pythons_and_other_text_is_untouched(tmp_path, values):
+    found = column(tmp_path, values)
+    if found != exactly(values):
+        kind = int if found[0].lstrip("-").isdigit() else float
+        assert found == exactly(kind(value) if value.strip() else NAN for value in values)
+        assert not any(re.match(r" *[-+]?0[0-9]|.*_", value) for value in values)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param(data, id=name)
+        for name, data in {
+            "utf-8 mark": CLEAN.encode("utf-8-sig"),
+            "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+            "windows-1252": CLEAN.encode("cp1252"),
+            "crlf": CLEAN.replace("\n", "\r\n"),
+            "cr": CLEAN.replace("\n", "\r"),
+            "cr cr lf": CLEAN.replace("\n", "\r\r\n"),
+            "no last line end": CLEAN.rstrip(),
+            "blank rows": "\n\n" + CLEAN.replace("\n2", "\n\n  \n,,\n2") + ",,\n\n",
+            "bars": CLEAN.replace(",", "|"),
+            "decimal commas": SEMICOLONS,
+            "thousands points": SEMICOLONS.replace("1234", "1.234"),
+            "thousands spaces": SEMICOLONS.replace("1234", "1\xa0234"),
+            "thousands commas": CLEAN.replace("1234.25", '"1,234.25"'),
+            "semicolons with points": CLEAN.replace(",", ";"),
+            "title": "Prices\n" + CLEAN,
+            "padded title": "Prices,,\n,,\n" + CLEAN,
+            "title with a comma": "Prices, 2024\n\n" + CLEAN,
+            "title with quotes": '"Best" prices\n' + CLEAN,
+            "title and semicolons": "Prices, 2024\n" + SEMICOLONS,
+            "plain title and semicolons": "Prices\n" + SEMICOLONS,
+            "details": "Exported:,today,\nBy:,me,\n,,\n" + CLEAN,
+            "comments": "# Exported: today, noon\n# By: me\n" + CLEAN,
+            "excel's hint": "sep=;\n" + SEMICOLONS,
+            "spaces after delimiters": CLEAN.replace(",", ", ").replace("Zoë", '"Zoë"'),
+            "padded names and numbers": CLEAN.replace("id,", "id ,").replace("1.5", " 1.5 "),
+            "delimiters at the ends": CLEAN.replace("\n", ",,\n"),
+        }.items()
+    ],
+)
+@pytest.mark.parametrize("size", [5, 1000])
+def test_files_as_people_save_them_give_the_same_rows(tmp_path, data, size):
+    with chunks_of(size):
+        assert exactly(Csv(saved(tmp_path, data))) == exactly(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (["1", "-2", "+1", "0"], [1, -2, 1, 0]),
+        (["1", "2.5", "1e3", ".5", "-inf", "NaN"], [1.0, 2.5, 1000.0, 0.5, -math.inf, NAN]),
+        (["1", "", "3"], [1.0, NAN, 3.0]),
+        (["1.234", "2.345"], [1.234, 2.345]),
+        (["TRUE", "false", "True"], [True, False, True]),
+        (["9223372036854775807", "1"], [2**63 - 1, 1]),
+        (["null", "NA", "007"], None),
+        (["007", "12", "13"], None),
+        (["+4915112345678", "12"], None),
+        (["9223372036854775808", "1"], None),
+        (["9007199254740993", ""], None),
+        (["true", ""], None),
+        (["nan", "Inf"], None),
+        (["", ""], None),
+        (["1_000", "١٢"], None),
+        (["1\n2", "3"], None),
+        (["2024-01-31", "31.01.2024"], None),
+    ],
+)
+def test_a_column_is_numbers_only_if_that_loses_nothing(tmp_path, values, expected):
+    assert column(tmp_path, values) == exactly(expected or values)
+
+
+def test_the_last_cell_of_the_last_file_decides_the_type_too(tmp_path):
+    many = "x,y\n" + "1,1\n" * 5000
+    paths = [saved(tmp_path, many), saved(tmp_path, many + "0.5,late\n")]
+    with chunks_of(999), pytest.warns(match=f"{paths[1].name}', line 5002: column 'y' has 'late'"):
+        dataset = Csv(paths)
+    assert exactly([dataset[0], dataset[-1]]) == exactly(
+        [{"x": 1.0, "y": "1"}, {"x": 0.5, "y": "late"}]
+    )
+
+
+def test_numbers_that_stay_text_are_pointed_out_and_options_settle_them(tmp_path):
+    values = ["1", "NA", "3"]
+    with pytest.warns(match=r"line 3: column 'x' has 'NA'.*missing=\['NA'\]"):
+        assert column(tmp_path, values) == exactly(values)
+    assert column(tmp_path, values, missing=["NA"]) == exactly([1.0, NAN, 3.0])
+    assert column(tmp_path, ["NA", "DE"], missing=["NA"]) == exactly(["NA", "DE"])
+    assert column(tmp_path, ["-999", "2"], missing=["-999"]) == exactly([NAN, 2.0])
+    assert column(tmp_path, values, dtypes={"x": str}) == exactly(values)
+    with pytest.warns(match="line 2: column 'x' has '6,22'.*decimal=','"):
+        assert column(tmp_path, ["6,22", "4"], "\t") == exactly(["6,22", "4"])
+    assert column(tmp_path, ["6,22", "4"], "\t", decimal=",") == exactly([6.22, 4.0])
+
+
+def test_dtypes_override_the_guess_and_are_checked_on_opening(tmp_path):
+    assert column(tmp_path, ["007", "8"], dtypes={"x": int}) == exactly([7, 8])
+    assert column(tmp_path, ["007", "8"], dtypes={"x": float}) == exactly([7.0, 8.0])
+    for value, kind in [("1.5", int), ("", int), ("NA", float), ("1", bool)]:
+        with pytest.raises(DataError, match=f"line 2: column 'x' has '{value}', but dtypes"):
+            column(tmp_path, [value], dtypes={"x": kind})
+    with pytest.raises(ValueError, match=r"dtypes has 'xx'.*Did you mean 'x'"):
+        column(tmp_path, ["1"], dtypes={"xx": int})
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "options", "first"),
+    [
+        ("a;b\nx;1.234\n", "line 2: column 'b' has '1.234'", {"decimal": ","}, ["x", 1234]),
+        ("a;b\nx;1,234\n", "line 2: column 'b' has '1,234'", {"decimal": ","}, ["x", 1.234]),
+        ('a,b\nx,"1,234"\n', "line 2: column 'b' has '1,234'", {"decimal": "."}, ["x", 1234]),
+        ("a;b\n1,5;1.2\n", "'1,5', but", {"dtypes": {"b": str}}, [1.5, "1.2"]),
+        ("a;b,c\nx;y,z\n", "as well at ',' as at ';'", {"delimiter": ";"}, ["x", "y,z"]),
+        ("x,1\ny,2\n", "line 1: '1' could be", {"header": ["a", "b"]}, ["x", 1]),
+        ("a,2019\ny,2\n", "line 1: '2019' could be", {"header": 1}, ["y", 2]),
+        ("a\nx;y\nz;w\n", "line 2: 'x;y' could be a header", {"header": 1}, ["x;y"]),
+        ("T\nx;y\nz;w\n", "line 2: 'x;y' could be a header", {"header": 2}, ["z", "w"]),
+        ("A,,B\na,b,c\nx,y,z\n", "no name for column 2", {"header": 2}, ["x", "y", "z"]),
+        ("a,a,b\nx,y,z\n", "line 1: the header has 'a' twice", {"columns": ["b"]}, ["z"]),
+        ('a\tb\nx\t"so\ny\t5"\n', "line 2: .* stray quotes", {"quoted": False}, ["x", '"so']),
+        ('a\tb\nx\t"so\ny\t5"\n', "stray quotes", {"quoted": True}, ["x", "so\ny\t5"]),
+        ('a\tb\nx\t"Hi" I said\n', "closing quote", {"quoted": False}, ["x", '"Hi" I said']),
+    ],
+)
+def test_what_is_ambiguous_is_an_error_that_names_its_fix(tmp_path, text, message, options, first):
+    path = saved(tmp_path, text)
+    with pytest.raises(DataError, match=message) as caught:
+        Csv(path)
+    assert path.name in str(caught.value)
+    assert f"{next(iter(options))}=" in str(caught.value)
+    assert exactly(Csv(path, **options)[0].values()) == exactly(first)
+
+
+@pytest.mark.parametrize("size", [3, 1000])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('a,b\nx,"two\nlines"\nx,y,z\n', "line 4: 'x,y,z' has 3 cells"),
+        ("a,b\nx,y,z\nx,y,z\nx,y,z\n", "line 2: 'x,y,z' has 3 cells"),
+        ("a;b\n1;1,5\n2\n3;2,5\n", "line 3: '2' has 1 cell "),
+        ("Title\n\n" + CLEAN + "4,Bo", "line 7: '4,Bo' has 2 cells"),
+        ("text\none\ntwo\nthree, four\n", "line 4: 'three, four' has 2 cells"),
+        ('a,b\nx,y\nx,"open\nx,y\n', "line 3: a quote is never closed"),
+        (CLEAN.encode() + b"4,\xff,1\n", "line 5: the bytes ff at offset"),
+        ("a,b\n", "no samples"),
+        ("", "no samples"),
+    ],
+)
+def test_a_damaged_file_is_refused_with_its_name_and_line(tmp_path, text, message, size):
+    path = saved(tmp_path, text)
+    with chunks_of(size), pytest.raises(DataError, match=message) as caught:
+        Csv(path)
+    assert path.name in str(caught.value)
+
+
+@pytest.mark.parametrize("size", [8, 10_000])
+def test_a_row_of_many_lines_is_held_to_the_limit(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(lines, "MAX_ROW_BYTES", 100)
+    with chunks_of(size), pytest.raises(DataError, match="line 2: the row is over 100 bytes"):
+        Csv(saved(tmp_path, 'a,b\nx,"' + "line\n" * 50 + '"\n'))
+
+
+def test_a_long_cell_is_read_and_the_csv_modules_limit_is_left_alone(tmp_path):
+    assert column(tmp_path, ["a," * 100_000]) == exactly(["a," * 100_000])
+    assert csv.field_size_limit() == 131_072
+
+
+def test_commas_in_quoted_lines_dont_outvote_the_delimiter(tmp_path):
+    values = ["a,b\nc,d\ne,f\ng,h"] * 60
+    assert column(tmp_path, values, ";") == exactly(values)
+
+
+def test_one_column_keeps_its_other_marks_and_its_quoted_empty_cells(tmp_path):
+    values = ["plain", "a;b", "", "c, d", "e|f", "g;h", "end"]
+    path = saved(tmp_path, written([["text"], *([value] for value in values)]))
+    assert [row["text"] for row in Csv(path)] == values
+
+
+@pytest.mark.parametrize("size", [4, 1000])
+def test_one_column_keeps_quoted_spaces_and_skips_blank_lines(tmp_path, size):
+    with chunks_of(size):
+        dataset = Csv(saved(tmp_path, 'text\na\n"\n"\n \n\n"\n \n"\r\n\t\r\nb\n" "'))
+    assert [row["text"] for row in dataset] == ["a", "\n", "\n \n", "b", " "]
+
+
+def test_files_saved_in_different_ways_make_one_dataset(tmp_path):
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
+    (tmp_path / "b.CSV").write_bytes(SEMICOLONS.encode("cp1252"))
+    backwards = "".join("\t".join(line.split(",")[::-1]) + "\n" for line in CLEAN.splitlines())
+    (tmp_path / "c.tsv.zst").write_bytes(zstandard.compress(backwards.encode()))
+    (tmp_path / "d.csv").write_text("id,name,price\n")
+    assert exactly(Csv(tmp_path)) == exactly(ROWS * 3)
+
+
+def test_files_with_other_columns_are_both_named(tmp_path):
+    paths = [saved(tmp_path, CLEAN), saved(tmp_path, "name,id\nBo,4\n")]
+    with pytest.raises(DataError, match=f"{paths[0].name}' has .* 'price', but .*{paths[1].name}"):
+        Csv(paths)
+    assert exactly([Csv(paths, columns=["id", "name"])[-1]]) == exactly([{"id": 4, "name": "Bo"}])
+    with pytest.raises(ValueError, match="The columns are 'id', 'name', 'price'"):
+        Csv(paths, columns=["cost"])
+
+
+def test_a_file_from_pandas_is_read_with_its_unnamed_index(tmp_path):
+    pd.DataFrame({"x": [0.1, None], "ok": [True, False]}).to_csv(tmp_path / "a.csv")
+    expected = [{"": 0, "x": 0.1, "ok": True}, {"": 1, "x": NAN, "ok": False}]
+    assert exactly(Csv(tmp_path)) == exactly(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("header", value) for value in (0, False, "id", [])),
+        *(("delimiter", value) for value in ("", "::", '"', 9)),
+        *(("dtypes", value) for value in ("int", {"id": list}, [int])),
+        *(("missing", value) for value in ("NA", [0], 0)),
+        ("decimal", ";"),
+        ("quoted", "no"),
+    ],
+)
+def test_a_bad_option_is_named(tmp_path, name, value):
+    with pytest.raises((TypeError, ValueError), match=name):
+        Csv(saved(tmp_path, CLEAN), **{name: value})
+
+
+def test_the_stored_index_keeps_its_meaning(tmp_path):
+    index = Csv(saved(tmp_path, "Title\nx;y\n1,5;007\n\n2,5;007"))._index
+    assert index.of(0, "offsets").tolist() == [10, 19]
+    assert index.of(0, "lengths").tolist() == [8, 7]
+    assert json.dumps(index.summaries[0]) == (
+        '[2, 26, {"encoding": "utf-8", "dialect": [";", true, false], "line": 2, '
+        '"names": ["x", "y"], "kinds": ['
+        '{".": {"text": [2, 3, "1,5"]}, ",": {"fraction": [2, 3, "1,5"]}}, '
+        '{".": {"code": [2, 3, "007"]}, ",": {"code": [2, 3, "007"]}}]}]'
+    )
+
+
+def test_every_batch_has_the_same_dtypes_though_one_cell_is_empty(tmp_path):
+    path = saved(tmp_path, "id,n\n" + "".join(f"{n},{n or ''}\n" for n in range(20)))
+    with aloader.Loader(Csv(path), 4, workers=2) as loader:
+        batches = list(loader)
+    assert {(b["id"].dtype.name, b["n"].dtype.name) for b in batches} == {("int64", "float64")}
+    np.testing.assert_equal(np.concatenate([b["n"] for b in batches]), [NAN, *range(1, 20)])

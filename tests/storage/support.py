@@ -1,0 +1,53 @@
+"""Files to serve, and looks into a cache folder."""
+
+import os
+import random
+import threading
+from pathlib import Path
+
+from aloader.storage import Storage, find_files
+from tests.support import eventually
+
+QUICK = {"retry_config": {"max_retries": 3, "backoff": {"init_backoff": 0}}}
+"""``storage_options`` that try four times, with no pause."""
+
+
+def noise(path, size, seed=0):
+    """Write that many random bytes, by a rename and with a time of their own, and return them."""
+    data = random.Random(f"{path.name} {seed}").randbytes(size)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (draft := path.with_name(".draft")).write_bytes(data)
+    os.utime(draft, (1_700_000_000 + seed,) * 2)
+    draft.replace(path)
+    return data
+
+
+def files_of(source, storage_options=None, **options):
+    storage = Storage(storage_options={**QUICK, **(storage_options or {})}, **options)
+    return find_files(source, storage, lambda suffix: suffix == ".tar")
+
+
+def file_at(source, storage_options=None, **options):
+    [file] = files_of(source, storage_options, **options)
+    return file
+
+
+def whole(file):
+    with file.open() as stream:
+        return stream.read()
+
+
+def entries(cache_dir):
+    return sorted(Path(cache_dir).glob("entries/*/*"))
+
+
+def stored_bytes(cache_dir):
+    return sum(path.stat().st_size for path in entries(cache_dir))
+
+
+def drafts(cache_dir):
+    return sorted(Path(cache_dir).glob("drafts/*"))
+
+
+def finish_reading_ahead():
+    eventually(lambda: all(t.name != "aloader-read-ahead" for t in threading.enumerate()))
