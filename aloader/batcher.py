@@ -10,9 +10,8 @@ from typing import Any, Self
 
 from aloader._util import checks
 from aloader._util.threads import PATIENCE, Threads, outlast
-from aloader.assembly import assemble
 from aloader.batch.rows import split_rows
-from aloader.config import check_options
+from aloader.config import assemble, check_options
 from aloader.datasets.sources import Kind, is_async
 from aloader.devices.choice import choose_device
 from aloader.engine.engine import Engine

@@ -9,8 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from aloader.assembly import assemble
-from aloader.config import check_options
+from aloader.config import assemble, check_options, choose_sampler
 from aloader.datasets.sources import Kind, kind_of
 from aloader.devices.choice import choose_device
 from aloader.engine.engine import Engine
@@ -27,7 +26,6 @@ from aloader.order.feed import Feed
 from aloader.order.live_order import LiveOrder
 from aloader.order.ranks import Placement, as_launched, launched, torchs_group
 from aloader.order.sampler import Sampler, Walk
-from aloader.ordering import choose_sampler
 from aloader.stats import Stats, summarise
 
 

@@ -24,8 +24,9 @@ from aloader.engine import passes
 from aloader.engine.metrics import Meter
 from aloader.engine.pass_monitor import Tally
 from aloader.executors.base import Outcome
+from aloader.wire.recipe import SHORTEST_LAP
 from aloader.worker import serial_runner
-from aloader.worker.stopwatch import SHORTEST_LAP, Stopwatch
+from aloader.worker.stopwatch import Stopwatch
 from benchmarks.harness import Trial, alternate
 from benchmarks.report import Check, print_table, run_parts
 from benchmarks.workloads import WORKERS, WORKLOADS

@@ -17,7 +17,7 @@ import numpy as np
 
 from aloader.batch import stacking, tensors, tree
 from aloader.batch.stacking import Misfit, Space, differing
-from aloader.datasets.sources import Rows
+from aloader.datasets.protocol import Rows
 from aloader.errors import CollateError
 
 _PYTHON_NUMBERS = frozenset({bool, int, float})

@@ -11,7 +11,8 @@ from aloader.cli import source
 from aloader.cli.fields import Field, leaves
 from aloader.cli.grid import Grid
 from aloader.cli.output import CommandError, Report, counted, in_units, printable, shortened, table
-from aloader.datasets.sources import Kind, blocks_of
+from aloader.datasets.protocol import blocks_of
+from aloader.datasets.sources import Kind
 from aloader.loader import Loader
 
 _SAMPLES = 64

@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from aloader.executors.job_slabs import SharedSlabs
+from aloader.executors.launch import STAGGER
 from aloader.executors.launch.process import Launch, WorkerProcess
 from aloader.executors.pool import Pool
 from aloader.wire import renewal, shared_pickle
 from aloader.wire.messages import Renew
 from aloader.wire.recipe import Recipe
-from aloader.worker import system
 
 
 class ProcessPool(Pool):
     _custody: SharedSlabs
-    _stagger = system.STAGGER
+    _stagger = STAGGER
 
     def __init__(self, recipe: Recipe, workers: int, variables: dict[str, str]) -> None:
         super().__init__(recipe, workers)

@@ -16,7 +16,7 @@ import numpy as np
 
 from aloader._util import checks
 from aloader.context import Job
-from aloader.datasets.sources import Blocks
+from aloader.datasets.protocol import Blocks
 from aloader.errors import StateError
 from aloader.order import state as states
 from aloader.order.block_order import BlockOrder, Shape, next_in_turn

@@ -8,7 +8,8 @@ from typing import Any
 
 from aloader.batch.collation import Collator, collate
 from aloader.datasets.sources import Kind, has_torchs, is_async, reading_awaits
-from aloader.worker.stopwatch import SHORTEST_LAP
+
+SHORTEST_LAP = 0.002
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,68 +7,14 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import errno
 import faulthandler
 import io
 import os
 import sys
-import threading
 import traceback
-from collections.abc import Callable
-from typing import Any
 
-from aloader.wire import messages
 from aloader.worker import system
-
-_READ_SIZE = 1 << 16
-
-
-class ParentGone(BaseException):
-    """The parent closed the pipes, which is how it asks a worker to stop."""
-
-
-class Channel:
-    """The pipes that were stdin and stdout, where no ``print`` or child process can reach them."""
-
-    def __init__(self, parents_stdout: str) -> None:
-        self._input, self.output = system.take_pipes(parents_stdout)
-        self._parser = messages.Parser(limit=2**32)
-        self._writing = threading.Lock()
-        self._write(messages.HELLO)
-
-    def receive(self) -> list[messages.Message]:
-        """What one read brings, which may be no whole message."""
-        return self.parse(os.read(self._input, _READ_SIZE))
-
-    def delivering(
-        self, loop: Any, deliver: Callable[[bytes], object]
-    ) -> contextlib.AbstractContextManager[None]:
-        """In place of ``receive``, have ``loop`` deliver what each read brings, for ``parse``."""
-        return system.keep_reading(loop, self._input, _READ_SIZE, deliver)
-
-    def parse(self, data: bytes) -> list[messages.Message]:
-        if not data:
-            raise ParentGone
-        received = self._parser.feed(data)
-        if self._parser.junk is not None:
-            raise OSError("something other than the loader has read from this worker's pipe")
-        return received
-
-    def send(self, *sent: messages.Message) -> None:
-        """From any thread."""
-        data = messages.frame(sent)
-        with self._writing:
-            self._write(data)
-
-    def _write(self, data: bytes) -> None:
-        try:
-            done = os.write(self.output, data)
-            while done < len(data):
-                done += os.write(self.output, memoryview(data)[done:])
-        except OSError as error:
-            if error.errno in (errno.EPIPE, errno.EINVAL):  # The second is Windows's word for it.
-                raise ParentGone from None
-            raise
+from aloader.worker.channel import Channel, ParentGone
 
 
 def main(lifeline: str, parents_stdout: str) -> None:

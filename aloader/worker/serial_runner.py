@@ -16,7 +16,8 @@ from aloader.batch.collation import Collator, collate
 from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.context import Cursor, Job, WorkerInfo
-from aloader.datasets.sources import Kind, batch_reader_of, reading_awaits
+from aloader.datasets.protocol import batch_reader_of
+from aloader.datasets.sources import Kind, reading_awaits
 from aloader.wire.failures import Failure, name_samples
 from aloader.wire.recipe import Recipe, is_built_in
 from aloader.worker.bad_samples import Mending

@@ -7,7 +7,7 @@ import functools
 import gc
 import os
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,15 +38,13 @@ from aloader.wire.messages import (
     Warn,
 )
 from aloader.worker import system
+from aloader.worker.channel import Channel
 from aloader.worker.observers import Timed, Watch, Witness
 from aloader.worker.regroup import Salvage
 from aloader.worker.seeding import seed_globals
 from aloader.worker.serial_runner import Result, Runner
 from aloader.worker.stopwatch import Stopwatch
 from aloader.worker.torch_context import stand_in_for_group, stand_in_for_torch
-
-if TYPE_CHECKING:
-    from aloader.worker.main import Channel
 
 _SLAB_UNIT = 64 * 1024
 # A new slab holds a descriptor until the parent has it. When more jobs than this finish at once,

@@ -10,7 +10,6 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 READ, TRANSFORM, COLLATE = range(3)
-SHORTEST_LAP = 0.002
 # Each lap is this much longer than the last, up to a limit. Reading the CPU's clock lets the kernel
 # switch tasks, which slows tiny batches, and only a short run needs its first moments reported.
 # Not on Windows, where so few timed jobs would miss the ticks of that clock.

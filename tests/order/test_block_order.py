@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aloader import Loader, StateError
-from aloader.datasets.sources import Blocks, default_window
+from aloader.datasets.protocol import Blocks, default_window
 from tests.resuming import assert_resumes, with_draw
 
 

@@ -21,7 +21,7 @@ import numpy as np
 from aloader._util import checks
 from aloader.datasets.index.build import open_index, save_index
 from aloader.datasets.index.scanner import Scanner
-from aloader.datasets.sources import Blocks, default_window
+from aloader.datasets.protocol import Blocks, default_window
 from aloader.errors import DataError, warn
 from aloader.storage import File, Storage, find_files
 

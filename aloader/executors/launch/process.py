@@ -14,11 +14,11 @@ from typing import Any
 from aloader._util.threads import resolve
 from aloader.errors import LoaderError
 from aloader.executors.base import Death
+from aloader.executors.launch import KILLED, Lifeline, describe_exit
 from aloader.memory import segments, shortage
 from aloader.wire import messages
 from aloader.wire.messages import Message, Setup
 from aloader.wire.shared_pickle import Address
-from aloader.worker import system
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; from aloader.worker.main import main; "
@@ -85,7 +85,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._transport: asyncio.SubprocessTransport | None = None
         self._pipes: list[Any] = []
         self._descriptors: list[int] = []
-        self._lifeline = system.Lifeline()
+        self._lifeline = Lifeline()
         self._preamble: bytes | None = b""
         self._parser = messages.Parser()
         self._output_closed = self._ended = False
@@ -141,8 +141,8 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         code = self._transport.get_returncode() or 0
         junk = (self._parser.junk or b"").decode(errors="replace")
         words = junk if junk.startswith(_DUMPS) else ""
-        timed_out = (self._timed_out and code == system.KILLED) or words.startswith(_DUMPS[-1])
-        how = self._fault if self._fault and code == system.KILLED else system.describe_exit(code)
+        timed_out = (self._timed_out and code == KILLED) or words.startswith(_DUMPS[-1])
+        how = self._fault if self._fault and code == KILLED else describe_exit(code)
         if timed_out:
             how = "was killed for taking longer than the timeout"
         by_sigkill = how.endswith("SIGKILL")

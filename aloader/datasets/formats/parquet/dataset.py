@@ -30,7 +30,7 @@ from aloader.datasets.formats.parquet.arrow_values import pyarrow
 from aloader.datasets.formats.parquet.partitions import partition_values, table_files
 from aloader.datasets.formats.parquet.row_groups import MappedGroup
 from aloader.datasets.formats.parquet.scan import ParquetScanner, agree
-from aloader.datasets.sources import Rows
+from aloader.datasets.protocol import Rows
 from aloader.errors import DataError, summary
 from aloader.storage import find_files
 
