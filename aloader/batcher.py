@@ -11,12 +11,12 @@ from typing import Any, Self
 from aloader._util import checks
 from aloader._util.threads import PATIENCE, Threads, outlast
 from aloader.batch.rows import split_rows
-from aloader.config import assemble, check_options
-from aloader.datasets.sources import Kind, is_async
+from aloader.config import assemble, check_config
+from aloader.datasets.sources import SourceKind, is_async
 from aloader.devices.choice import choose_device
 from aloader.engine.engine import Engine
 from aloader.engine.feeds.requests import Request, RequestFeed
-from aloader.engine.metrics import Meter
+from aloader.engine.metrics import Metrics
 from aloader.engine.outbox import Outbox
 from aloader.errors import LoaderError, Overloaded, deliverable, is_interruption
 from aloader.executors.base import Outcome
@@ -61,8 +61,8 @@ class Batcher:
         self._batch_size = checks.integer("batch_size", batch_size, 1)
         self._max_wait = checks.seconds("max_wait", max_wait)
         self._max_pending = checks.integer("max_pending", max_pending, 1)
-        self._options = check_options(
-            Kind.LIVE,
+        self._config = check_config(
+            SourceKind.LIVE,
             None,
             transform=transform,
             collate=collate,
@@ -84,12 +84,12 @@ class Batcher:
         """Start the workers, and wait until they are ready."""
         if self._engine is not None or self._closed:
             raise LoaderError("a batcher can be entered only once")
-        options, self._loop = self._options, asyncio.get_running_loop()
-        local = None if options.workers else LocalWorker(options.recipe)
+        config, self._loop = self._config, asyncio.get_running_loop()
+        local = None if config.workers else LocalWorker(config.recipe)
         device = None if self._device is None else self._device._settled()
         # Requests come from strangers, who mustn't be able to choose keys that collide.
         engine = self._engine = assemble(
-            options, local, device, {"PYTHONHASHSEED": "random"}, Meter()
+            config, local, device, {"PYTHONHASHSEED": "random"}, Metrics()
         )
         seed = int.from_bytes(os.urandom(8))
         self._feed = RequestFeed(engine, self._batch_size, self._max_wait, seed)

@@ -10,11 +10,11 @@ from aloader._util import checks
 from aloader._util.environment import default_workers
 from aloader.batch import collation
 from aloader.datasets.protocol import blocks_of
-from aloader.datasets.sources import Kind, is_async
+from aloader.datasets.sources import SourceKind, is_async
 from aloader.devices.base import Device
 from aloader.devices.copier import Copier
 from aloader.engine.engine import Engine
-from aloader.engine.metrics import Meter
+from aloader.engine.metrics import Metrics
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
 from aloader.executors.base import Executor
@@ -34,7 +34,7 @@ _ASYNC_CONCURRENCY = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class Config:
     recipe: Recipe
     workers: int
     ray: RayWorkers | None
@@ -44,8 +44,8 @@ class Options:
     trace: str | None
 
 
-def check_options(
-    kind: Kind,
+def check_config(
+    kind: SourceKind,
     dataset: Any,
     *,
     transform: Any,
@@ -62,7 +62,7 @@ def check_options(
     max_errors: Any = 100,
     trace: Any = None,
     any_sample_will_do: bool = False,
-) -> Options:
+) -> Config:
     """``any_sample_will_do`` in a bad one's place, unless a sampler might not have chosen it."""
     checks.function("transform", transform)
     checks.function("collate", collate)
@@ -77,7 +77,7 @@ def check_options(
         concurrency = _ASYNC_CONCURRENCY if samples_await(kind, dataset, transform) else 1
     concurrency = checks.integer("concurrency", concurrency, 1)
     if workers is None:
-        workers = 1 if kind is Kind.ITERABLE else default_workers()
+        workers = 1 if kind is SourceKind.ITERABLE else default_workers()
     ray = workers if isinstance(workers, RayWorkers) else None
     workers = checks.integer("workers", workers, 0) if ray is None else ray._count
     if timeout is not None:
@@ -89,15 +89,15 @@ def check_options(
             raise ValueError("timeout needs workers or an async transform: threads can't be ended")
     if not isinstance(on_error, str) or on_error not in ("raise", "skip", "replace"):
         raise ValueError(f"on_error must be 'raise', 'skip' or 'replace', not {on_error!r}")
-    replaces = on_error == "replace" and kind is Kind.INDEXED and any_sample_will_do
+    replaces = on_error == "replace" and kind is SourceKind.INDEXED and any_sample_will_do
     recipe = Recipe(
         kind,
-        None if kind is Kind.LIVE else dataset,
+        None if kind is SourceKind.LIVE else dataset,
         *(transform, collate, worker_init, batched, concurrency, serving, timeout, on_error),
         spares=len(dataset) if replaces else 0,
         shortest_lap=SHORTEST_LAP if trace is None else 0.0,
     )
-    return Options(
+    return Config(
         recipe,
         workers,
         ray,
@@ -118,7 +118,7 @@ def _trace_path(trace: Any) -> str:
 
 
 def choose_sampler(
-    kind: Kind,
+    kind: SourceKind,
     dataset: Any,
     batch_size: Any,
     placement: Placement,
@@ -137,15 +137,15 @@ def choose_sampler(
     size = 1 if batch_size is None else checks.integer("batch_size", batch_size, 1)
     if batch_size is None:
         refuse("batch_size=None", drop_last=drop_last)
-    refuse(kind.value, max_wait=max_wait is not None and kind is not Kind.LIVE)
-    if kind is not Kind.INDEXED:
+    refuse(kind.value, max_wait=max_wait is not None and kind is not SourceKind.LIVE)
+    if kind is not SourceKind.INDEXED:
         refuse(kind.value, sampler=sampler is not None, batch_sampler=batch_sampler is not None)
         common = {"drop_last": drop_last, "seed": seed, "placement": placement}
-        if kind is Kind.SHARDS:
+        if kind is SourceKind.SHARDS:
             return ShardOrder(dataset, size, shuffle=shuffle, even=even, **common)
         split = {"distributed, rank or world_size": placement.asks_for_split}
         refuse(f"{kind.value}, which is read as it comes", shuffle=shuffle, even=not even, **split)
-        if kind is Kind.ITERABLE:
+        if kind is SourceKind.ITERABLE:
             return IterableOrder(dataset, size, workers=workers, **common)
         if max_wait is not None:
             max_wait = checks.seconds("max_wait", max_wait)
@@ -212,36 +212,36 @@ def refuse(context: str, **given: bool) -> None:
 
 
 def assemble(
-    options: Options,
+    config: Config,
     local: LocalWorker | None,
     device: Device | None,
     variables: dict[str, str],
-    meter: Meter,
+    metrics: Metrics,
 ) -> Engine:
     """``variables`` are defaults for the worker processes' environment."""
-    recipe, timeout = options.recipe, None
+    recipe, timeout = config.recipe, None
     executor: Executor
     if local is None:
-        executor, timeout = _pool(options, variables), recipe.timeout
+        executor, timeout = _pool(config, variables), recipe.timeout
         if timeout is not None and recipe.serving:
             timeout *= 1 + PROGRESS_SHARE
             if is_async(recipe.transform):
                 timeout += 1  # The worker cancels it first, unless it blocks the loop.
     else:
         executor = (OneThread if local.runs_in_turn else OnLoop)(local)
-    workers = options.workers or 1
-    scheduler = Scheduler(workers, options.prefetch, recipe.concurrency, options.ordered)
-    max_errors = None if recipe.on_error == "raise" else options.max_errors
+    workers = config.workers or 1
+    scheduler = Scheduler(workers, config.prefetch, recipe.concurrency, config.ordered)
+    max_errors = None if recipe.on_error == "raise" else config.max_errors
     recovery = None if recipe.serving else Recovery(timeout, max_errors)
     copier = None if device is None else Copier(device)
-    return Engine(executor, scheduler, copier, timeout, recovery, meter)
+    return Engine(executor, scheduler, copier, timeout, recovery, metrics)
 
 
-def _pool(options: Options, variables: dict[str, str]) -> Executor:
-    if options.ray is not None:
+def _pool(config: Config, variables: dict[str, str]) -> Executor:
+    if config.ray is not None:
         from aloader.executors.ray.pool import RayPool
 
-        return RayPool(options.recipe, options.ray, variables)
+        return RayPool(config.recipe, config.ray, variables)
     from aloader.executors.processes import ProcessPool
 
-    return ProcessPool(options.recipe, options.workers, variables)
+    return ProcessPool(config.recipe, config.workers, variables)

@@ -9,14 +9,14 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from aloader.config import assemble, check_options, choose_sampler
-from aloader.datasets.sources import Kind, kind_of
+from aloader.config import assemble, check_config, choose_sampler
+from aloader.datasets.sources import SourceKind, kind_of
 from aloader.devices.choice import choose_device
 from aloader.engine.engine import Engine
 from aloader.engine.feeds.live import LiveFeed
-from aloader.engine.feeds.threaded import ReadAhead
-from aloader.engine.metrics import Meter
-from aloader.engine.pass_monitor import Tally
+from aloader.engine.feeds.threaded import ThreadedFeed
+from aloader.engine.metrics import Metrics
+from aloader.engine.pass_monitor import PassMonitor
 from aloader.engine.passes import END, EnginePass, OnDemandPass
 from aloader.engine.trace import Trace
 from aloader.errors import LoaderError
@@ -25,7 +25,7 @@ from aloader.executors.ray.settings import RayWorkers
 from aloader.order.feed import Feed
 from aloader.order.live_order import LiveOrder
 from aloader.order.ranks import Placement, as_launched, launched, torchs_group
-from aloader.order.sampler import Sampler, Walk
+from aloader.order.sampler import Sampler, SamplerPass
 from aloader.stats import Stats, summarise
 
 
@@ -71,7 +71,7 @@ class Loader:
     _engine: Engine | None = None
     _local: LocalWorker | None = None
     _live: LiveFeed | None = None
-    _meter: Meter | None = None
+    _metrics: Metrics | None = None
     _drew_ahead = False
 
     def __init__(
@@ -105,7 +105,7 @@ class Loader:
         has_sampler = sampler is not None or batch_sampler is not None
         kind = kind_of(dataset, has_sampler=has_sampler)
         self._dataset = dataset
-        self._options = check_options(
+        self._config = check_config(
             kind,
             dataset,
             batched=batch_size is not None,
@@ -134,7 +134,7 @@ class Loader:
             sampler=sampler,
             batch_sampler=batch_sampler,
             max_wait=max_wait,
-            workers=self._options.workers,
+            workers=self._config.workers,
         )
         unsized = batch_size is None or batch_sampler is not None
         self._batch_size = None if unsized else int(batch_size or 0)
@@ -143,7 +143,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy hasn't started. Workers get one wherever the dataset or a function leads here."""
-        running = ("_engine", "_local", "_live", "_meter", "_drew_ahead")
+        running = ("_engine", "_local", "_live", "_metrics", "_drew_ahead")
         return {name: value for name, value in vars(self).items() if name not in running}
 
     @property
@@ -182,7 +182,7 @@ class Loader:
     def stats(self) -> Stats:
         """Totals so far, with the bottleneck. Print it to read what to change."""
         slabs = (0, 0) if self._engine is None else self._engine.executor.slabs()
-        return summarise(self._meter or Meter(), self._options, slabs)
+        return summarise(self._metrics or Metrics(), self._config, slabs)
 
     def __len__(self) -> int:
         """The number of batches in an epoch, or ``TypeError`` where that isn't known."""
@@ -232,8 +232,8 @@ class Loader:
             self._sampler._close()
             if self._local is not None:
                 self._local.close()
-            if self._meter is not None:
-                self._meter.write_trace()
+            if self._metrics is not None:
+                self._metrics.write_trace()
         return self._engine
 
     def _check_open(self) -> None:
@@ -245,17 +245,19 @@ class Loader:
     def _begin(self, loop: asyncio.AbstractEventLoop | None) -> EnginePass:
         """``loop`` is the consumer's, if it has one."""
         self._check_open()
-        walk = self._sampler._begin(ordered=self._options.ordered)
+        sampler_pass = self._sampler._begin(ordered=self._config.ordered)
         engine = self._engine or self._start()
-        feed = self._feed_for(walk, engine, loop or engine.loop)
-        return EnginePass(engine, walk, self._tally(), self._check_open, feed)
+        feed = self._feed_for(sampler_pass, engine, loop or engine.loop)
+        return EnginePass(engine, sampler_pass, self._monitor(), self._check_open, feed)
 
-    def _feed_for(self, walk: Walk, engine: Engine, loop: asyncio.AbstractEventLoop) -> Feed:
+    def _feed_for(
+        self, sampler_pass: SamplerPass, engine: Engine, loop: asyncio.AbstractEventLoop
+    ) -> Feed:
         if not isinstance(self._sampler, LiveOrder):
             self._drew_ahead = self._sampler._may_block
-            return ReadAhead(walk, engine) if self._sampler._may_block else walk
-        if self._live is None or self._live.walk is not walk:
-            self._live = LiveFeed(self._sampler, walk, engine, loop)
+            return ThreadedFeed(sampler_pass, engine) if self._sampler._may_block else sampler_pass
+        if self._live is None or self._live.sampler_pass is not sampler_pass:
+            self._live = LiveFeed(self._sampler, sampler_pass, engine, loop)
         return self._live
 
     def _begin_blocking(self) -> EnginePass | OnDemandPass:
@@ -268,37 +270,39 @@ class Loader:
         if local is None or not local.runs_in_turn or reads_ahead or self._drew_ahead:
             return self._begin(None)
         self._check_open()
-        walk = order._begin(ordered=self._options.ordered)
+        sampler_pass = order._begin(ordered=self._config.ordered)
         engine = None if self._device is None else self._engine or self._start()
-        return OnDemandPass(local, walk, self._tally(), self._check_open, engine)
+        return OnDemandPass(local, sampler_pass, self._monitor(), self._check_open, engine)
 
-    def _tally(self) -> Tally:
-        options = self._options
+    def _monitor(self) -> PassMonitor:
+        config = self._config
         several = max(self._sampler._placement.get().world_size, as_launched().world_size) > 1
-        return Tally(self._own_meter(), options.recipe.on_error, options.max_errors, several)
+        return PassMonitor(self._own_metrics(), config.recipe.on_error, config.max_errors, several)
 
-    def _own_meter(self) -> Meter:
-        if self._meter is None:
-            path, ranks = self._options.trace, as_launched()
+    def _own_metrics(self) -> Metrics:
+        if self._metrics is None:
+            path, ranks = self._config.trace, as_launched()
             if path is not None and ranks.world_size > 1:
                 path = f".rank{ranks.rank}".join(os.path.splitext(path))
-            self._meter = Meter(None if path is None else Trace(path, self._options.workers or 1))
-        return self._meter
+            self._metrics = Metrics(
+                None if path is None else Trace(path, self._config.workers or 1)
+            )
+        return self._metrics
 
     def _local_worker(self) -> LocalWorker | None:
-        if self._local is None and not self._options.workers:
-            self._local = LocalWorker(self._options.recipe)
+        if self._local is None and not self._config.workers:
+            self._local = LocalWorker(self._config.recipe)
         return self._local
 
     def _start(self) -> Engine:
         variables = {}
-        if self._options.recipe.kind is Kind.ITERABLE and (ranks := launched()) is not None:
+        if self._config.recipe.kind is SourceKind.ITERABLE and (ranks := launched()) is not None:
             # It may split itself by rank.
             variables = {"RANK": str(ranks.rank), "WORLD_SIZE": str(ranks.world_size)}
         device = None if self._device is None else self._device._settled()
-        recipe = replace(self._options.recipe, group=torchs_group())
-        options, local = replace(self._options, recipe=recipe), self._local_worker()
-        engine = self._engine = assemble(options, local, device, variables, self._own_meter())
+        recipe = replace(self._config.recipe, group=torchs_group())
+        config, local = replace(self._config, recipe=recipe), self._local_worker()
+        engine = self._engine = assemble(config, local, device, variables, self._own_metrics())
         finalizer = weakref.finalize(self, engine.abandon)
         finalizer.atexit = False
         engine.start(finalizer.detach)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from aloader._util.environment import usable_cpus
-from aloader.datasets.sources import Kind
+from aloader.datasets.sources import SourceKind
 
 if TYPE_CHECKING:
-    from aloader.config import Options
-    from aloader.engine.metrics import Meter
+    from aloader.config import Config
+    from aloader.engine.metrics import Metrics
 
 Bottleneck = Literal["read", "transform", "collate", "copy", "consumer"]
 
@@ -73,25 +73,25 @@ class Stats:
         return "\n".join([*lines, verdict + self.advice])
 
 
-def summarise(meter: Meter, options: Options, slabs: tuple[int, int]) -> Stats:
-    seconds, skipped = meter.waited + meter.consumed, meter.skipped.copy()
+def summarise(metrics: Metrics, config: Config, slabs: tuple[int, int]) -> Stats:
+    seconds, skipped = metrics.waited + metrics.consumed, metrics.skipped.copy()
     bottleneck, advice = None, "There have been too few batches to tell what holds them up."
     if seconds > 0:
-        bottleneck, advice = _diagnose(meter, options, seconds)
+        bottleneck, advice = _diagnose(metrics, config, seconds)
     return Stats(
-        batches=meter.batches,
-        samples=meter.samples,
-        restarts=meter.restarts,
-        bad_samples=meter.bad_samples,
+        batches=metrics.batches,
+        samples=metrics.samples,
+        restarts=metrics.restarts,
+        bad_samples=metrics.bad_samples,
         skipped=tuple(index for index, _ in skipped),
         errors=tuple(text for _, text in skipped),
         seconds=seconds,
-        samples_per_second=meter.timed_samples / seconds if seconds else 0.0,
-        waited=meter.waited / seconds if seconds else 0.0,
-        read_seconds=meter.read + meter.source,
-        transform_seconds=meter.transform,
-        collate_seconds=meter.collate,
-        copy_seconds=meter.copy,
+        samples_per_second=metrics.timed_samples / seconds if seconds else 0.0,
+        waited=metrics.waited / seconds if seconds else 0.0,
+        read_seconds=metrics.read + metrics.source,
+        transform_seconds=metrics.transform,
+        collate_seconds=metrics.collate,
+        copy_seconds=metrics.copy,
         slabs=slabs[0],
         slab_bytes=slabs[1],
         bottleneck=bottleneck,
@@ -99,65 +99,67 @@ def summarise(meter: Meter, options: Options, slabs: tuple[int, int]) -> Stats:
     )
 
 
-def _diagnose(meter: Meter, options: Options, seconds: float) -> tuple[Bottleneck, str]:
+def _diagnose(metrics: Metrics, config: Config, seconds: float) -> tuple[Bottleneck, str]:
     stages: dict[Bottleneck, float] = {
-        "read": meter.read,
-        "transform": meter.transform,
-        "collate": meter.collate,
+        "read": metrics.read,
+        "transform": metrics.transform,
+        "collate": metrics.collate,
     }
     stage, work = max(stages, key=stages.__getitem__), sum(stages.values())
-    working, waited = work / max(1, options.workers), meter.waited / seconds
-    busiest = max(working, meter.copy, meter.source)
-    names = _Names("num_workers", "prefetch_factor") if options.recipe.like_torch else _Names()
+    working, waited = work / max(1, config.workers), metrics.waited / seconds
+    busiest = max(working, metrics.copy, metrics.source)
+    names = _Names("num_workers", "prefetch_factor") if config.recipe.like_torch else _Names()
     if waited < _NEGLIGIBLE:
         return "consumer", "The loader keeps up, so nothing in it needs to change."
-    if meter.starting > _MOST * meter.waited and busiest < _MOST * seconds and options.workers:
-        keep = ", or pass persistent_workers=True" if options.recipe.like_torch else ""
+    if metrics.starting > _MOST * metrics.waited and busiest < _MOST * seconds and config.workers:
+        keep = ", or pass persistent_workers=True" if config.recipe.like_torch else ""
         return "consumer" if waited < _MOST else stage, (
             f"Most of the waiting is for each epoch's first batch. Make epochs longer{keep}."
         )
     if waited < _MOST and busiest < _MOST * seconds:
-        rest = f"Raise {names.prefetch}" if options.workers else f"Use {names.workers}"
+        rest = f"Raise {names.prefetch}" if config.workers else f"Use {names.workers}"
         return "consumer", f"Your own step takes most of the time. {rest} to hide the rest."
-    if meter.copy == busiest:
+    if metrics.copy == busiest:
         return "copy", (
             "The copy to the device takes longest. Send fewer bytes: keep images as uint8, and "
             "convert them on the device."
         )
-    if meter.source == busiest and options.recipe.kind is Kind.LIVE:
+    if metrics.source == busiest and config.recipe.kind is SourceKind.LIVE:
         return "read", (
             "The live source takes longest, and it runs in this process. Move its work into "
             "transform, or read with aloader.Shards."
         )
-    if meter.source == busiest:
+    if metrics.source == busiest:
         return "read", (
             "Choosing the samples takes longest, and the sampler runs in this process. Make it "
             "cheaper, or raise batch_size."
         )
     if working < _MOST * seconds:
-        slow_to_send = "" if options.ray is None else ", or slow to cross the network"
-        shards = options.recipe.kind in (Kind.SHARDS, Kind.ITERABLE) and options.workers > 1
+        slow_to_send = "" if config.ray is None else ", or slow to cross the network"
+        shards = (
+            config.recipe.kind in (SourceKind.SHARDS, SourceKind.ITERABLE) and config.workers > 1
+        )
         return stage, (
             f"The workers are idle {1 - working / seconds:.0%} of the time, because batches are "
             f"quick to make or uneven{slow_to_send}. Raise batch_size or {names.prefetch}."
             + (" If there are fewer shards or lanes than workers, make more." if shards else "")
         )
-    advice = _for_busy_workers(stage, meter.computing / work, options, names)
-    if stage == "read" and options.recipe.kind is Kind.SHARDS:
+    advice = _for_busy_workers(stage, metrics.computing / work, config, names)
+    if stage == "read" and config.recipe.kind is SourceKind.SHARDS:
         advice += " A lane is read in turn, so that helps only while there are lanes to spare."
-    elif stage == "read" and options.recipe.kind is Kind.ITERABLE:
+    elif stage == "read" and config.recipe.kind is SourceKind.ITERABLE:
         advice += " The dataset must split itself among them."
     return stage, advice
 
 
-def _for_busy_workers(stage: Bottleneck, computing: float, options: Options, names: _Names) -> str:
-    recipe, workers, cpus = options.recipe, options.workers, usable_cpus()
-    if options.ray is not None:
+def _for_busy_workers(stage: Bottleneck, computing: float, config: Config, names: _Names) -> str:
+    recipe, workers, cpus = config.recipe, config.workers, usable_cpus()
+    if config.ray is not None:
         cpus = workers + 1  # Each has its own, and the cluster may have more.
     more_workers = f"raise {names.workers} from {workers}"
     if computing < _COMPUTING * min(1, cpus / max(1, workers)):
         waiting = "It is waiting, as for a disk or a network"
-        in_turn = stage == "collate" or (stage == "read" and recipe.kind is Kind.ITERABLE)
+        in_turn = stage == "collate" or (stage == "read" and recipe.kind is SourceKind.ITERABLE)
         if in_turn or recipe.like_torch:
             return f"{waiting}: {more_workers}, even past the number of CPUs."
         blocks = ", and see that no sync call blocks its loop" if recipe.samples_await else ""

@@ -21,8 +21,8 @@ import psutil
 
 from aloader import Loader
 from aloader.engine import passes
-from aloader.engine.metrics import Meter
-from aloader.engine.pass_monitor import Tally
+from aloader.engine.metrics import Metrics
+from aloader.engine.pass_monitor import PassMonitor
 from aloader.executors.base import Outcome
 from aloader.wire.recipe import SHORTEST_LAP
 from aloader.worker import serial_runner
@@ -43,7 +43,7 @@ _STAND_INS = {
     (Stopwatch, "mark_samples"): lambda self, count, staging: None,
     (Stopwatch, "timed"): lambda self, transform: transform,
     (Stopwatch, "lap"): lambda self: None,
-    (Tally, "admit"): lambda self, outcome: outcome,
+    (PassMonitor, "admit"): lambda self, outcome: outcome,
     (serial_runner, "perf_counter"): float,
     (passes, "perf_counter"): float,
 }
@@ -101,8 +101,8 @@ def calls_alone(workload: str, batch_seconds: float) -> float:
     """The CPU seconds of one batch's calls, where a worker makes one every `batch_seconds`."""
     size, count = WORKLOADS[workload].batch_size, 5000
     staged = range(size if workload == "fresh" else 1)  # Each is timed as it is written.
-    meter, outcome, clock = Meter(), Outcome(samples=size), time.perf_counter
-    tally = Tally(meter, "raise", 0, False)
+    metrics, outcome, clock = Metrics(), Outcome(samples=size), time.perf_counter
+    monitor = PassMonitor(metrics, "raise", 0, False)
 
     def each(shortest_lap: float) -> float:
         stopwatch, began = Stopwatch(shortest_lap), time.thread_time()
@@ -114,9 +114,9 @@ def calls_alone(workload: str, batch_seconds: float) -> float:
                 staging += clock()
             stopwatch.mark_samples(size, staging)
             if lap := stopwatch.lap():
-                meter.worker_spent(0, pickle.loads(pickle.dumps(lap)))
-            tally.asked = clock()
-            tally.admit(outcome)
+                metrics.worker_spent(0, pickle.loads(pickle.dumps(lap)))
+            monitor.asked = clock()
+            monitor.admit(outcome)
         return (time.thread_time() - began) / count
 
     lapping = min(1.0, batch_seconds / SHORTEST_LAP)

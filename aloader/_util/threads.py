@@ -111,7 +111,7 @@ class Waiters:
                 self._waiters.remove(waiter)
 
 
-class Guest:
+class LoopTask:
     """A task of ours on a loop that may be another thread's, and may end at any time."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -31,7 +31,7 @@ class Padded(NamedTuple):
     """Each sample's length along its first axis."""
 
 
-class _Kind(enum.Enum):
+class _FieldKind(enum.Enum):
     ARRAY = enum.auto()
     TENSOR = enum.auto()
     MAPPING = enum.auto()
@@ -102,18 +102,18 @@ class Collator:
 
         list_kind = _kind_of_lists(values) if any(issubclass(t, list) for t in types) else None
         kinds = {t: list_kind if issubclass(t, list) else _kind_of(t) for t in types}
-        if all(issubclass(t, (str, bytes)) for t in types) and _Kind.OBJECT in kinds.values():
+        if all(issubclass(t, (str, bytes)) for t in types) and _FieldKind.OBJECT in kinds.values():
             return list(values)  # NumPy's text scalars among Python's own.
         if len(set(kinds.values())) > 1:
             raise differing(values, lambda value: kinds[type(value)], _type_text)
         kind = kinds[type(values[0])]
-        if kind is _Kind.OBJECT:
+        if kind is _FieldKind.OBJECT:
             return list(values)
-        if kind is _Kind.ARRAY:
+        if kind is _FieldKind.ARRAY:
             return self._array_likes(values, space)
-        if kind is _Kind.TENSOR:
+        if kind is _FieldKind.TENSOR:
             return self._tensors(values, space)
-        if kind is not _Kind.MAPPING and len(types) > 1:
+        if kind is not _FieldKind.MAPPING and len(types) > 1:
             raise differing(values, type, _type_text)
         return self._containers(values, types, space)
 
@@ -167,26 +167,30 @@ class Collator:
         return Padded(stacked, lengths if is_array else tensors.from_array(lengths, "int64"))
 
 
-def _kind_of(kind: type) -> _Kind:
+def _kind_of(kind: type) -> _FieldKind:
     image = getattr(sys.modules.get("PIL.Image"), "Image", np.ndarray)
     if issubclass(kind, (np.ndarray, np.generic, int, float, image)):
-        return _Kind.ARRAY
+        return _FieldKind.ARRAY
     if tensors.is_tensor_type(kind):
-        return _Kind.TENSOR
+        return _FieldKind.TENSOR
     if not tree.is_container(kind):
-        return _Kind.OBJECT
+        return _FieldKind.OBJECT
     if issubclass(kind, Mapping):
-        return _Kind.MAPPING
-    return _Kind.SEQUENCE if issubclass(kind, tuple) else _Kind.DATACLASS
+        return _FieldKind.MAPPING
+    return _FieldKind.SEQUENCE if issubclass(kind, tuple) else _FieldKind.DATACLASS
 
 
-def _kind_of_lists(values: Sequence[Any]) -> _Kind:
+def _kind_of_lists(values: Sequence[Any]) -> _FieldKind:
     """The kind of a field's lists, which is that of their items taken together."""
     lists = [value for value in values if isinstance(value, list)]
     items = set(map(type, itertools.chain.from_iterable(lists)))
     if all(issubclass(item, (int, float, np.number, np.bool_)) for item in items):
-        return _Kind.ARRAY
-    return _Kind.OBJECT if all(issubclass(item, (str, bytes)) for item in items) else _Kind.SEQUENCE
+        return _FieldKind.ARRAY
+    return (
+        _FieldKind.OBJECT
+        if all(issubclass(item, (str, bytes)) for item in items)
+        else _FieldKind.SEQUENCE
+    )
 
 
 def _as_array(value: Any, place: int) -> np.ndarray | None:

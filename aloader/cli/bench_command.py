@@ -19,7 +19,7 @@ from aloader.datasets.formats.images.dataset import ImageFolder
 from aloader.datasets.formats.jsonl.dataset import JsonLines
 from aloader.datasets.formats.parquet.dataset import Parquet
 from aloader.datasets.formats.tar.dataset import TarShards
-from aloader.datasets.sources import Kind
+from aloader.datasets.sources import SourceKind
 from aloader.errors import CollateError
 from aloader.loader import Loader
 
@@ -27,19 +27,19 @@ from aloader.loader import Loader
 def run(arguments: argparse.Namespace) -> Report:
     dataset = source.open_source(arguments.sources, arguments.options)
     kind = source.kind(dataset)
-    if kind is Kind.LIVE and source.is_iterator(dataset):
+    if kind is SourceKind.LIVE and source.is_iterator(dataset):
         raise CommandError(
             f"{arguments.sources[0]} is an iterator, which can be read only once. "
             "Name a function that returns it"
         )
     fixed: dict[str, Any] = {"batch_size": arguments.batch_size}
-    if kind in (Kind.INDEXED, Kind.SHARDS):
+    if kind in (SourceKind.INDEXED, SourceKind.SHARDS):
         fixed["shuffle"] = True
     if arguments.pad:
         fixed["collate"] = pad_collate()
     counts = arguments.workers or _default_counts(kind)
     with Loader(dataset, workers=0, distributed=False) as unstarted:
-        concurrency = unstarted._options.recipe.concurrency
+        concurrency = unstarted._config.recipe.concurrency
     seeds = itertools.count()
 
     def measure(settings: Settings) -> Trial:
@@ -86,9 +86,9 @@ def _as_python(fixed: dict[str, Any], settings: Settings, concurrency: int) -> s
     return f"aloader.Loader(dataset, {', '.join(f'{k}={v}' for k, v in given.items())})"
 
 
-def _default_counts(kind: Kind) -> list[int]:
+def _default_counts(kind: SourceKind) -> list[int]:
     # Each worker would repeat all of an IterableDataset that doesn't split itself.
-    cpus = 1 if kind is Kind.ITERABLE else usable_cpus()
+    cpus = 1 if kind is SourceKind.ITERABLE else usable_cpus()
     return sorted({0, cpus, *(1 << power for power in range(cpus.bit_length()))})
 
 
@@ -124,7 +124,7 @@ def _notes(
         )
     if concurrency == 1 < best.settings.concurrency:
         yield "This concurrency reads samples on threads, so the dataset must be thread-safe."
-    if source.kind(dataset) is Kind.ITERABLE and any(t.settings.workers > 1 for t in trials):
+    if source.kind(dataset) is SourceKind.ITERABLE and any(t.settings.workers > 1 for t in trials):
         yield "Unless this IterableDataset splits itself by worker, each one repeats its samples."
 
 

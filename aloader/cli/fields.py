@@ -38,7 +38,7 @@ def is_pillow(value: Any) -> bool:
 
 
 @dataclasses.dataclass
-class Field:
+class FieldSummary:
     name: str
     types: list[str] = dataclasses.field(default_factory=list)
     shapes: set[Shape] = dataclasses.field(default_factory=set)

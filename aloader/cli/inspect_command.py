@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from aloader.cli import source
-from aloader.cli.fields import Field, leaves
+from aloader.cli.fields import FieldSummary, leaves
 from aloader.cli.grid import Grid
 from aloader.cli.output import CommandError, Report, counted, in_units, printable, shortened, table
 from aloader.datasets.protocol import blocks_of
-from aloader.datasets.sources import Kind
+from aloader.datasets.sources import SourceKind
 from aloader.loader import Loader
 
 _SAMPLES = 64
@@ -22,17 +22,17 @@ _LISTED_FIELDS = 200
 def run(arguments: argparse.Namespace) -> Report:
     grid = None if arguments.grid is None else Grid(arguments.grid)
     dataset = source.open_source(arguments.sources, arguments.options)
-    length = len(dataset) if source.kind(dataset) is Kind.INDEXED else None
+    length = len(dataset) if source.kind(dataset) is SourceKind.INDEXED else None
     files, classes = source.files_of(dataset), _classes(dataset)
 
-    fields, examined = dict[str, Field](), 0
+    fields, examined = dict[str, FieldSummary](), 0
     indices = None if length is None else _spread(dataset, length)
     with Loader(dataset, None, sampler=indices, workers=0, distributed=False) as loader:
         for sample in itertools.islice(loader, _SAMPLES):
             examined += 1
             values = dict(leaves(sample))
             for name, value in values.items():
-                fields.setdefault(name, Field(name)).add(value)
+                fields.setdefault(name, FieldSummary(name)).add(value)
             if grid:
                 grid.add(values, classes)
     if not examined:
@@ -77,8 +77,8 @@ def _classes(dataset: Any) -> list[str]:
     return [*map(str, classes)] if isinstance(classes, list | tuple) else []
 
 
-def _field_lines(fields: Sequence[Field], examined: int, length: int | None) -> list[str]:
-    rows = [["Field", "Type", "Shape", "Example"]]
+def _field_lines(fields: Sequence[FieldSummary], examined: int, length: int | None) -> list[str]:
+    rows = [["FieldSummary", "Type", "Shape", "Example"]]
     for field in fields[:_LISTED_FIELDS]:
         kinds = " or ".join(field.types)
         if field.present < examined:

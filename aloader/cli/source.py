@@ -13,10 +13,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from aloader.cli.output import CommandError, UsageError
-from aloader.datasets import open_dataset
+from aloader.datasets import opening
 from aloader.datasets.formats.base import IndexedFiles
 from aloader.datasets.formats.images.dataset import ImageFolder
-from aloader.datasets.sources import Kind, kind_of
+from aloader.datasets.sources import SourceKind, kind_of
 from aloader.loader import Loader
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
@@ -35,7 +35,7 @@ def open_source(sources: Sequence[str], options: dict[str, Any]) -> Any:
     if not named:
         if "dtypes" in options:
             options = options | {"dtypes": _as_types(options["dtypes"])}
-        return open_dataset.open_dataset(sources[0] if len(sources) == 1 else sources, **options)
+        return opening.open_dataset(sources[0] if len(sources) == 1 else sources, **options)
     if len(sources) > 1:
         raise UsageError(f"{named[0][0]} names a whole dataset, so it must be the only SOURCE")
     return _dataset_at(named[0], options)
@@ -52,7 +52,7 @@ def files_of(dataset: Any) -> Files | None:
     else:
         sizes = [_size_of(dataset._prefix + dataset._files[n]) for n in range(len(dataset))]
     classes = {kind.__name__ for kind in type(dataset).__mro__}
-    format = next(name for name, kind in open_dataset._FORMATS.items() if kind.name in classes)
+    format = next(name for name, kind in opening._FORMATS.items() if kind.name in classes)
     return Files(format, len(sizes), sum(sizes))
 
 
@@ -62,7 +62,7 @@ def is_remote(dataset: Any) -> bool:
     return isinstance(dataset, ImageFolder) and dataset._objects is not None
 
 
-def kind(dataset: Any) -> Kind:
+def kind(dataset: Any) -> SourceKind:
     return kind_of(dataset, has_sampler=False)
 
 
@@ -103,7 +103,7 @@ def _dataset_at(place: re.Match[str], options: dict[str, Any]) -> Any:
         dataset = found
     else:
         dataset = _called(found, options)
-        if _is_dataset(dataset) and kind(dataset) is Kind.LIVE and is_iterator(dataset):
+        if _is_dataset(dataset) and kind(dataset) is SourceKind.LIVE and is_iterator(dataset):
             again = _AsyncAgain if hasattr(dataset, "__anext__") else _SyncAgain
             return again(dataset, lambda: _called(found, options))
     torchs = getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())

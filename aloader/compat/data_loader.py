@@ -18,11 +18,11 @@ if not TYPE_CHECKING:
 import torch
 from torch.utils import data
 
-from aloader.compat.inner_loaders import Crew, Crews, Shape
-from aloader.compat.loader_state import Course
+from aloader.compat.inner_loaders import InnerLoader, InnerLoaders, LoaderSettings
+from aloader.compat.loader_state import LoaderState
 from aloader.compat.passes import Pass
 from aloader.compat.pinning import can_pin
-from aloader.datasets.sources import Kind, is_torch_iterable, reading_awaits
+from aloader.datasets.sources import SourceKind, is_torch_iterable, reading_awaits
 from aloader.devices.choice import choose_device
 from aloader.order import state as states
 from aloader.stats import Stats
@@ -36,7 +36,7 @@ class _Epoch:
     """Not a property, so that a subclass may still keep an ``epoch`` of its own."""
 
     def __get__(self, loader: DataLoader[Any] | None, owner: type | None = None) -> int:
-        return 0 if loader is None else loader._aloader_course.epoch
+        return 0 if loader is None else loader._aloader_state.epoch
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -106,45 +106,47 @@ class DataLoader(data.DataLoader[T_co]):
             self.device = device  # Lightning makes its copies from the public attributes.
         # The names keep clear of those of subclasses that were written for torch's.
         self._aloader_device = device
-        self._aloader_course, self._aloader_crews = Course(), Crews()
+        self._aloader_state, self._aloader_inner = LoaderState(), InnerLoaders()
 
     def __copy__(self) -> Self:
         """A copy hasn't started, and shares no workers."""
         other = type(self).__new__(type(self))
-        vars(other).update(vars(self), _aloader_course=Course(), _aloader_crews=Crews())
+        vars(other).update(vars(self), _aloader_state=LoaderState(), _aloader_inner=InnerLoaders())
         return other
 
-    def __iter__(self) -> _Batches:  # type: ignore[override]
+    def __iter__(self) -> _SyncIterator:  # type: ignore[override]
         return self._get_iterator()
 
-    def _get_iterator(self) -> _Batches:  # type: ignore[override]
+    def _get_iterator(self) -> _SyncIterator:  # type: ignore[override]
         """Subclasses wrap or call this, and torch's would start workers of its own."""
-        return _Batches(self, runs_ahead=self._aloader_device is not None)
+        return _SyncIterator(self, runs_ahead=self._aloader_device is not None)
 
-    def __aiter__(self) -> _AsyncBatches:
-        return _AsyncBatches(self, runs_ahead=True)
+    def __aiter__(self) -> _AsyncIterator:
+        return _AsyncIterator(self, runs_ahead=True)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was delivered, and the generators that it uses."""
-        return self._aloader_course.state_dict(self)
+        return self._aloader_state.state_dict(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from ``state``, and put back the generators that it holds.
 
         A state that doesn't fit raises ``StateError`` and leaves the loader as it was.
         """
-        state = self._aloader_course.check(self, state)
+        state = self._aloader_state.check(self, state)
         if is_torch_iterable(self.dataset) and state[states.FOREIGN] is not None:
-            Crew(self, Shape.of(self, None)).load_state_dict(state[states.FOREIGN])
-        self._aloader_course.load(self, state)
+            InnerLoader(self, LoaderSettings.of(self, None)).load_state_dict(state[states.FOREIGN])
+        self._aloader_state.load(self, state)
 
     def stats(self) -> Stats:
         """``Loader.stats`` for the workers that were last given a pass."""
-        crews = self._aloader_crews.all or [Crew(self, Shape.of(self, None))]
-        return crews[-1].stats()
+        inner_loaders = self._aloader_inner.all or [
+            InnerLoader(self, LoaderSettings.of(self, None))
+        ]
+        return inner_loaders[-1].stats()
 
     def __enter__(self) -> Self:
-        self._aloader_crews.check_open()
+        self._aloader_inner.check_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -158,15 +160,15 @@ class DataLoader(data.DataLoader[T_co]):
 
     def close(self) -> None:
         """Stop the workers and release everything. Batches already delivered stay valid."""
-        for crew in self._aloader_crews.request_close():
-            crew.close()
+        for inner in self._aloader_inner.request_close():
+            inner.close()
 
     async def aclose(self) -> None:
         """``close`` for async code. A cancellation is raised once it has finished."""
         cancelled = None
-        for crew in self._aloader_crews.request_close():
+        for inner in self._aloader_inner.request_close():
             try:
-                await crew.aclose()
+                await inner.aclose()
             except asyncio.CancelledError as error:
                 cancelled = error
         if cancelled is not None:
@@ -177,74 +179,76 @@ class _Iterator:
     """As in torch, the order is drawn at once. The workers start with the first batch."""
 
     def __init__(self, loader: DataLoader[Any], *, runs_ahead: bool) -> None:
-        loader._aloader_crews.check_open()
-        self._loader, self._course = loader, loader._aloader_course
-        self._shape = Shape.of(loader, loader._aloader_device)
-        workers, prefetch = self._shape.workers, self._shape.prefetch
-        if not is_torch_iterable(loader.dataset) and reading_awaits(Kind.INDEXED, loader.dataset):
+        loader._aloader_inner.check_open()
+        self._loader, self._state = loader, loader._aloader_state
+        self._settings = LoaderSettings.of(loader, loader._aloader_device)
+        workers, prefetch = self._settings.workers, self._settings.prefetch
+        if not is_torch_iterable(loader.dataset) and reading_awaits(
+            SourceKind.INDEXED, loader.dataset
+        ):
             prefetch = max(prefetch, _ASYNC_SAMPLES_AHEAD // (loader.batch_size or 1))
             runs_ahead = True
         self._window = prefetch * (workers or runs_ahead)
-        if loader.pin_memory and self._shape.device is None and can_pin():
-            self._shape = self._shape.pinning(in_turn=not (workers or runs_ahead))
+        if loader.pin_memory and self._settings.device is None and can_pin():
+            self._settings = self._settings.pinning(in_turn=not (workers or runs_ahead))
         self._pass: Pass | None = None
-        self._crew: Crew | None = None
+        self._inner: InnerLoader | None = None
         self._batches: Any = None
-        self._ended, self._loads = False, self._course.loads
+        self._ended, self._loads = False, self._state.loads
         # After a load it waits, since Lightning tells the sampler its epoch only after iter().
-        if self._course.loaded is None:
-            self._pass = self._course.begin(loader, self._window)
+        if self._state.loaded is None:
+            self._pass = self._state.begin(loader, self._window)
 
     def __len__(self) -> int:
         return len(self._loader)
 
-    def _ready(self, start: Callable[[Crew], Any]) -> bool:
+    def _ready(self, start: Callable[[InnerLoader], Any]) -> bool:
         """Whether there is a batch to wait for."""
         if self._ended:
             return False
-        loader, course = self._loader, self._course
-        loader._aloader_crews.check_open()
-        if self._pass is None or self._loads != course.loads:
-            if self._crew is not None:
+        loader, loader_state = self._loader, self._state
+        loader._aloader_inner.check_open()
+        if self._pass is None or self._loads != loader_state.loads:
+            if self._inner is not None:
                 raise LoaderError("a state was loaded after this iterator began. Make a new one.")
-            self._pass, self._loads = course.begin(loader, self._window), course.loads
-        if self._crew is None:
-            self._crew = self._engage(self._pass)
-            self._batches = start(self._crew)
+            self._pass, self._loads = loader_state.begin(loader, self._window), loader_state.loads
+        if self._inner is None:
+            self._inner = self._engage(self._pass)
+            self._batches = start(self._inner)
         began = perf_counter()
-        self._pass.prepare(self._crew.wake)
-        self._crew.drew(began)
+        self._pass.prepare(self._inner.wake)
+        self._inner.drew(began)
         self._settle()
         return not self._ended
 
-    def _engage(self, own: Pass) -> Crew:
+    def _engage(self, own: Pass) -> InnerLoader:
         loader = self._loader
         copy = object()
         if loader.persistent_workers:
             # Hugging Face's set_epoch reaches torch's persistent workers, through shared memory.
             epoch = getattr(loader.dataset, "epoch", None)
             copy = own.seeds.base, epoch if isinstance(epoch, int) else None
-        crew = loader._aloader_crews.find(self, loader, self._shape, copy)
-        own.attach(crew)
-        crew.engage(loader, own.seeds.base, copy)
-        return crew
+        inner = loader._aloader_inner.find(self, loader, self._settings, copy)
+        own.attach(inner)
+        inner.engage(loader, own.seeds.base, copy)
+        return inner
 
     def _settle(self) -> None:
         """After a batch or an error."""
         assert self._pass is not None
-        self._course.latest = self._pass
+        self._state.latest = self._pass
         if self._pass.finished:
             self._pass.detach()
-            self._course.epoch += 1
+            self._state.epoch += 1
             self._end()
 
     def _end(self) -> None:
-        assert self._crew is not None
-        self._crew.release()
-        self._ended, self._crew, self._batches = True, None, None
+        assert self._inner is not None
+        self._inner.release()
+        self._ended, self._inner, self._batches = True, None, None
 
 
-class _Batches(_Iterator):
+class _SyncIterator(_Iterator):
     def __iter__(self) -> Self:
         return self
 
@@ -257,7 +261,7 @@ class _Batches(_Iterator):
             self._settle()
 
 
-class _AsyncBatches(_Iterator):
+class _AsyncIterator(_Iterator):
     def __aiter__(self) -> Self:
         return self
 

@@ -18,18 +18,18 @@ from aloader.compat.collation import for_workers
 from aloader.compat.pinning import PinnedMemory, PinningCollate
 from aloader.compat.worker_start import Variables, WorkerStart
 from aloader.datasets.sources import is_torch_iterable
-from aloader.engine.pass_monitor import Tally
+from aloader.engine.pass_monitor import PassMonitor
 from aloader.errors import LoaderError
 from aloader.executors.processes import ProcessPool
 from aloader.loader import Loader
 from aloader.order.position import Point, Position
 from aloader.order.ranks import Placement, Ranks
-from aloader.order.sampler import Sampler, Walk
+from aloader.order.sampler import Sampler, SamplerPass
 from aloader.stats import Stats
 from aloader.wire import renewal
 
 
-class Shape(NamedTuple):
+class LoaderSettings(NamedTuple):
     """The arguments that a running ``Loader`` can't change."""
 
     dataset_id: int
@@ -44,7 +44,7 @@ class Shape(NamedTuple):
     local_collate: Any
 
     @classmethod
-    def of(cls, loader: Any, device: Any) -> Shape:
+    def of(cls, loader: Any, device: Any) -> LoaderSettings:
         workers, prefetch = loader.num_workers, loader.prefetch_factor
         iterable = is_torch_iterable(loader.dataset)
         return cls(
@@ -59,23 +59,23 @@ class Shape(NamedTuple):
             None if workers else loader.collate_fn,
         )
 
-    def pinning(self, *, in_turn: bool) -> Shape:
+    def pinning(self, *, in_turn: bool) -> LoaderSettings:
         if in_turn:
             return self._replace(local_collate=PinningCollate(self.local_collate))
         return self._replace(device=PinnedMemory())
 
 
-class Supplier(Sampler):
+class SuppliedOrder(Sampler):
     """Stands in for a sampler, where the steps are drawn by someone else."""
 
     _kind = "supplied"
-    new_walk: Callable[[Position], Walk]
+    new_pass: Callable[[Position], SamplerPass]
 
     def __len__(self) -> int:
         raise TypeError("the length is the DataLoader's")
 
-    def _walk(self, start: Point, ranks: Ranks, ordered: bool) -> Walk:
-        return self.new_walk(self._position)
+    def _new_pass(self, start: Point, ranks: Ranks, ordered: bool) -> SamplerPass:
+        return self.new_pass(self._position)
 
     def _describe(self, point: Point) -> dict[str, Any]:
         raise NotImplementedError
@@ -84,32 +84,32 @@ class Supplier(Sampler):
         raise NotImplementedError
 
 
-class Crew(Loader):
-    def __init__(self, loader: Any, shape: Shape) -> None:
+class InnerLoader(Loader):
+    def __init__(self, loader: Any, settings: LoaderSettings) -> None:
         iterable = is_torch_iterable(loader.dataset)
         options: dict[str, Any] = {"sampler": ()}
         if iterable:
-            options = {"drop_last": shape.drop_last}
-        if shape.timeout is not None:
-            options["timeout"] = shape.timeout
+            options = {"drop_last": settings.drop_last}
+        if settings.timeout is not None:
+            options["timeout"] = settings.timeout
         super().__init__(
             loader.dataset,
-            shape.batch_size,
-            collate=loader.collate_fn if shape.workers else shape.local_collate,
-            workers=shape.workers,
-            prefetch=shape.prefetch,
-            ordered=shape.ordered,
-            device=shape.device,
+            settings.batch_size,
+            collate=loader.collate_fn if settings.workers else settings.local_collate,
+            workers=settings.workers,
+            prefetch=settings.prefetch,
+            ordered=settings.ordered,
+            device=settings.device,
             **options,
         )
         if not iterable:
-            self._sampler = Supplier(0, Placement(False, None, None))
+            self._sampler = SuppliedOrder(0, Placement(False, None, None))
         self._change(like_torch=True)
-        self.shape = shape
+        self.settings = settings
         self._copy: Any = None
         self._user: weakref.ref[Any] | None = None
         self._variables = Variables()
-        self._books: Tally | None = None
+        self._pass_monitor: PassMonitor | None = None
 
     @property
     def busy(self) -> bool:
@@ -120,27 +120,29 @@ class Crew(Loader):
         """Whether it belongs to the process that this one was forked from."""
         return self._engine is not None and self._engine.inherited
 
-    def fits(self, shape: Shape, copy: Any) -> bool:
+    def fits(self, settings: LoaderSettings, copy: Any) -> bool:
         """Whether it can run such a pass, on the copy of the dataset that ``copy`` stands for."""
-        if shape != self.shape or (self._engine is not None and self._engine._error is not None):
+        if settings != self.settings or (
+            self._engine is not None and self._engine._error is not None
+        ):
             return False
-        if not shape.workers or self._engine is None or self._copy == copy:
+        if not settings.workers or self._engine is None or self._copy == copy:
             return True
-        return renewal.is_possible(self._options.recipe)
+        return renewal.is_possible(self._config.recipe)
 
     def reserve(self, user: Any) -> None:
         """Be busy for as long as ``user`` lives, or until ``release``."""
-        self._user, self._books = weakref.ref(user), None
+        self._user, self._pass_monitor = weakref.ref(user), None
 
     def engage(self, loader: Any, base_seed: int, copy: Any) -> None:
-        if self.shape.workers and self._copy != copy:
+        if self.settings.workers and self._copy != copy:
             self._copy = copy
             start = WorkerStart(base_seed, loader.worker_init_fn, self._variables.changed())
             self._change(collate=for_workers(loader.collate_fn), worker_init=start)
             if (engine := self._engine) is not None:
                 assert isinstance(engine.executor, ProcessPool)
                 engine.begin(None)  # No job of a pass that was left may run on the new copy.
-                call_on(engine.loop, engine.executor.renew, self._options.recipe)
+                call_on(engine.loop, engine.executor.renew, self._config.recipe)
 
     def release(self) -> None:
         self._user = None
@@ -151,62 +153,62 @@ class Crew(Loader):
 
     def drew(self, began: float) -> None:
         """The consumer has been in the sampler since ``began``, which is no part of its step."""
-        if (books := self._books) is not None:
-            books.asked = books.asked or began
-            books.meter.source += perf_counter() - began
+        if (monitor := self._pass_monitor) is not None:
+            monitor.asked = monitor.asked or began
+            monitor.metrics.source += perf_counter() - began
 
     def stats(self) -> Stats:
         stats = super().stats()
-        if stats.bottleneck == "copy" and isinstance(self.shape.device, PinnedMemory):
+        if stats.bottleneck == "copy" and isinstance(self.settings.device, PinnedMemory):
             advice = (
                 "Pinning takes longest. Pass device= in place of pin_memory, to save that copy."
             )
             return dataclasses.replace(stats, advice=advice)
         return stats
 
-    def _tally(self) -> Tally:
-        self._books = super()._tally()
-        return self._books
+    def _monitor(self) -> PassMonitor:
+        self._pass_monitor = super()._monitor()
+        return self._pass_monitor
 
     def _change(self, **fields: Any) -> None:
-        recipe = dataclasses.replace(self._options.recipe, **fields)
-        self._options = dataclasses.replace(self._options, recipe=recipe)
+        recipe = dataclasses.replace(self._config.recipe, **fields)
+        self._config = dataclasses.replace(self._config, recipe=recipe)
 
 
-class Crews:
+class InnerLoaders:
     def __init__(self) -> None:
-        self.all: list[Crew] = []
+        self.all: list[InnerLoader] = []
         """The one that was last given a pass comes last."""
         self.closed = False
         self._finding = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy hasn't started."""
-        return Crews, ()
+        return InnerLoaders, ()
 
     def check_open(self) -> None:
         if self.closed:
             raise LoaderError("the loader is closed")
 
-    def request_close(self) -> list[Crew]:
+    def request_close(self) -> list[InnerLoader]:
         """They stop side by side. The caller waits for each."""
         self.closed = True
-        for crew in self.all:
-            crew._request_close()
+        for inner in self.all:
+            inner._request_close()
         return self.all
 
-    def find(self, user: Any, loader: Any, shape: Shape, copy: Any) -> Crew:
+    def find(self, user: Any, loader: Any, settings: LoaderSettings, copy: Any) -> InnerLoader:
         """Reserve a free one for ``user``: the latest that fits, or else a new one."""
         with self._finding:
             self.check_open()
             # One that is dropped closes in the background.
             kept = [
-                crew
-                for crew in self.all
-                if not crew.inherited and (crew.busy or crew.fits(shape, copy))
+                inner
+                for inner in self.all
+                if not inner.inherited and (inner.busy or inner.fits(settings, copy))
             ]
-            free = [crew for crew in kept if not crew.busy and crew.fits(shape, copy)]
-            found = free[-1] if free else Crew(loader, shape)
+            free = [inner for inner in kept if not inner.busy and inner.fits(settings, copy)]
+            found = free[-1] if free else InnerLoader(loader, settings)
             found.reserve(user)
-            self.all = [*(crew for crew in kept if crew is not found), found]
+            self.all = [*(inner for inner in kept if inner is not found), found]
             return found

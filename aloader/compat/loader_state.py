@@ -14,7 +14,7 @@ import torch
 
 from aloader.compat.generators import GLOBALS, Generators
 from aloader.compat.passes import IndexedPass, IterablePass, Pass, Seeds
-from aloader.compat.sampler_run import Draws
+from aloader.compat.sampler_run import SamplerRun
 from aloader.datasets.sources import is_torch_iterable
 from aloader.errors import StateError
 from aloader.order import state as states
@@ -24,7 +24,7 @@ from aloader.order.ranks import Placement, Ranks
 _KIND = "DataLoader"
 
 
-class Course:
+class LoaderState:
     """Its methods are given the ``DataLoader``: to keep it would be to keep its workers alive."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Course:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy hasn't started."""
-        return Course, ()
+        return LoaderState, ()
 
     def begin(self, loader: Any, window: int) -> Pass:
         loaded, source = self.loaded, _source_of(loader)
@@ -115,25 +115,25 @@ class Course:
         self._used = set(state["generators"])
 
     def _open(self, loader: Any, window: int, *, just_loaded: bool) -> IndexedPass:
-        draws = _draws_of(loader)
+        run = _sampler_run_of(loader)
         # With new workers, torch asks the sampler for an iterator before and after its seed.
         twice = loader.num_workers and not (loader.persistent_workers and self._seeds)
-        draws.open(just_loaded=just_loaded)
+        run.open(just_loaded=just_loaded)
         seeds = self._next_seeds(loader)
         if twice:
-            draws = _draws_of(loader)
-            draws.open(just_loaded=just_loaded)
-        opened = _indexed_pass(loader, seeds, draws, window)
+            run = _sampler_run_of(loader)
+            run.open(just_loaded=just_loaded)
+        opened = _indexed_pass(loader, seeds, run, window)
         opened.fill()
         return opened
 
     def _resume(self, loader: Any, window: int, saved: Any, own: Any) -> IndexedPass:
         assert self._seeds is not None
-        draws = _draws_of(loader)
+        run = _sampler_run_of(loader)
         # The loaded generators have been through all of this, and through the draws ahead.
         with _generators_of(loader).kept():
-            draws.resume(saved, own)
-            resumed = _indexed_pass(loader, self._seeds, draws, window)
+            run.resume(saved, own)
+            resumed = _indexed_pass(loader, self._seeds, run, window)
             resumed.fill(saved["ahead"])
         return resumed
 
@@ -148,7 +148,7 @@ class Course:
     def _generators_in_use(self, loader: Any) -> set[str]:
         names = {"loader", "sampler", *self._used}
         if isinstance(self.latest, IndexedPass):
-            names |= self.latest.draws.used
+            names |= self.latest.run.used
         if not loader.num_workers:
             names |= GLOBALS  # The dataset's own code draws from them.
         for owner in loader, _source_of(loader).part_with("generator"):
@@ -169,13 +169,13 @@ def _generators_of(loader: Any) -> Generators:
     return Generators(loader.generator, getattr(part, "generator", None))
 
 
-def _draws_of(loader: Any) -> Draws:
-    return Draws(_source_of(loader), _generators_of(loader), loader.batch_sampler is not None)
+def _sampler_run_of(loader: Any) -> SamplerRun:
+    return SamplerRun(_source_of(loader), _generators_of(loader), loader.batch_sampler is not None)
 
 
-def _indexed_pass(loader: Any, seeds: Seeds, draws: Draws, window: int) -> IndexedPass:
+def _indexed_pass(loader: Any, seeds: Seeds, run: SamplerRun, window: int) -> IndexedPass:
     pinned = bool(loader.in_order) or not loader.num_workers
-    return IndexedPass(seeds, draws, window=window, pinned=pinned, scope=_ranks().scope)
+    return IndexedPass(seeds, run, window=window, pinned=pinned, scope=_ranks().scope)
 
 
 def _ranks() -> Ranks:

@@ -11,14 +11,14 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from aloader.compat.inner_loaders import Crew, Supplier
-from aloader.compat.sampler_run import Draws, Mark
+from aloader.compat.inner_loaders import InnerLoader, SuppliedOrder
+from aloader.compat.sampler_run import DrawPosition, SamplerRun
 from aloader.context import Job
 from aloader.errors import StateError
 from aloader.order.feed import Step
 from aloader.order.permutation import derive_key
 from aloader.order.position import Point, Position
-from aloader.order.sampler import Walk
+from aloader.order.sampler import SamplerPass
 
 
 class Seeds(NamedTuple):
@@ -42,11 +42,11 @@ class Pass(abc.ABC):
         """Whether the last batch has been delivered."""
 
     @abc.abstractmethod
-    def attach(self, crew: Crew) -> None:
-        """Make this ``crew``'s next pass."""
+    def attach(self, inner: InnerLoader) -> None:
+        """Make this ``inner``'s next pass."""
 
     def detach(self) -> None:  # noqa: B027
-        """``crew`` is about to run another pass."""
+        """``inner`` is about to run another pass."""
 
     def prepare(self, wake: Callable[[], None]) -> None:  # noqa: B027
         """Called before each batch. ``wake`` tells the engine that there is something new."""
@@ -56,7 +56,7 @@ class Pass(abc.ABC):
         """For a state: plain fields, and what holds the user's own states."""
 
 
-class _Supply(Walk):
+class _SuppliedSteps(SamplerPass):
     """Steps that the consumer adds, and the engine takes."""
 
     def __init__(self, position: Position, owner: IndexedPass) -> None:
@@ -85,42 +85,42 @@ class IndexedPass(Pass):
     """``window`` batches are drawn ahead of the one that is being waited for."""
 
     def __init__(
-        self, seeds: Seeds, draws: Draws, *, window: int, pinned: bool, scope: int
+        self, seeds: Seeds, run: SamplerRun, *, window: int, pinned: bool, scope: int
     ) -> None:
         super().__init__(seeds)
-        self.draws, self._window, self._pinned, self._scope = draws, window, pinned, scope
+        self.run, self._window, self._pinned, self._scope = run, window, pinned, scope
         self._seed = seeds.for_jobs
         self.steps: deque[Step] = deque()
-        self.mark: Mark = draws.mark
+        self.mark: DrawPosition = run.mark
         """After the last batch that was delivered."""
-        self.first = self.delivered = draws.mark.batches
+        self.first = self.delivered = run.mark.batches
         self.complete = self.starved = False
 
     @property
     def finished(self) -> bool:
-        return self.complete and self.delivered == self.draws.mark.batches
+        return self.complete and self.delivered == self.run.mark.batches
 
-    def attach(self, crew: Crew) -> None:
-        supplier = crew.sampler
-        assert isinstance(supplier, Supplier)
-        supplier.new_walk = lambda position: _Supply(position, self)
+    def attach(self, inner: InnerLoader) -> None:
+        order = inner.sampler
+        assert isinstance(order, SuppliedOrder)
+        order.new_pass = lambda position: _SuppliedSteps(position, self)
 
     def fill(self, ahead: int | None = None) -> None:
-        draws, goal = self.draws, self.delivered + (self._window if ahead is None else ahead)
-        while not self.complete and (before := draws.mark).batches < goal:
-            if (indices := draws.draw()) is None:
+        run, goal = self.run, self.delivered + (self._window if ahead is None else ahead)
+        while not self.complete and (before := run.mark).batches < goal:
+            if (indices := run.draw()) is None:
                 self.complete = True
             else:
                 # Batch k goes to worker k % n, as in torch, or a generator that a worker keeps
                 # for itself would give other draws in each run.
                 lane = before.batches if self._pinned else None
                 job = Job(indices, self._seed, 0, before.offset, self._scope)
-                self.steps.append(Step(job, Point(0, draws.mark.offset, draws.mark), lane))
+                self.steps.append(Step(job, Point(0, run.mark.offset, run.mark), lane))
 
     def prepare(self, wake: Callable[[], None]) -> None:
         try:
             self.fill(self._window + 1)
-            if not self._window and self.draws.mark.batches == self.draws.length:
+            if not self._window and self.run.mark.batches == self.run.length:
                 self.fill(2)  # To know that this batch ends the epoch.
         finally:
             if self.starved:
@@ -129,7 +129,7 @@ class IndexedPass(Pass):
     def describe(self) -> tuple[dict[str, Any], Any]:
         if self.delivered != self.first and self._window and not self._pinned:
             raise StateError("with in_order=False there is a state only between epochs")
-        return copy.deepcopy((self.draws.describe(self.mark), self.mark.own))
+        return copy.deepcopy((self.run.describe(self.mark), self.mark.own))
 
 
 class IterablePass(Pass):
@@ -146,8 +146,8 @@ class IterablePass(Pass):
     def finished(self) -> bool:
         return self._finished or (self._order is not None and self._order.epoch > 0)
 
-    def attach(self, crew: Crew) -> None:
-        order, start = crew.sampler, Point(0)
+    def attach(self, inner: InnerLoader) -> None:
+        order, start = inner.sampler, Point(0)
         if self._saved is not None:
             order.load_state_dict(self._saved)
             start = order._position.point._replace(epoch=0)

@@ -18,7 +18,7 @@ from aloader.order.index_source import IndexSource, Replay, checksum, indices_of
 _END = object()
 
 
-class Mark(NamedTuple):
+class DrawPosition(NamedTuple):
     """How far a pass has come."""
 
     batches: int = 0
@@ -27,10 +27,10 @@ class Mark(NamedTuple):
     own: dict[str, Any] | None = None
 
 
-class Draws:
+class SamplerRun:
     def __init__(self, source: IndexSource, generators: Generators, batched: bool) -> None:
         self._source, self._generators, self._batched = source, generators, batched
-        self.mark = Mark()
+        self.mark = DrawPosition()
         """After the last batch that was drawn."""
         self.ended = False
         # A sampler draws its order in __iter__, or if that is a generator, for the first index.
@@ -48,7 +48,7 @@ class Draws:
         self._may_be_spent = just_loaded
         with self._generators.watched(self._at_iter):
             self._iterator: Iterator[Any] = iter(self._source.sampler)
-        self.mark = Mark(own=self._source.own(self._iterator))
+        self.mark = DrawPosition(own=self._source.own(self._iterator))
 
     def draw(self) -> list[Any] | None:
         if self._begun:
@@ -66,7 +66,9 @@ class Draws:
         else:
             batches, offset, drawn, own = self.mark
             own = own and self._source.own(self._iterator)
-            self.mark = Mark(batches + 1, offset + len(indices), checksum(indices, drawn), own)
+            self.mark = DrawPosition(
+                batches + 1, offset + len(indices), checksum(indices, drawn), own
+            )
         return indices
 
     @functools.cached_property
@@ -76,7 +78,7 @@ class Draws:
             return len(self._source.sampler)
         return None
 
-    def describe(self, delivered: Mark) -> dict[str, Any]:
+    def describe(self, delivered: DrawPosition) -> dict[str, Any]:
         return {
             "batches": delivered.batches,
             "offset": delivered.offset,
@@ -99,7 +101,7 @@ class Draws:
             self._source.load_own(own)
             self._draw_again(0)
             self._source.load_iterators(own, self._iterator)
-        self.mark = Mark(batches, offset, drawn, own)
+        self.mark = DrawPosition(batches, offset, drawn, own)
 
     def _draw_again(self, batches: int) -> Replay:
         self._generators.restore(self._at_iter)

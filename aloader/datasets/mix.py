@@ -21,7 +21,7 @@ from typing import Any
 from aloader import context
 from aloader._util import checks
 from aloader._util.threads import Threads
-from aloader.datasets.sources import Kind, is_torch_iterable, reading_awaits
+from aloader.datasets.sources import SourceKind, is_torch_iterable, reading_awaits
 from aloader.order.permutation import Permutation, derive_key
 
 
@@ -67,7 +67,7 @@ def mix(
 class _Part:
     def __init__(self, source: Any, size: int, count: int, key: int) -> None:
         self.source, self.size, self.count = source, size, count
-        self.awaits = reading_awaits(Kind.INDEXED, source)
+        self.awaits = reading_awaits(SourceKind.INDEXED, source)
         # A mix within a mix is even over any run of its indices, but not over a scattered few.
         self.order = None if isinstance(source, Mix) else Permutation(size, key)
 

@@ -51,7 +51,7 @@ class Shards:
         self._steps = None if steps is None else checks.integer("steps", steps, 1)
 
 
-class Kind(enum.Enum):
+class SourceKind(enum.Enum):
     INDEXED = "an indexed dataset"
     SHARDS = "Shards"
     ITERABLE = "a torch IterableDataset"
@@ -63,18 +63,18 @@ def is_torch_iterable(dataset: Any) -> bool:
     return isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ()))
 
 
-def kind_of(dataset: Any, *, has_sampler: bool) -> Kind:
+def kind_of(dataset: Any, *, has_sampler: bool) -> SourceKind:
     kind = type(dataset)
     if isinstance(dataset, (str, bytes)):
         raise TypeError(f"dataset must be a dataset, not {dataset!r}. See aloader.open_dataset.")
     if isinstance(dataset, Shards):
-        return Kind.SHARDS
+        return SourceKind.SHARDS
     if is_torch_iterable(dataset):
-        return Kind.ITERABLE
+        return SourceKind.ITERABLE
     if hasattr(kind, "__getitem__") and (has_sampler or hasattr(kind, "__len__")):
-        return Kind.INDEXED
+        return SourceKind.INDEXED
     if hasattr(kind, "__aiter__") or hasattr(kind, "__iter__"):
-        return Kind.LIVE
+        return SourceKind.LIVE
     advice = " Call it, to get its generator." if inspect.isfunction(dataset) else ""
     if hasattr(kind, "get_nowait"):
         advice = " Wrap it in a generator that yields what it gets."
@@ -84,10 +84,10 @@ def kind_of(dataset: Any, *, has_sampler: bool) -> Kind:
     )
 
 
-def reading_awaits(kind: Kind, dataset: Any) -> bool:
-    if kind is Kind.SHARDS:
+def reading_awaits(kind: SourceKind, dataset: Any) -> bool:
+    if kind is SourceKind.SHARDS:
         return _is(inspect.isasyncgenfunction, dataset._read)
-    if kind is not Kind.INDEXED:
+    if kind is not SourceKind.INDEXED:
         return False
     # These two pass on whatever their datasets return, coroutines included.
     if has_torchs(dataset, "__getitem__", "Subset"):

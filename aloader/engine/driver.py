@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from aloader.devices.copier import AHEAD, Copier, Copy
-from aloader.engine.metrics import Meter
+from aloader.engine.metrics import Metrics
 from aloader.engine.outbox import Outbox
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
@@ -38,14 +38,14 @@ class Driver:
         copier: Copier | None,
         timeout: float | None,
         recovery: Recovery | None,
-        meter: Meter,
+        metrics: Metrics,
         *,
         warn: Callable[[str], None],
         fail: Callable[[Exception], None],
     ) -> None:
         """Without ``recovery``, a lost job fails, and its feed does what it will about that."""
         self.warn, self.fail = warn, fail
-        self.worker_spent = meter.worker_spent
+        self.worker_spent = metrics.worker_spent
         self.outbox = Outbox()
         self.started = Outbox()
         """Ends once every worker is ready."""
@@ -53,7 +53,7 @@ class Driver:
         self.will_advance = False
         """Soon enough that a consumer which takes a batch needn't ask for it."""
         self._executor, self._scheduler, self._copier = executor, scheduler, copier
-        self._recovery, self._meter = recovery, meter
+        self._recovery, self._metrics = recovery, metrics
         self._watchdog = None if timeout is None else Watchdog(timeout, self._too_slow, self._grace)
         self._offered: Step | None = None
         self._alarm: asyncio.TimerHandle | None = None
@@ -120,7 +120,7 @@ class Driver:
     def worker_lost(self, worker: int, death: Death | None) -> None:
         recovery, jobs = self._recovery, self._scheduler.worker_lost(worker)
         if death is not None:
-            self._meter.worker_lost(worker, death.how)
+            self._metrics.worker_lost(worker, death.how)
             if recovery is not None and not any(job_id in recovery for job_id, _, _ in jobs):
                 self.warn(f"aloader's {death.how}. It is replaced, and its batches are made again.")
         if self._watchdog is not None:
@@ -160,8 +160,8 @@ class Driver:
         if scheduler.stocked:
             self.will_advance = True
         self._set_timers()
-        if self._meter.trace is not None:
-            self._meter.write_trace(everything=scheduler.drained)
+        if self._metrics.trace is not None:
+            self._metrics.write_trace(everything=scheduler.drained)
         if scheduler.drained and not (copier and copier.pending):
             outbox.end()
         elif outbox.ready:
@@ -173,7 +173,7 @@ class Driver:
         copier.start(copy, functools.partial(self._copied, self.outbox, step, copy, rest))
 
     def _copied(self, outbox: Outbox, step: Step, copy: Copy, rest: Outcome) -> None:
-        self._meter.copied(copy.began, copy.ended)
+        self._metrics.copied(copy.began, copy.ended)
         if outbox is self.outbox and not self.stopping:
             outbox.ready.append((step, rest._replace(batch=copy.batch, error=copy.error)))
         self.advance()
@@ -182,7 +182,7 @@ class Driver:
         if self._watchdog is not None:
             self._watchdog.watch(self._scheduler.oldest)
         if self._scheduler.stalled and self._stall is None:
-            wait = self._executor.cost_of_room()
+            wait = self._executor.cost_of_new_slab()
             self._stall = asyncio.get_running_loop().call_later(wait, self._widen)
         elif self._stall is not None and not self._scheduler.stalled:
             self._stall.cancel()

@@ -19,7 +19,7 @@ from aloader._util.threads import PATIENCE, Threads, call_on, resolve, wait_out
 from aloader.devices.copier import Copier
 from aloader.engine import shutdown
 from aloader.engine.driver import Driver
-from aloader.engine.metrics import Meter
+from aloader.engine.metrics import Metrics
 from aloader.engine.outbox import Outbox
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
@@ -51,9 +51,9 @@ class Engine:
         copier: Copier | None,
         timeout: float | None,
         recovery: Recovery | None,
-        meter: Meter,
+        metrics: Metrics,
     ) -> None:
-        self.executor, self.copier, self.meter = executor, copier, meter
+        self.executor, self.copier, self.metrics = executor, copier, metrics
         self.warnings: deque[str] = deque()
         """For the consumer to issue: its filters may turn one into an exception."""
         self.inherited = False
@@ -63,7 +63,7 @@ class Engine:
         self.loop.set_exception_handler(self._unexpected)
         self.warn = self.warnings.append
         self.driver = Driver(
-            executor, scheduler, copier, timeout, recovery, meter, warn=self.warn, fail=self._fail
+            executor, scheduler, copier, timeout, recovery, metrics, warn=self.warn, fail=self._fail
         )
         self._stop: asyncio.Future[None] = self.loop.create_future()
         self._unattended = False
@@ -184,7 +184,7 @@ class Engine:
             self.loop.run_until_complete(self._main())
         finally:
             self.loop.close()
-            self.meter.write_trace()
+            self.metrics.write_trace()
             if self._unattended:
                 with contextlib.suppress(Warning):
                     self.issue_warnings()

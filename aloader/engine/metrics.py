@@ -12,7 +12,7 @@ from aloader.worker.stopwatch import Lap
 MAX_LISTED = 10_000
 
 
-class Meter:
+class Metrics:
     def __init__(self, trace: Trace | None = None) -> None:
         self.trace = trace
         if trace is not None:  # For a loader that has no engine, and is never closed.

@@ -1,4 +1,4 @@
-"""One pass's books, on the consumer's side: its time, and its bad samples against ``max_errors``.
+"""On the consumer's side: times one pass, and counts its bad samples against ``max_errors``.
 
 Bad samples count as their batch is delivered, so reading ahead never changes what is raised.
 """
@@ -8,15 +8,17 @@ from __future__ import annotations
 import logging
 from time import perf_counter
 
-from aloader.engine.metrics import Meter
+from aloader.engine.metrics import Metrics
 from aloader.engine.trace import CONSUMER
 from aloader.errors import add_note, summary
 from aloader.executors.base import Outcome
 
 
-class Tally:
-    def __init__(self, meter: Meter, on_error: str, max_errors: int, several_ranks: bool) -> None:
-        self.meter = meter
+class PassMonitor:
+    def __init__(
+        self, metrics: Metrics, on_error: str, max_errors: int, several_ranks: bool
+    ) -> None:
+        self.metrics = metrics
         self.asked = 0.0
         """When the consumer first asked for the next batch."""
         self._on_error, self._max_errors, self._several_ranks = on_error, max_errors, several_ranks
@@ -25,7 +27,7 @@ class Tally:
 
     def admit(self, outcome: Outcome) -> Outcome | None:
         """What the consumer is about to get, or None if the batch is left out."""
-        meter = self.meter
+        metrics = self.metrics
         if outcome.bad:
             outcome = self._judge(outcome)
             if outcome.error is None and not outcome.samples:
@@ -33,20 +35,20 @@ class Tally:
         samples = 0
         if outcome.error is None:
             samples = outcome.samples
-            meter.batches += 1
-            meter.samples += samples
+            metrics.batches += 1
+            metrics.samples += samples
         asked, now = self.asked, perf_counter()
-        if meter.warm and not self._answered:
-            meter.starting += now - asked
+        if metrics.warm and not self._answered:
+            metrics.starting += now - asked
         answered, self._answered, self.asked = self._answered or asked, now, 0.0
-        if meter.warm:
-            meter.consumed += asked - answered
-            meter.waited += now - asked
-            meter.timed_samples += samples
-        meter.warm = True
-        if meter.trace is not None:
-            meter.trace.span(CONSUMER, "step", answered, asked)
-            meter.trace.span(CONSUMER, "wait", asked, now)
+        if metrics.warm:
+            metrics.consumed += asked - answered
+            metrics.waited += now - asked
+            metrics.timed_samples += samples
+        metrics.warm = True
+        if metrics.trace is not None:
+            metrics.trace.span(CONSUMER, "step", answered, asked)
+            metrics.trace.span(CONSUMER, "wait", asked, now)
         return outcome
 
     def _judge(self, outcome: Outcome) -> Outcome:
@@ -72,14 +74,14 @@ class Tally:
         return Outcome(error=outcome.bad[-1])
 
     def _record(self, error: Exception) -> None:
-        meter, index = self.meter, getattr(error, "sample_index", None)
+        metrics, index = self.metrics, getattr(error, "sample_index", None)
         notes = getattr(error, "__notes__", None) or [""]
         text = f"{summary(error)} ({notes[-1]})"
-        meter.bad_samples += 1
-        meter.skipped.append((index, text[:1000]))
+        metrics.bad_samples += 1
+        metrics.skipped.append((index, text[:1000]))
         verb = "Replaced" if self._on_error == "replace" else "Skipped"
         logger = logging.getLogger("aloader")
         logger.warning("%s sample %r: %s", verb, index, text)
         logger.debug("The traceback of sample %r:", index, exc_info=error)
-        if meter.trace is not None:
-            meter.trace.instant(CONSUMER, "bad sample", text)
+        if metrics.trace is not None:
+            metrics.trace.instant(CONSUMER, "bad sample", text)

@@ -16,12 +16,12 @@ from typing import Any
 from aloader._util.threads import TURN
 from aloader.devices.copier import Released
 from aloader.engine.engine import Engine
-from aloader.engine.pass_monitor import Tally
+from aloader.engine.pass_monitor import PassMonitor
 from aloader.errors import deliverable, is_interruption
 from aloader.executors.base import Outcome
 from aloader.executors.in_process import LocalWorker, outcome_of
 from aloader.order.feed import Feed, Step
-from aloader.order.sampler import Walk
+from aloader.order.sampler import SamplerPass
 
 END = object()
 """What a pass gives after its last batch."""
@@ -32,13 +32,18 @@ class EnginePass:
     def __init__(
         self,
         engine: Engine,
-        walk: Walk,
-        tally: Tally,
+        sampler_pass: SamplerPass,
+        monitor: PassMonitor,
         check_open: Callable[[], None],
         feed: Feed | None,
     ) -> None:
-        self._engine, self._walk, self._tally, self._check_open = engine, walk, tally, check_open
-        self._number = walk.number
+        self._engine, self._pass, self._monitor, self._check_open = (
+            engine,
+            sampler_pass,
+            monitor,
+            check_open,
+        )
+        self._number = sampler_pass.number
         self._outbox = engine.begin(feed)
         self._turn_ends = 0.0
 
@@ -61,13 +66,13 @@ class EnginePass:
     def next_offered(self) -> Any:
         """``next_blocking`` for one offered batch, which gives ``_NOT_YET`` if it is left out."""
         self._attend(self._engine.loop)
-        deliveries = self._walk.deliveries
-        while (batch := self._take()) is _NOT_YET and self._walk.deliveries == deliveries:
+        deliveries = self._pass.deliveries
+        while (batch := self._take()) is _NOT_YET and self._pass.deliveries == deliveries:
             self._outbox.wait_blocking()
         return batch
 
     def _attend(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._tally.asked = self._tally.asked or perf_counter()
+        self._monitor.asked = self._monitor.asked or perf_counter()
         if not self._outbox.ended:
             self._check_open()
             self._engine.attend(loop)
@@ -75,7 +80,7 @@ class EnginePass:
     def _take(self) -> Any:
         engine, outbox = self._engine, self._outbox
         self._check_open()
-        self._walk.check_current(self._number)
+        self._pass.check_current(self._number)
         if engine.warnings:
             engine.issue_warnings()
         ended = outbox.ended  # Read first: once it is true, `ready` has all that it ever will.
@@ -86,9 +91,9 @@ class EnginePass:
             pass
         else:
             try:
-                outcome = self._tally.admit(self._hand_over(taken[1]))
+                outcome = self._monitor.admit(self._hand_over(taken[1]))
                 engine.poke()
-                self._walk.delivered(taken[0])
+                self._pass.delivered(taken[0])
             except Released:
                 pass
             except BaseException:
@@ -107,7 +112,7 @@ class EnginePass:
             return _NOT_YET
         if outbox.error is not None:
             raise outbox.error
-        self._walk.finish()
+        self._pass.finish()
         return END
 
     def _hand_over(self, outcome: Outcome) -> Outcome:
@@ -130,26 +135,33 @@ class OnDemandPass:
     def __init__(
         self,
         worker: LocalWorker,
-        walk: Walk,
-        tally: Tally,
+        sampler_pass: SamplerPass,
+        monitor: PassMonitor,
         check_open: Callable[[], None],
         engine: Engine | None,
     ) -> None:
-        self._worker, self._walk, self._tally, self._check_open = worker, walk, tally, check_open
+        self._worker, self._pass, self._monitor, self._check_open = (
+            worker,
+            sampler_pass,
+            monitor,
+            check_open,
+        )
         self._engine = engine
-        self._copies = None if engine is None else EnginePass(engine, walk, tally, check_open, None)
-        self._number = walk.number
-        self._count = walk.deliveries  # With the batches offered since.
+        self._copies = (
+            None if engine is None else EnginePass(engine, sampler_pass, monitor, check_open, None)
+        )
+        self._number = sampler_pass.number
+        self._count = sampler_pass.deliveries  # With the batches offered since.
         self._step: Step | None = None
         self._due: deque[tuple[Step, Outcome]] = deque()
 
     def next_blocking(self) -> Any:
         self._check_open()
-        self._walk.check_current(self._number)
-        self._tally.asked = self._tally.asked or perf_counter()
+        self._pass.check_current(self._number)
+        self._monitor.asked = self._monitor.asked or perf_counter()
         while self._copies is None and self._make():
-            outcome = self._tally.admit(self._due[0][1])
-            self._walk.delivered(self._due[0][0])
+            outcome = self._monitor.admit(self._due[0][1])
+            self._pass.delivered(self._due[0][0])
             del self._due[0]
             if outcome is not None and outcome.error is None:
                 return outcome.batch
@@ -167,31 +179,31 @@ class OnDemandPass:
                 break
             if (batch := self._copies.next_offered()) is not _NOT_YET:
                 return batch
-        self._tally.meter.write_trace()
-        self._walk.finish()
+        self._monitor.metrics.write_trace()
+        self._pass.finish()
         return END
 
     def _offered(self) -> int:
-        return self._count - self._walk.deliveries
+        return self._count - self._pass.deliveries
 
     def _make(self) -> bool:
         """Have a batch due, unless there are no more."""
         while not self._due:
-            if self._step is None and not self._walk.exhausted:
+            if self._step is None and not self._pass.exhausted:
                 began = perf_counter()
-                self._step = self._walk.next_step()
-                self._tally.meter.source += perf_counter() - began
+                self._step = self._pass.next_step()
+                self._monitor.metrics.source += perf_counter() - began
             if self._step is None:
                 return False
             result, lap = self._worker.run_job(self._step.job)
             if lap is not None:
-                self._tally.meter.worker_spent(0, lap)
-                self._tally.meter.write_trace(everything=False)
+                self._monitor.metrics.worker_spent(0, lap)
+                self._monitor.metrics.write_trace(everything=False)
             if result.failure is not None:  # In these two cases the step is still to be made.
                 if is_interruption(result.failure.error):
                     raise result.failure.error
                 if not self._worker.initialised:
                     raise result.failure.for_consumer()
             step, self._step = self._step, None
-            self._due += self._walk.sift(step, outcome_of(result))
+            self._due += self._pass.sift(step, outcome_of(result))
         return True

@@ -16,7 +16,7 @@ class Outcome(NamedTuple):
     slab: Segment | None = None
     """What the batch's large arrays are views of."""
     report: Any = None
-    """For the feed: a ``LaneReport`` or a ``Salvage``."""
+    """For the feed: a ``LaneReport`` or a ``Regrouping``."""
     samples: int = 0
     bad: tuple[Exception, ...] = ()
     """The errors of the samples that ``on_error`` left out. With no samples, there is no batch."""
@@ -93,7 +93,7 @@ class Executor(abc.ABC):
     async def settle(self) -> None:  # noqa: B027
         """On the consumer's loop, after closing: wait for what was running there."""
 
-    def cost_of_room(self) -> float:
+    def cost_of_new_slab(self) -> float:
         """Roughly the seconds that it takes to make room for one more undelivered batch."""
         return 0.005
 

@@ -14,7 +14,7 @@ import threading
 import time
 from typing import Any
 
-from aloader._util.threads import PATIENCE, Guest, Threads, call_on
+from aloader._util.threads import PATIENCE, LoopTask, Threads, call_on
 from aloader.batch.copying import with_own_arrays
 from aloader.batch.layout import Arena
 from aloader.context import Job, WorkerInfo
@@ -22,10 +22,10 @@ from aloader.errors import LoaderError
 from aloader.executors.base import Executor, Listener, Outcome
 from aloader.wire.failures import Failure
 from aloader.wire.recipe import Recipe, is_built_in
-from aloader.worker.concurrent_runner import Overlap
-from aloader.worker.observers import Mark, Watch
-from aloader.worker.regroup import Salvage
-from aloader.worker.serial_runner import Result, Runner
+from aloader.worker.concurrent_runner import ConcurrentRunner
+from aloader.worker.observers import Mark, Observer
+from aloader.worker.regroup import Regrouping
+from aloader.worker.serial_runner import Result, SerialRunner
 from aloader.worker.stopwatch import Stopwatch
 
 _Lap = tuple[float, ...] | None
@@ -42,20 +42,20 @@ class LocalWorker:
         self.initialised = False
         self._turn = threading.RLock()
         self._stopwatch = Stopwatch(recipe.shortest_lap, time.thread_time)
-        self._runner = Runner(recipe, self.info, None, self._stopwatch)
+        self._runner = SerialRunner(recipe, self.info, None, self._stopwatch)
 
     @property
     def runs_in_turn(self) -> bool:
         return self.recipe.concurrency == 1 and not self.recipe.awaits
 
-    def run_job(self, job: Job, watch: Watch | None = None) -> tuple[Result, _Lap]:
+    def run_job(self, job: Job, observer: Observer | None = None) -> tuple[Result, _Lap]:
         """While ``initialised`` is false afterwards, the failure is that of ``worker_init``."""
         # The caller's thread may get here while a helper thread has an abandoned pass's job.
         with self._turn:
             if not self.initialised and (failure := self._runner.initialise()) is not None:
                 return Result(None, failure), None
             self.initialised = True
-            return self._runner.run(job, Arena(), watch), self._stopwatch.lap()
+            return self._runner.run(job, Arena(), observer), self._stopwatch.lap()
 
     def close(self) -> None:
         """Close the lanes' generators, unless a sample is stuck in one."""
@@ -73,14 +73,14 @@ def _copied(collate: Any, sample: Any) -> Any:
 
 def outcome_of(result: Result) -> Outcome:
     batch, failure, report, samples, bad = result
-    if type(report) is Salvage:
+    if type(report) is Regrouping:
         report = report.with_errors(Failure.for_consumer)
     error = None if failure is None else failure.for_consumer()
     errors = tuple(map(Failure.for_consumer, bad)) if bad else ()
     return Outcome(batch, error, None, report, samples, errors)
 
 
-class _Stop(Watch):
+class _StopObserver(Observer):
     """Fails the samples that haven't begun, once ``wanted``."""
 
     wanted = False
@@ -124,7 +124,7 @@ class OneThread(_LocalExecutor):
 
     def __init__(self, worker: LocalWorker) -> None:
         super().__init__(worker)
-        self._stop = _Stop()
+        self._stop = _StopObserver()
 
     async def start(self, listener: Listener) -> None:
         await super().start(listener)
@@ -151,13 +151,13 @@ class OneThread(_LocalExecutor):
             call_on(self._loop, self._listener.fail, outcome_of(result).error)
 
 
-class _Stay(Guest):
+class _LoopSession(LoopTask):
     """The jobs' time on one loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(loop)
         self.admitted = asyncio.Event()
-        self.overlap: Overlap | None = None
+        self.runner: ConcurrentRunner | None = None
 
 
 class OnLoop(_LocalExecutor):
@@ -166,8 +166,8 @@ class OnLoop(_LocalExecutor):
     def __init__(self, worker: LocalWorker) -> None:
         super().__init__(worker)
         self._started = self._closed = False
-        self._newest: _Stay | None = None
-        self._serving: _Stay | None = None
+        self._newest: _LoopSession | None = None
+        self._serving: _LoopSession | None = None
 
     async def start(self, listener: Listener) -> None:
         await super().start(listener)
@@ -178,24 +178,24 @@ class OnLoop(_LocalExecutor):
     def attend(self, loop: Any) -> None:
         old = self._newest
         if old is None or old.loop is not loop or (old.task is not None and old.task.cancelling()):
-            self._newest = stay = _Stay(loop)
-            stay.start(functools.partial(self._serve, stay))
+            self._newest = session = _LoopSession(loop)
+            session.start(functools.partial(self._serve, session))
             if old is not None:
                 old.stop()
             if self._closed:
-                stay.stop()
+                session.stop()
             elif self._started:
-                call_on(self._loop, self._switch, stay)
+                call_on(self._loop, self._switch, session)
 
     def run(self, worker: int, job_id: int, job: Job) -> None:
-        stay = self._serving
-        assert stay is not None and stay.overlap is not None
-        stopwatch = stay.overlap.stopwatch
+        session = self._serving
+        assert session is not None and session.runner is not None
+        stopwatch = session.runner.stopwatch
 
         def done(result: Result) -> None:
-            self._report(stay, self._done, job_id, result, stopwatch.lap())
+            self._report(session, self._done, job_id, result, stopwatch.lap())
 
-        call_on(stay.loop, stay.overlap.submit, job, Arena(), done)
+        call_on(session.loop, session.runner.submit, job, Arena(), done)
 
     async def aclose(self) -> None:
         self._closed = True
@@ -208,30 +208,30 @@ class OnLoop(_LocalExecutor):
         if self._newest is not None:
             await self._newest.settle()
 
-    def _switch(self, stay: _Stay) -> None:
-        if stay is self._serving or stay.stopped:
+    def _switch(self, session: _LoopSession) -> None:
+        if session is self._serving or session.stopped:
             return
         if self._serving is not None:
             self._listener.worker_lost(0, None)
-        self._serving = stay
-        call_on(stay.loop, stay.admitted.set)
+        self._serving = session
+        call_on(session.loop, session.admitted.set)
 
-    async def _serve(self, stay: _Stay) -> None:
-        await stay.admitted.wait()
+    async def _serve(self, session: _LoopSession) -> None:
+        await session.admitted.wait()
         worker = self._worker
-        stay.overlap = Overlap(worker.recipe, worker.info, self._threads, None)
-        if not worker.initialised and (failure := await stay.overlap.initialise()) is not None:
-            self._report(stay, self._listener.fail, failure.for_consumer())
+        session.runner = ConcurrentRunner(worker.recipe, worker.info, self._threads, None)
+        if not worker.initialised and (failure := await session.runner.initialise()) is not None:
+            self._report(session, self._listener.fail, failure.for_consumer())
             return
         worker.initialised = True
-        self._report(stay, self._ready)
-        await stay.overlap.serve()
+        self._report(session, self._ready)
+        await session.runner.serve()
 
-    def _report(self, stay: _Stay, function: Any, *args: Any) -> None:
+    def _report(self, session: _LoopSession, function: Any, *args: Any) -> None:
         """Call ``function`` on the engine's loop, unless the jobs have moved on by then."""
 
         def report() -> None:
-            if not stay.stopped:
+            if not session.stopped:
                 function(*args)
 
         call_on(self._loop, report)

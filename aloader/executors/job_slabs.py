@@ -27,11 +27,11 @@ Reader = Callable[[Any, Any, np.ndarray | None, int, Callable[[], np.ndarray | N
 """``layout.unpack``, or something that takes its arguments."""
 
 
-class Unread(Exception):
+class SlabUnreadable(Exception):
     """The batch is in a slab that can't be mapped, so its job must be run again."""
 
 
-class Custody(Protocol):
+class JobSlabs(Protocol):
     pool: SlabPool
     largest: int
     """The size of the largest slab so far."""
@@ -60,7 +60,7 @@ class Custody(Protocol):
 
 
 class SharedSlabs:
-    """The custody of slabs that workers on this machine write to."""
+    """For workers on this machine, which write to the parent's slabs directly."""
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class SharedSlabs:
                 self.go_short(str(error))
                 self._by_pipe.add(slab_id)
             self._unread.append(slab_id)
-            raise Unread from None
+            raise SlabUnreadable from None
         self._tell(worker, Settle(slab_id))
         self.largest = max(self.largest, size)
         return self.pool.add(slab_id, segment, worker)

@@ -11,10 +11,10 @@ from aloader.batch import layout
 from aloader.context import Job
 from aloader.errors import LoaderError, WorkerDied, WorkerError
 from aloader.executors.base import Death, Executor, Listener, Outcome
-from aloader.executors.job_slabs import Custody, Unread
+from aloader.executors.job_slabs import JobSlabs, SlabUnreadable
 from aloader.executors.launch.process import GARBLED
 from aloader.executors.restarts import OUT_OF_MEMORY, Restarts
-from aloader.wire.failures import Failure, Report, name_samples
+from aloader.wire.failures import Failure, FailureReport, name_samples
 from aloader.wire.messages import (
     Done,
     Entered,
@@ -31,7 +31,7 @@ from aloader.wire.messages import (
     Warn,
 )
 from aloader.wire.recipe import Recipe
-from aloader.worker.regroup import Salvage
+from aloader.worker.regroup import Regrouping
 
 # Slabs for the consumer to keep, beyond those that prefetching may fill. After that it gets copies.
 SPARE_SLABS = 4
@@ -64,8 +64,8 @@ class Link(Protocol):
     async def aclose(self, grace: float) -> None: ...
 
 
-class Pool(Executor):
-    _custody: Custody
+class WorkerPool(Executor):
+    _slabs: JobSlabs
     _stagger = 0.0
     """Seconds from one worker's start to the next one's."""
 
@@ -79,12 +79,12 @@ class Pool(Executor):
         self._limits = Restarts()
         self._false_starts: dict[int, Death] = {}
         self._closing = False
-        self._lessons: list[Message] = []
+        self._broadcasts: list[Message] = []
         self._warned: set[str] = set()
 
     @abc.abstractmethod
     def _pack(self, recipe: Recipe) -> list[Any]:
-        """Make the parcel that workers start from. The result is its ``known`` objects."""
+        """Make the shared pickle that workers start from. The result is its ``known`` objects."""
 
     @abc.abstractmethod
     async def _start_worker(self, number: int) -> None:
@@ -105,7 +105,7 @@ class Pool(Executor):
 
     def run(self, worker: int, job_id: int, job: Job) -> None:
         self._held[worker].add(job_id)
-        slab, may_grow = self._custody.lend(worker, job_id)
+        slab, may_grow = self._slabs.lend(worker, job_id)
         packed = None
         if job.cargo is not None or not set(map(type, job.indices)) <= {int}:
             arena = layout.Arena(None if slab is None else slab.segment.view())
@@ -119,7 +119,7 @@ class Pool(Executor):
         if slab is None:
             message = Run(job_id, job[:], None, None, packed, may_grow)
         else:
-            attach = self._custody.address(worker, slab)
+            attach = self._slabs.address(worker, slab)
             message = Run(job_id, job[:], slab.id, attach, packed, may_grow)
         self._workers[worker].outgoing.append(message)
 
@@ -127,14 +127,14 @@ class Pool(Executor):
         self._workers[worker].time_out()
 
     def slabs(self) -> tuple[int, int]:
-        return self._custody.pool.usage()
+        return self._slabs.pool.usage()
 
     def flush(self) -> None:
         for worker in self._workers.values():
             worker.flush()
 
-    def cost_of_room(self) -> float:
-        return super().cost_of_room() + self._custody.largest * _SECONDS_PER_NEW_BYTE
+    def cost_of_new_slab(self) -> float:
+        return super().cost_of_new_slab() + self._slabs.largest * _SECONDS_PER_NEW_BYTE
 
     async def aclose(self) -> None:
         self._closing = True
@@ -143,10 +143,10 @@ class Pool(Executor):
         if self._restarts:
             await asyncio.wait(self._restarts)
         await asyncio.gather(*map(self._stop_worker, self._workers.values()))
-        self._custody.pool.close()
+        self._slabs.pool.close()
 
     def before_fork(self) -> None:
-        self._custody.pool.spend_leases()
+        self._slabs.pool.spend_leases()
 
     def _know(self, objects: list[Any]) -> None:
         self._objects = objects
@@ -154,17 +154,17 @@ class Pool(Executor):
 
     def _teach(self, kind: type) -> int:
         """Number a class from the user's script, so that it comes back as itself and not a copy."""
-        self._add_lesson(Learn(layout.pack(kind, self._known)))
+        self._broadcast(Learn(layout.pack(kind, self._known)))
         self._known[id(kind)] = len(self._objects)
         self._objects.append(kind)
         return self._known[id(kind)]
 
-    def _add_lesson(self, lesson: Message) -> None:
+    def _broadcast(self, message: Message) -> None:
         """For the workers that are ready, and for each one that gets ready later."""
-        self._lessons.append(lesson)
+        self._broadcasts.append(message)
         for worker in self._workers.values():
             if worker.ready:
-                worker.outgoing.append(lesson)
+                worker.outgoing.append(message)
 
     def _unsent(self, worker: int, job_id: int, failure: Failure) -> None:
         if job_id in self._held[worker]:
@@ -173,17 +173,17 @@ class Pool(Executor):
 
     def _job_failed(self, worker: int, job_id: int, outcome: Outcome) -> None:
         self._held[worker].remove(job_id)
-        self._custody.release(worker, job_id)
+        self._slabs.release(worker, job_id)
         self._listener.job_done(worker, job_id, outcome)
 
     def _read_report(self, tree: layout.Tree | None) -> Any:
         report = None if tree is None else layout.unpack(tree, self._objects)
-        if type(report) is Salvage:
+        if type(report) is Regrouping:
             return report.with_errors(lambda error: error.for_consumer(self._objects))
         return report
 
     def _read_error(self, fields: tuple[Any, ...]) -> Exception:
-        return Report(*fields).for_consumer(self._objects)
+        return FailureReport(*fields).for_consumer(self._objects)
 
     def _slab_limit(self) -> int:
         return self._listener.capacity + SPARE_SLABS
@@ -213,20 +213,22 @@ class Pool(Executor):
                 listener.worker_spent(number, message.lap)
             elif type(message) is Ready:
                 worker.ready = True
-                worker.outgoing += self._lessons
+                worker.outgoing += self._broadcasts
                 self._limits.ready(number, time.monotonic())
                 if (death := self._false_starts.pop(number, None)) is not None:
                     listener.worker_lost(number, death)
                 listener.worker_ready(number)
             elif type(message) is Short:
-                self._custody.go_short(message.why)
+                self._slabs.go_short(message.why)
             elif type(message) is Warn:
                 if message.text not in self._warned:
                     self._warned.add(message.text)
                     listener.warn(message.text)
             elif type(message) is Failed and message.id is None:
                 error = self._read_error(message.error)
-                listener.fail(_start_error(error, Report(*message.error), self._dataset_type))
+                listener.fail(
+                    _start_error(error, FailureReport(*message.error), self._dataset_type)
+                )
                 return
             elif type(message) is not Progress:  # A lane's thread may be late with one.
                 worker.kill(GARBLED)
@@ -240,7 +242,7 @@ class Pool(Executor):
             self._held[worker].remove(message.id)
             try:
                 outcome = self._read_batch(worker, message)
-            except Unread:
+            except SlabUnreadable:
                 listener.job_undone(worker, message.id)
             else:
                 listener.job_done(worker, message.id, outcome)
@@ -255,16 +257,16 @@ class Pool(Executor):
             listener.sample_left(*message)
         elif type(message) is Unmapped:
             self._held[worker].remove(message.id)
-            self._custody.unmapped(worker, message.id, message.why)
+            self._slabs.unmapped(worker, message.id, message.why)
             listener.job_undone(worker, message.id)
 
     def _read_batch(self, worker: int, done: Done) -> Outcome:
         try:
             limit = self._slab_limit()
-            batch, slab = self._custody.read(worker, done, layout.unpack, self._objects, limit)
+            batch, slab = self._slabs.read(worker, done, layout.unpack, self._objects, limit)
             bad = tuple(map(self._read_error, done.bad)) if done.bad else ()
             return Outcome(batch, None, slab, self._read_report(done.report), done.samples, bad)
-        except Unread:
+        except SlabUnreadable:
             raise
         except LoaderError as error:
             return Outcome(error=error)
@@ -292,10 +294,10 @@ class Pool(Executor):
 
     def _reclaim(self, number: int) -> None:
         self._held[number].clear()
-        self._custody.reclaim(number)
+        self._slabs.reclaim(number)
 
 
-def _start_error(error: Exception, report: Report, dataset_type: str) -> Exception:
+def _start_error(error: Exception, report: FailureReport, dataset_type: str) -> Exception:
     if "unpickling" not in report.where:
         return error
     failure = WorkerError(

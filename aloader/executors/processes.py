@@ -7,21 +7,21 @@ from typing import Any
 from aloader.executors.job_slabs import SharedSlabs
 from aloader.executors.launch import STAGGER
 from aloader.executors.launch.process import Launch, WorkerProcess
-from aloader.executors.pool import Pool
+from aloader.executors.pool import WorkerPool
 from aloader.wire import renewal, shared_pickle
 from aloader.wire.messages import Renew
 from aloader.wire.recipe import Recipe
 
 
-class ProcessPool(Pool):
-    _custody: SharedSlabs
+class ProcessPool(WorkerPool):
+    _slabs: SharedSlabs
     _stagger = STAGGER
 
     def __init__(self, recipe: Recipe, workers: int, variables: dict[str, str]) -> None:
         super().__init__(recipe, workers)
         self._launch = Launch.here(variables)
-        self._parcel: shared_pickle.Parcel | None = None
-        self._custody = SharedSlabs(
+        self._pickled: shared_pickle.SharedPickle | None = None
+        self._slabs = SharedSlabs(
             self._slab_limit,
             lambda number, message: self._workers[number].outgoing.append(message),
             lambda text: self._listener.warn(text),
@@ -30,22 +30,22 @@ class ProcessPool(Pool):
 
     def renew(self, recipe: Recipe) -> None:
         """Run later jobs on a new copy of ``recipe``. Earlier ones must be wanted no more."""
-        if self._parcel is None:
+        if self._pickled is None:
             self._recipe = recipe
         elif not self._closing:
             try:
-                self._parcel, name = renewal.replace(self._parcel, recipe)
+                self._pickled, name = renewal.replace(self._pickled, recipe)
             except Exception as error:
                 self._listener.fail(error)
                 return
-            self._know(self._parcel.known)
-            self._lessons.clear()
-            self._add_lesson(Renew(name, self._parcel.address[:]))
+            self._know(self._pickled.known)
+            self._broadcasts.clear()
+            self._broadcast(Renew(name, self._pickled.address[:]))
 
     async def aclose(self) -> None:
         await super().aclose()
-        if self._parcel is not None:
-            self._parcel.close()
+        if self._pickled is not None:
+            self._pickled.close()
 
     def after_fork(self) -> None:
         for worker in self._workers.values():
@@ -53,10 +53,10 @@ class ProcessPool(Pool):
             worker.after_fork()
 
     def _pack(self, recipe: Recipe) -> list[Any]:
-        self._parcel = shared_pickle.pack(recipe)
-        return self._parcel.known
+        self._pickled = shared_pickle.pack(recipe)
+        return self._pickled.known
 
     async def _start_worker(self, number: int) -> None:
-        assert self._parcel is not None
+        assert self._pickled is not None
         worker = self._workers[number] = WorkerProcess(self._received, self._ended, number)
-        await worker.start(self._launch, self._parcel.address, self._count, self._custody.label)
+        await worker.start(self._launch, self._pickled.address, self._count, self._slabs.label)

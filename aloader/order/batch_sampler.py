@@ -19,7 +19,7 @@ from aloader.context import Job
 from aloader.datasets.protocol import Blocks
 from aloader.errors import StateError
 from aloader.order import state as states
-from aloader.order.block_order import BlockOrder, Shape, next_in_turn
+from aloader.order.block_order import BlockOrder, BlockShape, next_in_turn
 from aloader.order.feed import Step
 from aloader.order.permutation import Permutation, derive_key
 from aloader.order.position import Point
@@ -44,12 +44,12 @@ class SplitSampler(IndexSampler):
 
     def __iter__(self) -> Iterator[list[int]]:
         """One pass over this rank's batches of indices. Each one moves the position."""
-        walk = self._begin()
-        while not walk.exhausted and (step := walk.next_step()) is not None:
-            walk.delivered(step)
+        sampler_pass = self._begin()
+        while not sampler_pass.exhausted and (step := sampler_pass.next_step()) is not None:
+            sampler_pass.delivered(step)
             yield list(step.job.indices)
-            walk.check_current()
-        walk.finish()
+            sampler_pass.check_current()
+        sampler_pass.finish()
 
 
 class BatchSampler(SplitSampler):
@@ -128,13 +128,13 @@ class BatchSampler(SplitSampler):
             indices = indices_at(np.arange(last.start, last.stop))
             yield Step(Job(indices, seed, epoch, last.start), Point(epoch + 1))
 
-    def _order(self, start: Point, ranks: Ranks) -> tuple[_Order, Shape | None]:
+    def _order(self, start: Point, ranks: Ranks) -> tuple[_Order, BlockShape | None]:
         """An epoch that has begun keeps the kind of order that it began with."""
         if not self._shuffle:
             return None, None
         key, blocks, shape = derive_key(self._seed, start.epoch), self._blocks, start.detail
         if start.offset == 0 and blocks is not None and blocks.window is not None:
-            shape = Shape(blocks.window, self._batch_size, ranks.world_size)
+            shape = BlockShape(blocks.window, self._batch_size, ranks.world_size)
         if blocks is None or shape is None:
             return Permutation(self._length, key), None
         return BlockOrder(blocks.ends, shape, key), shape
@@ -171,4 +171,4 @@ class BatchSampler(SplitSampler):
                 "the state was saved in an epoch that was shuffled by storage blocks, and this "
                 "dataset isn't stored in the same ones. Finish the epoch on the same files."
             )
-        return Point(epoch, offset, Shape(*map(saved.__getitem__, Shape._fields)))
+        return Point(epoch, offset, BlockShape(*map(saved.__getitem__, BlockShape._fields)))

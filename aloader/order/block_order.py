@@ -5,7 +5,7 @@ share of the epoch, so only the blocks at the seams are read by two ranks. A str
 windows of whole blocks, and the samples of each window are shuffled.
 
 It is still one permutation of all positions, so any topology can finish an epoch that another one
-began. The order for a seed and a ``Shape`` is a stored format.
+began. The order for a seed and a ``BlockShape`` is a stored format.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 from aloader.order.permutation import Permutation, derive_key
 
 
-class Shape(NamedTuple):
+class BlockShape(NamedTuple):
     """What the order depends on, besides the blocks, the seed and the epoch."""
 
     window: int
@@ -33,7 +33,7 @@ class _Stretch(NamedTuple):
 
 
 class BlockOrder:
-    def __init__(self, ends: np.ndarray, shape: Shape, key: int) -> None:
+    def __init__(self, ends: np.ndarray, shape: BlockShape, key: int) -> None:
         self._shape, self._key = shape, key
         self._blocks = Permutation(len(ends), derive_key(key, 0))(np.arange(len(ends)))
         self._line = np.diff(ends, prepend=0)[self._blocks].cumsum()

@@ -12,10 +12,10 @@ from typing import Any
 from aloader.datasets.sources import Shards
 from aloader.errors import StateError
 from aloader.order import state as states
-from aloader.order.lane_pass import LaneCursor, LanePlan, LaneWalk, Progress
+from aloader.order.lane_pass import LaneCursor, LanePass, LanePlan, LaneProgress
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
-from aloader.order.sampler import Sampler, Walk
+from aloader.order.sampler import Sampler, SamplerPass
 
 _LANES_PER_RANK = 8
 
@@ -37,11 +37,11 @@ class _LaneOrder(Sampler):
     @abc.abstractmethod
     def _ranks(self) -> Ranks: ...
 
-    def _walk(self, start: Point, ranks: Ranks, ordered: bool) -> Walk:
-        return LaneWalk(self._position, start, self._plan(ranks), ordered)
+    def _new_pass(self, start: Point, ranks: Ranks, ordered: bool) -> SamplerPass:
+        return LanePass(self._position, start, self._plan(ranks), ordered)
 
     def _describe(self, point: Point) -> dict[str, Any]:
-        cycle, turn, cursors, _ = point.detail or Progress(0, 0, (), ())
+        cycle, turn, cursors, _ = point.detail or LaneProgress(0, 0, (), ())
         saved = [None if cursor is None else list(cursor) for cursor in cursors]
         fields = {"cycle": cycle, "turn": turn, "cursors": copy.deepcopy(saved)}
         return self._ranks()._asdict() | self._settings() | fields
@@ -59,10 +59,10 @@ class _LaneOrder(Sampler):
         states.require_same(state, self._settings())
         return Point(state["epoch"], state["offset"], self._progress(state))
 
-    def _progress(self, state: Mapping[str, Any]) -> Progress:
+    def _progress(self, state: Mapping[str, Any]) -> LaneProgress:
         saved = copy.deepcopy(state["cursors"])
         cursors = tuple(None if cursor is None else LaneCursor(*cursor) for cursor in saved)
-        return Progress(state["cycle"], state["turn"], cursors, (None,) * len(cursors))
+        return LaneProgress(state["cycle"], state["turn"], cursors, (None,) * len(cursors))
 
 
 class ShardOrder(_LaneOrder):
@@ -186,7 +186,7 @@ class IterableOrder(_LaneOrder):
         same = (state["rank"], state["world_size"]) == self._ranks() and len(own) == self._lanes
         return point._replace(detail=self._progress(state)) if same else point
 
-    def _progress(self, state: Mapping[str, Any]) -> Progress:
+    def _progress(self, state: Mapping[str, Any]) -> LaneProgress:
         progress, finals = super()._progress(state), []
         own = copy.deepcopy(state.get(states.FOREIGN))
         for cursor, saved in zip(progress.cursors, own if type(own) is list else (), strict=False):

@@ -16,7 +16,7 @@ from aloader.context import Job
 from aloader.errors import DataError
 from aloader.order.feed import Step
 from aloader.order.position import Point, Position
-from aloader.order.sampler import Walk
+from aloader.order.sampler import SamplerPass
 
 _MAX_BARREN_CYCLES = 100
 
@@ -35,7 +35,7 @@ class LaneJob(NamedTuple):
     lanes: int
     """Over all ranks."""
     cycle: int
-    walk: int
+    pass_number: int
     cursor: LaneCursor
     """At or before the job's start, for a worker that doesn't have the lane open there."""
     shuffle: bool
@@ -54,7 +54,7 @@ class LaneReport(NamedTuple):
     """A checksum of the next sample, for a worker that has to read the lane again."""
 
 
-class Progress(NamedTuple):
+class LaneProgress(NamedTuple):
     """A point's detail. Its offset counts this rank's steps."""
 
     cycle: int
@@ -74,7 +74,7 @@ class LanePlan(NamedTuple):
     steps: int | None
 
 
-class LaneWalk(Walk):
+class LanePass(SamplerPass):
     _cycle: int
     _turn: int
     _cursors: list[LaneCursor | None]
@@ -145,7 +145,7 @@ class LaneWalk(Walk):
             due = self._release()
             self._made += 1
             self._barren = 0
-            progress = Progress(
+            progress = LaneProgress(
                 self._cycle, step.lane + 1, tuple(self._cursors), tuple(self._finals)
             )
             self._held = step._replace(after=Point(self.epoch, self._made, progress)), outcome
@@ -183,11 +183,11 @@ class LaneWalk(Walk):
         self.note(step)
         return [(step, outcome)]
 
-    def _fresh(self, cycle: int, places: Iterable[Any] = ()) -> Progress:
+    def _fresh(self, cycle: int, places: Iterable[Any] = ()) -> LaneProgress:
         nothing = (None,) * len(self._plan.mine)
-        return Progress(cycle, 0, tuple(LaneCursor(0, at) for at in places or nothing), nothing)
+        return LaneProgress(cycle, 0, tuple(LaneCursor(0, at) for at in places or nothing), nothing)
 
-    def _begin_cycle(self, progress: Progress) -> None:
+    def _begin_cycle(self, progress: LaneProgress) -> None:
         self._cycle, self._turn = progress.cycle, progress.turn
         self._cursors, self._finals = list(progress.cursors), list(progress.finals)
         self._asked = [0 if cursor is None else cursor.taken for cursor in self._cursors]

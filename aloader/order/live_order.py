@@ -12,7 +12,7 @@ from aloader.errors import LoaderError, StateError
 from aloader.order.feed import Step
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
-from aloader.order.sampler import Sampler, Walk
+from aloader.order.sampler import Sampler, SamplerPass
 
 
 class LiveOrder(Sampler):
@@ -36,7 +36,7 @@ class LiveOrder(Sampler):
         self.one_shot = hasattr(source, "__next__") or hasattr(source, "__anext__")
         self.on_demand = max_wait is None and not hasattr(source, "__aiter__")
         """Whether the consumer's own thread can read it, with no loop and no clock."""
-        self._last: Walk | None = None
+        self._last: SamplerPass | None = None
         self._open: Any = None
         self._opened_early: Any = None
         self._reopened = False
@@ -94,7 +94,7 @@ class LiveOrder(Sampler):
     def _ranks_for_pass(self) -> Ranks:
         return self._placement.identity()
 
-    def _begin(self, *, ordered: bool = True) -> Walk:
+    def _begin(self, *, ordered: bool = True) -> SamplerPass:
         last = self._last
         if last is None or last.finished or not (self.one_shot or self._gives_same_iterator()):
             self._last = super()._begin(ordered=ordered)
@@ -103,9 +103,9 @@ class LiveOrder(Sampler):
         assert self._last is not None
         return self._last
 
-    def _walk(self, start: Point, ranks: Ranks, ordered: bool) -> Walk:
+    def _new_pass(self, start: Point, ranks: Ranks, ordered: bool) -> SamplerPass:
         self._scope = ranks.scope
-        return Walk(self._position, start.epoch, self._read_here(start.epoch), ordered)
+        return SamplerPass(self._position, start.epoch, self._read_here(start.epoch), ordered)
 
     def step(self, epoch: int, start: int, items: list[Any]) -> Step:
         stop = start + len(items)

@@ -56,10 +56,10 @@ class Sampler(abc.ABC):
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
 
-    def _begin(self, *, ordered: bool = True) -> Walk:
+    def _begin(self, *, ordered: bool = True) -> SamplerPass:
         ranks = self._ranks_for_pass()
         start = self._position.begin(ranks.world_size > 1)
-        return self._walk(start, ranks, ordered)
+        return self._new_pass(start, ranks, ordered)
 
     def _close(self) -> None:  # noqa: B027
         """Close what a pass has opened in the consumer's own thread."""
@@ -71,7 +71,7 @@ class Sampler(abc.ABC):
         return self._placement.settle()
 
     @abc.abstractmethod
-    def _walk(self, start: Point, ranks: Ranks, ordered: bool) -> Walk:
+    def _new_pass(self, start: Point, ranks: Ranks, ordered: bool) -> SamplerPass:
         """This rank's pass from ``start`` to the end of its epoch."""
 
     @abc.abstractmethod
@@ -86,14 +86,14 @@ class Sampler(abc.ABC):
 class IndexSampler(Sampler):
     """A sampler whose steps are lists of indices, known before any sample is read."""
 
-    def _walk(self, start: Point, ranks: Ranks, ordered: bool) -> Walk:
-        return Walk(self._position, start.epoch, self._steps(start, ranks), ordered)
+    def _new_pass(self, start: Point, ranks: Ranks, ordered: bool) -> SamplerPass:
+        return SamplerPass(self._position, start.epoch, self._steps(start, ranks), ordered)
 
     @abc.abstractmethod
     def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]: ...
 
 
-class Walk(Feed):
+class SamplerPass(Feed):
     """One pass. One thread takes its steps, ahead of time; another reports their delivery."""
 
     def __init__(
@@ -166,4 +166,4 @@ class Walk(Feed):
         try:
             raise self._error
         finally:
-            self._error = None  # Its traceback holds this walk, and the loader with it.
+            self._error = None  # Its traceback holds this pass, and the loader with it.

@@ -23,7 +23,7 @@ from aloader.order.feed import Step
 from aloader.order.index_source import IndexSource, Replay, checksum, indices_of, plain
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
-from aloader.order.sampler import IndexSampler, Walk
+from aloader.order.sampler import IndexSampler, SamplerPass
 
 _SKIP_CHUNK = 4096
 
@@ -90,16 +90,16 @@ class UserSampler(IndexSampler):
     def _ranks_for_pass(self) -> Ranks:
         return self._placement.identity()
 
-    def _begin(self, *, ordered: bool = True) -> Walk:
+    def _begin(self, *, ordered: bool = True) -> SamplerPass:
         theirs = self._user.epoch()
         if theirs is not None and (theirs != self._told or type(theirs) is not type(self._told)):
             self.set_epoch(theirs)  # The user has told the sampler directly, as torch requires.
-        walk = super()._begin(ordered=ordered)
+        sampler_pass = super()._begin(ordered=ordered)
         self._tell(self.epoch)
         if self._position.point.detail is None:  # Noted now, for a save before the first batch.
             note = self._stands_at = self._note_start()
             self._position.point = self._position.point._replace(detail=note)
-        return walk
+        return sampler_pass
 
     def _tell(self, epoch: int) -> None:
         if (part := self._user.part_with("set_epoch")) is not None:

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
 
 from aloader.storage import system
-from aloader.storage.cache_folder import GRACE, Room
+from aloader.storage.cache_folder import GRACE, CacheFolder
 from aloader.storage.descriptors import Descriptor
 from aloader.storage.locks import locked
 from aloader.storage.thread_pools import PerProcess
@@ -72,11 +72,11 @@ _healths = PerProcess(lambda: defaultdict[str, _Health](_Health))
 
 class Cache:
     def __init__(self, folder: str, size: int | None) -> None:
-        self._room = Room(folder, size)
+        self._folder = CacheFolder(folder, size)
 
     def find(self, key: str, size: int | None = None, pin: bool = False) -> Descriptor | None:
         """The entry, if it is whole. A pinned one keeps its path until it is closed."""
-        path = self._room.entry(key)
+        path = self._folder.entry(key)
         try:
             entry = Descriptor(path)
             if pin:
@@ -106,39 +106,39 @@ class Cache:
         """The entry, made if need be. Without a ``horizon``, it may go over the cache's limit."""
         if entry := self.find(key, size, pin):
             return entry
-        room, health = self._room, self._health
+        folder, health = self._folder, self._health
         if horizon and horizon < health.full_at + GRACE / 4:
             raise Skipped  # It was asked for together with one that didn't fit.
         with contextlib.ExitStack() as stack:
             with _own_fault():
-                room.prepare(key)
+                folder.prepare(key)
                 if not health.swept:
                     health.swept = True
-                    room.sweep()
-                if not stack.enter_context(locked(room.lock(key), wait)):
+                    folder.sweep()
+                if not stack.enter_context(locked(folder.lock(key), wait)):
                     raise Skipped
             if entry := self.find(key, size, pin):
                 return entry
             with _own_fault():
-                draft = stack.enter_context(_Draft(room, key, size or expected, horizon, health))
+                draft = stack.enter_context(_Draft(folder, key, size or expected, horizon, health))
                 draft.claim(size or expected)
             make(cast(BinaryIO, draft))
             with _own_fault():
-                draft.publish(room.entry(key), note_size=size is None)
+                draft.publish(folder.entry(key), note_size=size is None)
                 if not (entry := self.find(key, size, pin)):
                     raise OSError(errno.EIO, "a new entry can't be read back")
             return entry
 
     def touch(self, key: str) -> bool:
         """Mark an entry as used. False if there is none."""
-        return _touch(self._room.entry(key))
+        return _touch(self._folder.entry(key))
 
     def discard(self, key: str) -> None:
-        self._room.remove(key)
+        self._folder.remove(key)
 
     def takes(self, size: int) -> bool:
         """Whether to store something that could be fetched again instead."""
-        limit = self._room.size
+        limit = self._folder.size
         return (limit is None or size <= limit) and time.monotonic() > self._health.resting_until
 
     def do_without(self, failure: CacheFailure) -> None:
@@ -165,10 +165,10 @@ class Cache:
 
     @property
     def _health(self) -> _Health:
-        return _healths()[self._room.folder]
+        return _healths()[self._folder.folder]
 
     def _explain(self, failure: CacheFailure) -> str:
-        return f"can't write to the cache in {self._room.folder!r} ({failure.args[0].strerror})"
+        return f"can't write to the cache in {self._folder.folder!r} ({failure.args[0].strerror})"
 
 
 class _Draft(io.RawIOBase):
@@ -178,11 +178,11 @@ class _Draft(io.RawIOBase):
     """
 
     def __init__(
-        self, room: Room, key: str, expected: int, horizon: float | None, health: _Health
+        self, folder: CacheFolder, key: str, expected: int, horizon: float | None, health: _Health
     ) -> None:
-        self._room, self._horizon, self._health = room, horizon, health
+        self._folder, self._horizon, self._health = folder, horizon, health
         self._written = self._claimed = 0
-        self._path = room.draft(key, expected)
+        self._path = folder.draft(key, expected)
         self._descriptor = system.open_file(self._path, _ANEW)
 
     def writable(self) -> bool:
@@ -203,7 +203,7 @@ class _Draft(io.RawIOBase):
 
     def claim(self, total: int) -> None:
         if total > self._claimed:
-            fits = self._room.claim(total - self._claimed, self._horizon)
+            fits = self._folder.claim(total - self._claimed, self._horizon)
             self._claimed = total
             if self._horizon and not fits:
                 self._health.full_at = max(self._health.full_at, self._horizon)

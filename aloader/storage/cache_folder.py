@@ -30,7 +30,7 @@ _ENTRY = re.compile(r"([0-9a-f]{40})(\.size)?")
 _DRAFT = re.compile(r"([0-9a-f]{40})\.(?:lock|(\d+)\.draft)")
 
 
-class Room:
+class CacheFolder:
     def __init__(self, folder: str, size: int | None) -> None:
         self.folder, self.size = folder, size
         self._entries, self._drafts = (os.path.join(folder, n) for n in ("entries", "drafts"))

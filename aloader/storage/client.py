@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from aloader._util import checks
 from aloader.errors import DataError
 from aloader.storage import fork_proxy
-from aloader.storage.transport import Failure, Kind, Meta, Options
+from aloader.storage.transport import ErrorKind, Meta, RequestError, StoreOptions
 from aloader.storage.urls import Url
 
 T = TypeVar("T")
@@ -49,17 +49,19 @@ class _Retries:
         self._longest = _seconds(backoff, "max_backoff", 15)
         self._base = _seconds(backoff, "base", 2)
 
-    def start(self, reached: bool) -> Callable[[Failure], None]:
+    def start(self, reached: bool) -> Callable[[RequestError], None]:
         """A function that waits before the next try, or raises the failure."""
         tries, pause, deadline = 0, self._first, 0.0
 
-        def wait(failure: Failure) -> None:
+        def wait(failure: RequestError) -> None:
             nonlocal tries, pause, deadline
             tries, deadline = tries + 1, deadline or time.monotonic() + self._patience
-            if failure.kind not in (Kind.PASSING, Kind.UNREACHABLE):
+            if failure.kind not in (ErrorKind.PASSING, ErrorKind.UNREACHABLE):
                 raise failure
             # A server that has never answered is more likely mistyped than restarting.
-            mistyped = failure.kind is Kind.UNREACHABLE and not reached and tries >= _TRIES_TO_REACH
+            mistyped = (
+                failure.kind is ErrorKind.UNREACHABLE and not reached and tries >= _TRIES_TO_REACH
+            )
             if tries > self._most or time.monotonic() > deadline or mistyped:
                 failure.text += f" (tried {tries} times)" * (tries > 1)
                 raise failure
@@ -77,7 +79,7 @@ class Client:
         self._retries = _Retries(values.pop("retry_config", None))
         # A provider's repr may not tell it from another.
         seen = repr((values, id(values.get("credential_provider"))))
-        self._options = Options(values, hashlib.sha256(seen.encode()).hexdigest())
+        self._options = StoreOptions(values, hashlib.sha256(seen.encode()).hexdigest())
 
     def stat(self, url: Url) -> Meta:
         """Raises ``FileNotFoundError`` or ``PermissionError`` if that is what the server says."""
@@ -116,11 +118,13 @@ class Client:
                                 digest.update(piece)
                             yield piece
                     if done < end - start:
-                        raise Failure(Kind.PASSING, f"got {position:,} of {end - start:,} bytes")
-                except Failure as failure:
+                        raise RequestError(
+                            ErrorKind.PASSING, f"got {position:,} of {end - start:,} bytes"
+                        )
+                except RequestError as failure:
                     if failure.status in (412, 416):
                         raise changed(url.name) from None
-                    if failure.kind in (Kind.NO_RANGES, Kind.NO_LENGTH) and span:
+                    if failure.kind in (ErrorKind.NO_RANGES, ErrorKind.NO_LENGTH) and span:
                         raise NoRanges from None
                     wait(failure)
         if by_content and DIGEST + digest.hexdigest() != meta.tag:
@@ -143,8 +147,8 @@ class Client:
     ) -> tuple[Meta, Generator[bytes, None, None]]:
         try:
             return next(body := self._perform("get", url, span, tag)), body
-        except Failure as failure:
-            if failure.kind is not Kind.NO_LENGTH or span or not url.web:
+        except RequestError as failure:
+            if failure.kind is not ErrorKind.NO_LENGTH or span or not url.web:
                 raise
         return next(body := self._perform("get unmeasured", url)), body
 
@@ -154,8 +158,8 @@ class Client:
         for request in (("head", url), ("get", url, (0, 1), "")):
             try:
                 meta = self._first(*request)
-            except Failure as failure:
-                if failure.kind in (Kind.PASSING, Kind.UNREACHABLE) or (
+            except RequestError as failure:
+                if failure.kind in (ErrorKind.PASSING, ErrorKind.UNREACHABLE) or (
                     request[0] == "get" and failure.status in (401, 403, 404, 410)
                 ):
                     raise
@@ -172,7 +176,7 @@ class Client:
                 size += len(piece)
                 digest.update(piece)
         if size < announced:
-            raise Failure(Kind.PASSING, f"got {size:,} of {announced:,} bytes")
+            raise RequestError(ErrorKind.PASSING, f"got {size:,} of {announced:,} bytes")
         return Meta(size, DIGEST + digest.hexdigest())
 
     def _first(self, *request: Any) -> Meta:
@@ -187,7 +191,7 @@ class Client:
         while True:
             try:
                 return attempt()
-            except Failure as failure:
+            except RequestError as failure:
                 wait(failure)
 
 
@@ -195,7 +199,7 @@ class Client:
 def _named(verb: str, url: Url, as_os_errors: bool = False) -> Iterator[None]:
     try:
         yield
-    except Failure as failure:
+    except RequestError as failure:
         if as_os_errors and failure.status in (404, 410):
             raise FileNotFoundError(errno.ENOENT, failure.text, url.name) from None
         if as_os_errors and failure.status in (401, 403):

@@ -21,12 +21,12 @@ import cloudpickle
 
 from aloader.storage import system, transport
 from aloader.storage.thread_pools import PerProcess, Pool
-from aloader.storage.transport import Failure, Kind
+from aloader.storage.transport import ErrorKind, RequestError
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; import aloader.storage.fork_proxy as r; r.main()"
 
 
-class _Relay:
+class _Proxy:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._control = self._pid = 0
@@ -71,7 +71,7 @@ def _note_fork() -> None:
         _inherited_obstore.set()
 
 
-_relay = PerProcess(_Relay)
+_proxy = PerProcess(_Proxy)
 _inherited_obstore = threading.Event()
 system.after_fork(_note_fork)
 # A worker may be the first to import this module, after a parent that used obstore by itself.
@@ -82,19 +82,21 @@ if _processes and _processes.parent_process() and _processes.get_start_method() 
 
 def perform(*request: Any) -> Generator[Any, None, None]:
     """``transport.perform``, wherever it can run."""
-    return _relayed(request) if _inherited_obstore.is_set() else transport.perform(*request)
+    return _by_proxy(request) if _inherited_obstore.is_set() else transport.perform(*request)
 
 
-def _relayed(request: tuple[Any, ...]) -> Generator[Any, None, None]:
+def _by_proxy(request: tuple[Any, ...]) -> Generator[Any, None, None]:
     try:
-        with _relay().connect() as connection, connection.makefile("rb") as replies:
+        with _proxy().connect() as connection, connection.makefile("rb") as replies:
             connection.sendall(cloudpickle.dumps(request))
             while (reply := pickle.load(replies)) is not Ellipsis:
-                if isinstance(reply, Failure):
+                if isinstance(reply, RequestError):
                     raise reply
                 yield reply
     except (OSError, EOFError, pickle.UnpicklingError):
-        raise Failure(Kind.UNREACHABLE, "the process that makes the requests ended") from None
+        raise RequestError(
+            ErrorKind.UNREACHABLE, "the process that makes the requests ended"
+        ) from None
 
 
 def _serve(descriptor: int) -> None:
@@ -104,7 +106,7 @@ def _serve(descriptor: int) -> None:
                 pickle.dump(reply, stream)
                 stream.flush()
             pickle.dump(Ellipsis, stream)
-        except Failure as failure:
+        except RequestError as failure:
             pickle.dump(failure, stream)
 
 

@@ -1,8 +1,8 @@
 """Single requests, made with obstore.
 
 Each is a generator of plain values, so that another process can make it instead. Whatever goes
-wrong is a ``Failure`` in our own words. obstore's errors repeat the URL and the server's reply,
-credentials and all, so they are never passed on, even as a cause.
+wrong is a ``RequestError`` in our own words. obstore's errors repeat the URL and the server's
+reply, credentials and all, so they are never passed on, even as a cause.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _VARIABLES = ("AWS_", "AZURE_", "GOOGLE_")  # obstore takes options from these t
 _STALL = 30  # Seconds. A whole request has no limit to speak of, since objects can be huge.
 
 
-class Kind(enum.Enum):
+class ErrorKind(enum.Enum):
     PASSING = enum.auto()
     UNREACHABLE = enum.auto()
     FINAL = enum.auto()
@@ -43,21 +43,29 @@ _NO_CREDENTIALS = (
 _BAD_HEADER = "a credential or header has a character that HTTP forbids, such as a line break"
 # obstore has one type for nearly all errors, so they are told apart by their text.
 _TROUBLES = (
-    ("RangeNotSupported|NotPartial", Kind.NO_RANGES, "the server doesn't send parts of files"),
-    ("MissingContentLength", Kind.NO_LENGTH, "the server gave no length"),
-    ("InvalidCertificate|CERTIFICATE_VERIFY", Kind.FINAL, "the server's certificate isn't valid"),
-    ("InvalidHeaderValue|parse header value", Kind.FINAL, _BAD_HEADER),
-    ("BareRedirect", Kind.FINAL, "the bucket is in another region. Set it in storage_options"),
-    ("BadScheme", Kind.FINAL, "plain HTTP isn't allowed. Set allow_http in client_options"),
-    ("/latest/api/token|/computeMetadata/|/metadata/identity", Kind.UNREACHABLE, _NO_CREDENTIALS),
-    ("Connection ?[Rr]efused", Kind.UNREACHABLE, "the connection was refused"),
-    ("dns error|^URLError", Kind.UNREACHABLE, "the host wasn't found"),
-    ("TimedOut|timed out", Kind.PASSING, "the request timed out"),
-    ("HttpError|^(Incomplete|Connection|Remote|SSL)", Kind.PASSING, "the connection was lost"),
+    ("RangeNotSupported|NotPartial", ErrorKind.NO_RANGES, "the server doesn't send parts of files"),
+    ("MissingContentLength", ErrorKind.NO_LENGTH, "the server gave no length"),
+    (
+        "InvalidCertificate|CERTIFICATE_VERIFY",
+        ErrorKind.FINAL,
+        "the server's certificate isn't valid",
+    ),
+    ("InvalidHeaderValue|parse header value", ErrorKind.FINAL, _BAD_HEADER),
+    ("BareRedirect", ErrorKind.FINAL, "the bucket is in another region. Set it in storage_options"),
+    ("BadScheme", ErrorKind.FINAL, "plain HTTP isn't allowed. Set allow_http in client_options"),
+    (
+        "/latest/api/token|/computeMetadata/|/metadata/identity",
+        ErrorKind.UNREACHABLE,
+        _NO_CREDENTIALS,
+    ),
+    ("Connection ?[Rr]efused", ErrorKind.UNREACHABLE, "the connection was refused"),
+    ("dns error|^URLError", ErrorKind.UNREACHABLE, "the host wasn't found"),
+    ("TimedOut|timed out", ErrorKind.PASSING, "the request timed out"),
+    ("HttpError|^(Incomplete|Connection|Remote|SSL)", ErrorKind.PASSING, "the connection was lost"),
 )
 
 
-class Options(NamedTuple):
+class StoreOptions(NamedTuple):
     """The user's ``storage_options``."""
 
     values: Mapping[str, Any]
@@ -68,8 +76,8 @@ class Options(NamedTuple):
         return f"<options {', '.join(self.values)}>"
 
 
-class Failure(Exception):
-    def __init__(self, kind: Kind, text: str, status: int = 0) -> None:
+class RequestError(Exception):
+    def __init__(self, kind: ErrorKind, text: str, status: int = 0) -> None:
         super().__init__(kind, text, status)
         self.kind, self.text, self.status = kind, text, status
 
@@ -83,7 +91,7 @@ class Meta(NamedTuple):
     """The ETag without its quotes, else the time of the last change after "@", else ""."""
 
 
-def perform(action: str, url: Url, options: Options, *args: Any) -> Generator[Any, None, None]:
+def perform(action: str, url: Url, options: StoreOptions, *args: Any) -> Generator[Any, None, None]:
     obstore()
     try:
         yield from _ACTIONS[action](url, options, *args)
@@ -100,12 +108,12 @@ def obstore() -> Any:
     return require("obstore.store", "obstore", "Reading remote data")
 
 
-def _head(url: Url, options: Options) -> Iterator[Meta]:
+def _head(url: Url, options: StoreOptions) -> Iterator[Meta]:
     store, path = _store(url, options)
     yield _meta(store.head(path))
 
 
-def _get(url: Url, options: Options, span: tuple[int, int] | None, tag: str) -> Iterator[Any]:
+def _get(url: Url, options: StoreOptions, span: tuple[int, int] | None, tag: str) -> Iterator[Any]:
     """The ``Meta``, and then the body in pieces."""
     store, path = _store(url, options)
     conditions: dict[str, Any] = {"range": span} if span else {}
@@ -116,7 +124,7 @@ def _get(url: Url, options: Options, span: tuple[int, int] | None, tag: str) -> 
     yield from response.stream(_PIECE)
 
 
-def _get_unmeasured(url: Url, options: Options) -> Iterator[Any]:
+def _get_unmeasured(url: Url, options: StoreOptions) -> Iterator[Any]:
     """The same for a response with no Content-Length, which obstore refuses."""
     import urllib.error
     import urllib.request
@@ -133,7 +141,7 @@ def _get_unmeasured(url: Url, options: Options) -> Iterator[Any]:
         raise OSError(f"status code: {error.code}") from None
 
 
-def _list(url: Url, options: Options, deep: bool) -> Iterator[tuple[str, Meta | None]]:
+def _list(url: Url, options: StoreOptions, deep: bool) -> Iterator[tuple[str, Meta | None]]:
     """Keys, and None for the folders among them."""
     # Starting a long listing again for one bad page could go on for ever.
     store, path = _store(url, options, retries=3)
@@ -145,7 +153,7 @@ def _list(url: Url, options: Options, deep: bool) -> Iterator[tuple[str, Meta | 
         yield from ((item["path"], _meta(item)) for item in found["objects"])
 
 
-def _put(url: Url, options: Options, data: bytes) -> Iterator[None]:
+def _put(url: Url, options: StoreOptions, data: bytes) -> Iterator[None]:
     store, path = _store(url, options)
     store.put(path, data)
     yield None
@@ -166,7 +174,7 @@ def _meta(item: Mapping[str, Any]) -> Meta:
     return Meta(item["size"], tag)
 
 
-def _headers(url: Url, options: Options) -> dict[str, Any]:
+def _headers(url: Url, options: StoreOptions) -> dict[str, Any]:
     headers = dict((options.values.get("client_options") or {}).get("default_headers") or {})
     if url.login:
         login = unquote_to_bytes(url.login if ":" in url.login else f"{url.login}:")
@@ -177,7 +185,7 @@ def _headers(url: Url, options: Options) -> dict[str, Any]:
 _stores = PerProcess(lambda: (threading.Lock(), dict[Any, Any]()))
 
 
-def _store(url: Url, options: Options, retries: int = 0) -> tuple[Any, str]:
+def _store(url: Url, options: StoreOptions, retries: int = 0) -> tuple[Any, str]:
     """A store and the path in it. Stores are dear to make, and hold the open connections."""
     root, path = url.at(""), url.path
     if url.web:
@@ -195,7 +203,7 @@ def _store(url: Url, options: Options, retries: int = 0) -> tuple[Any, str]:
     return store, path
 
 
-def _new_store(root: Url, options: Options, retries: int) -> Any:
+def _new_store(root: Url, options: StoreOptions, retries: int) -> Any:
     config = dict(options.values)
     client: dict[str, Any] = {"timeout": "1day", "read_timeout": f"{_STALL}s"}
     settings = [*config.items(), *(config.get("config") or {}).items()]
@@ -218,27 +226,27 @@ def _new_store(root: Url, options: Options, retries: int) -> Any:
     return obstore().HTTPStore(address, **config)
 
 
-def _failure(error: BaseException, url: Url, options: Options) -> Failure:
+def _failure(error: BaseException, url: Url, options: StoreOptions) -> RequestError:
     text = f"{type(error).__name__}: {error}"
     if refusal := re.search(r"status code: (\d{3})|status: (\d{3})", text):
         return _refusal(int(refusal[1] or refusal[2]), text)
     for pattern, kind, words in _TROUBLES:
         if re.search(pattern, text):
-            return Failure(kind, words)
-    return Failure(Kind.FINAL, _censored(text, url, options))
+            return RequestError(kind, words)
+    return RequestError(ErrorKind.FINAL, _censored(text, url, options))
 
 
-def _refusal(status: int, text: str) -> Failure:
+def _refusal(status: int, text: str) -> RequestError:
     from http.client import responses
 
     code = re.search(r"<Code>([A-Za-z]{1,40})</Code>", text)
     words = f"the server answered {status} {responses.get(status, '')}".rstrip()
     passing = status in (408, 429) or (status >= 500 and status != 501)
-    kind = Kind.PASSING if passing else Kind.FINAL
-    return Failure(kind, f"{words} ({code[1]})" if code else words, status)
+    kind = ErrorKind.PASSING if passing else ErrorKind.FINAL
+    return RequestError(kind, f"{words} ({code[1]})" if code else words, status)
 
 
-def _censored(text: str, url: Url, options: Options) -> str:
+def _censored(text: str, url: Url, options: StoreOptions) -> str:
     """An error that we don't know, such as a bad option's, without anything that was given."""
     secrets = [url.query, url.login, *_strings(options.values)]
     secrets += [value for name, value in os.environ.items() if name.startswith(_VARIABLES)]

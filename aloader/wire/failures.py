@@ -37,12 +37,14 @@ class Failure(Exception):
         """The error to raise, where the code ran in the consumer's process."""
         return _annotated(self.error, self.where, self.index)
 
-    def report(self, worker: int, known: Mapping[int, int], objects: Sequence[Any]) -> Report:
+    def report(
+        self, worker: int, known: Mapping[int, int], objects: Sequence[Any]
+    ) -> FailureReport:
         """The error, ready to leave a worker process. ``objects`` are what ``known`` numbers."""
         index, is_verdict = None, vars(self.error).pop(VERDICT, False)
         with contextlib.suppress(Exception):
             index = layout.pack(self.index, known)
-        return Report(
+        return FailureReport(
             _pickled(self.error, known, objects) if can_be_raised(self.error) else None,
             summary(self.error),
             "" if is_verdict else "".join(traceback.format_exception(self.error)),
@@ -51,7 +53,7 @@ class Failure(Exception):
         )
 
 
-class Report(NamedTuple):
+class FailureReport(NamedTuple):
     pickled: layout.Tree | None
     summary: str
     traceback: str

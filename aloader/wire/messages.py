@@ -31,7 +31,7 @@ class Setup(NamedTuple):
 
     worker: int
     workers: int
-    parcel: tuple[Any, ...]
+    pickled: tuple[Any, ...]
     probe: str | None
     label: str
     """With a job's id, the label of a segment that is made for the job."""
@@ -57,10 +57,10 @@ class Learn(NamedTuple):
 
 
 class Renew(NamedTuple):
-    """Start afresh from another parcel, which has this name."""
+    """Start afresh from another shared pickle, which has this name."""
 
     name: str
-    parcel: tuple[Any, ...]
+    pickled: tuple[Any, ...]
 
 
 class Settle(NamedTuple):

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from aloader.batch.collation import Collator, collate
-from aloader.datasets.sources import Kind, has_torchs, is_async, reading_awaits
+from aloader.datasets.sources import SourceKind, has_torchs, is_async, reading_awaits
 
 SHORTEST_LAP = 0.002
 
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    kind: Kind
+    kind: SourceKind
     dataset: Any
     """None where the jobs carry their items."""
     transform: Callable[[Any], Any] | None
@@ -44,7 +44,7 @@ class Recipe:
 
     @property
     def read_many(self) -> Callable[[Any], Any] | None:
-        if self.kind is not Kind.INDEXED or not self.batched:
+        if self.kind is not SourceKind.INDEXED or not self.batched:
             return None
         inner = self.dataset
         while has_torchs(inner, "__getitems__", "Subset"):
@@ -67,5 +67,5 @@ def is_built_in(function: Any) -> bool:
     return function is collate or type(function) is Collator
 
 
-def samples_await(kind: Kind, dataset: Any, transform: Any) -> bool:
+def samples_await(kind: SourceKind, dataset: Any, transform: Any) -> bool:
     return is_async(transform) or reading_awaits(kind, dataset)

@@ -1,7 +1,7 @@
-"""Giving running workers a new parcel, which saves starting new ones and importing torch again.
+"""Giving running workers a new recipe, which saves starting new ones and importing torch again.
 
-The new parcel takes over the old one's descriptor, so a worker that is behind always finds a
-parcel under that path, and can tell whether it is still the one that it was told of.
+The new shared pickle takes over the old one's descriptor. A worker that is behind therefore always
+finds a pickle under that path, and can tell whether it is still the one that it was told of.
 """
 
 from __future__ import annotations
@@ -20,19 +20,21 @@ def is_possible(recipe: Recipe) -> bool:
     return in_turn and sys.platform == "linux" and os.path.isdir(f"/proc/{os.getpid()}/fd")
 
 
-def replace(old: shared_pickle.Parcel, recipe: Recipe) -> tuple[shared_pickle.Parcel, str]:
-    """The new parcel, and its name."""
+def replace(
+    old: shared_pickle.SharedPickle, recipe: Recipe
+) -> tuple[shared_pickle.SharedPickle, str]:
+    """The new shared pickle, and its name."""
     new, descriptor = shared_pickle.pack(recipe), old.address.descriptor
     try:
         os.dup2(new.address.descriptor, descriptor, inheritable=False)
     finally:
         new.close()
     address = new.address._replace(descriptor=descriptor)
-    return shared_pickle.Parcel(address, new.known), linux.name_of(descriptor)
+    return shared_pickle.SharedPickle(address, new.known), linux.name_of(descriptor)
 
 
 def find(name: str) -> int | None:
-    """In a worker: a descriptor of the parcel, or None if it has been replaced in its turn."""
+    """In a worker: a descriptor of that pickle, or None if a newer one has replaced it."""
     try:
         return linux.open_named(name)
     except FileNotFoundError as error:

@@ -29,14 +29,14 @@ from aloader.memory import segments
 from aloader.memory.mapping import Segment
 from aloader.wire.mapped_files import MappedFile, MappedFiles, bounds_of
 from aloader.wire.recipe import Recipe
-from aloader.wire.unpicklable import find_culprit
+from aloader.wire.unpicklable import find_unpicklable
 
 _LARGE = 2048
 _ALIGNMENT = 64
 
 
 class Address(NamedTuple):
-    """How a worker finds the parcel. The descriptor is inherited."""
+    """How a worker finds the shared pickle. The descriptor is inherited."""
 
     descriptor: int
     pickle_start: int
@@ -45,7 +45,7 @@ class Address(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SharedPickle:
     address: Address
     known: list[Any]
 
@@ -54,7 +54,7 @@ class Parcel:
 
 
 class Portable(NamedTuple):
-    """A parcel for another machine."""
+    """A shared pickle for another machine."""
 
     spans: list[tuple[int, np.ndarray]]
     """Its bytes, by their offsets."""
@@ -62,9 +62,9 @@ class Portable(NamedTuple):
     """The fields of its ``Address`` after the descriptor."""
 
 
-def pack(recipe: Recipe) -> Parcel:
+def pack(recipe: Recipe) -> SharedPickle:
     portable, known = _pack(recipe, same_machine=True)
-    return Parcel(install(portable), known)
+    return SharedPickle(install(portable), known)
 
 
 def pack_portable(recipe: Recipe) -> tuple[Portable, list[Any]]:
@@ -93,7 +93,7 @@ def _pack(recipe: Recipe, same_machine: bool) -> tuple[Portable, list[Any]]:
         packer.dump(packer.known[:])
     except Exception as error:
         raise LoaderError(
-            f"{find_culprit(recipe, _pickles)} can't be pickled, so it can't be sent to the "
+            f"{find_unpicklable(recipe, _pickles)} can't be pickled, so it can't be sent to the "
             f"workers: {error}. Create it on first use or in worker_init, or pass workers=0."
         ) from error
     bounds, offsets, start = _lay_out(packer.arrays)
@@ -109,7 +109,7 @@ def _bytes_at(address: int, size: int, owner: object) -> np.ndarray:
 
 
 def unpack(address: Address) -> tuple[Recipe, list[Any]]:
-    """The recipe, and this process's copies of the parcel's ``known`` objects."""
+    """The recipe, and this process's copies of the shared pickle's ``known`` objects."""
     memory = segments.map_descriptor(address.descriptor, address.size, private=True).view()
     offsets = pickle.loads(memory[address.offsets_start :].data)
 

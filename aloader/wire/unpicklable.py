@@ -9,7 +9,7 @@ from typing import Any
 from aloader.wire.recipe import Recipe
 
 
-def find_culprit(recipe: Recipe, pickles: Callable[[Any], bool]) -> str:
+def find_unpicklable(recipe: Recipe, pickles: Callable[[Any], bool]) -> str:
     """The path to the innermost object that can't be pickled, such as ``dataset.client._lock``."""
     path, value, seen = "", recipe, {id(recipe)}
     parts: Any = [(name, getattr(recipe, name)) for name in Recipe.__slots__]

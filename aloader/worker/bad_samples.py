@@ -14,15 +14,15 @@ from aloader.errors import LoaderError, is_interruption
 from aloader.order.permutation import derive_key
 from aloader.wire.failures import Failure, name_samples
 from aloader.wire.recipe import Recipe
-from aloader.worker.observers import READING, Mark, Watch
+from aloader.worker.observers import READING, Mark, Observer
 
 _MAX_SPARES = 16
 """Samples of the dataset to try in one place. After that, one from the batch is repeated."""
 
 
-class Mending:
-    def __init__(self, recipe: Recipe, job: Job, watch: Watch | None) -> None:
-        self.job, self.watch, self.size = job, watch, len(job.indices)
+class BadSamples:
+    def __init__(self, recipe: Recipe, job: Job, observer: Observer | None) -> None:
+        self.job, self.observer, self.size = job, observer, len(job.indices)
         self.failures: dict[int, Failure] = {}
         """By place, where there is no sample."""
         self.hopeless = False
@@ -40,12 +40,12 @@ class Mending:
         return self._spares[place][1] if place in self._spares else self.job.indices[place]
 
     def enter(self, place: int) -> None:
-        if self.watch is not None:
-            self.watch.enter(self._mark(place), self.index(place))
+        if self.observer is not None:
+            self.observer.enter(self._mark(place), self.index(place))
 
     def leave(self, place: int) -> None:
-        if self.watch is not None:
-            self.watch.leave(self._mark(place))
+        if self.observer is not None:
+            self.observer.leave(self._mark(place))
 
     def fail(self, place: int, error: BaseException) -> None:
         if type(error) is not Failure:
@@ -107,7 +107,7 @@ class Mending:
     ) -> Any:
         """The samples by place, or whatever the user's ``collate`` is to get, unless hopeless."""
         job, first = self.job, None
-        if self.watch is None or not self.watch.probing:
+        if self.observer is None or not self.observer.probing:
             try:
                 return await self._read(read, list(job.indices))
             except Failure as failure:
@@ -139,8 +139,8 @@ class Mending:
     async def _read(self, read: Callable[[list[Any]], Awaitable[Any]], indices: list[Any]) -> Any:
         count = len(indices)
         try:
-            if self.watch is not None:
-                self.watch.enter(READING)
+            if self.observer is not None:
+                self.observer.enter(READING)
             samples = await read(indices)
             sized = isinstance(samples, Sequence)
             if self._recipe.takes_any_batch or (
@@ -155,8 +155,8 @@ class Mending:
             where = f"in __getitems__ for {name_samples(self.job)}, none of which fails alone"
             raise Failure(error, where) from None
         finally:
-            if self.watch is not None:
-                self.watch.leave(READING)
+            if self.observer is not None:
+                self.observer.leave(READING)
 
     def _mark(self, place: int) -> Mark:
         return place, self._spares[place][0] if place in self._spares else 0

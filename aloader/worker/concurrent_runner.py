@@ -26,8 +26,8 @@ from aloader.errors import WorkerTimeout, is_interruption
 from aloader.wire.failures import Failure
 from aloader.wire.recipe import Recipe
 from aloader.worker import serial_runner
-from aloader.worker.bad_samples import Mending
-from aloader.worker.observers import Watch
+from aloader.worker.bad_samples import BadSamples
+from aloader.worker.observers import Observer
 from aloader.worker.serial_runner import Result
 from aloader.worker.stopwatch import COLLATE, READ, TRANSFORM, OverlapStopwatch
 from aloader.worker.streams.lane_tasks import LaneReaders
@@ -38,7 +38,7 @@ _WHOLE_BATCH = -2
 
 @dataclass(slots=True)
 class _Work:
-    mending: Mending
+    bad_samples: BadSamples
     arena: Arena
     done: Callable[[Result], object]
     builder: BatchBuilder
@@ -49,7 +49,7 @@ class _Work:
     generators: dict[int, Any] = field(default_factory=dict)
 
 
-class Overlap:
+class ConcurrentRunner:
     def __init__(
         self, recipe: Recipe, worker: WorkerInfo, threads: Threads | None, seed: serial_runner.Seed
     ) -> None:
@@ -62,7 +62,7 @@ class Overlap:
         self._in_flight = self._jobs = 0
         self._limit = recipe.concurrency
         self._server: asyncio.Task[Any] | None = None
-        self._herald = serial_runner.Herald(recipe)
+        self._hints = serial_runner.BlockHints(recipe)
         self._read_many = None if recipe.read_many is None else self._caller(recipe.read_many)
         lanes = serial_runner.open_lanes(recipe, worker, seed)
         on_threads = threads is not None and not reading_awaits(recipe.kind, recipe.dataset)
@@ -101,19 +101,23 @@ class Overlap:
             raise
 
     def submit(
-        self, job: Job, arena: Arena, done: Callable[[Result], object], watch: Watch | None = None
+        self,
+        job: Job,
+        arena: Arena,
+        done: Callable[[Result], object],
+        observer: Observer | None = None,
     ) -> None:
         if not self._jobs:
             self.stopwatch.start()
         self._jobs += 1
         if job.ahead:
-            self._herald.announce(job.ahead)
+            self._hints.announce(job.ahead)
         if self._seed is not None:
             self._seed(job)
         # A job that is to run serially has the worker to itself.
-        self._limit = 1 if watch is not None and watch.serial else self._recipe.concurrency
-        mending = Mending(self._recipe, job, watch)
-        work = _Work(mending, arena, done, self._new_builder(job, arena), job.cargo)
+        self._limit = 1 if observer is not None and observer.serial else self._recipe.concurrency
+        bad_samples = BadSamples(self._recipe, job, observer)
+        work = _Work(bad_samples, arena, done, self._new_builder(job, arena), job.cargo)
         whole = self._lanes is not None or self._read_many is not None
         self._add(work, [_WHOLE_BATCH] if whole else range(len(job.indices)))
         self._start_samples()
@@ -141,24 +145,24 @@ class Overlap:
             task.add_done_callback(self._tasks.discard)
 
     async def _run(self, work: _Work, place: int) -> None:
-        cursor = Cursor(self._worker, work.mending.job, max(place, 0), work.generators)
+        cursor = Cursor(self._worker, work.bad_samples.job, max(place, 0), work.generators)
         context.cursor.set(cursor)
         if place == _WHOLE_BATCH:
             await self._read_all(work, cursor)
         else:
             make = functools.partial(self._one, work)
-            await work.mending.attempt(place, make)
-            if place in work.mending.failures:
+            await work.bad_samples.attempt(place, make)
+            if place in work.bad_samples.failures:
                 make = functools.partial(self._one, work, spare=True)
-                await work.mending.replace(place, cursor, make, self._serving)
-        if work.mending.failures and not self._own_loop:
-            self._pass_on_ctrl_c(work.mending.failures.values())
+                await work.bad_samples.replace(place, cursor, make, self._serving)
+        if work.bad_samples.failures and not self._own_loop:
+            self._pass_on_ctrl_c(work.bad_samples.failures.values())
         self._in_flight -= 1
         self._start_samples()
         work.unfinished -= 1
         if work.unfinished == 0 and self._serving():
             cursor.place = context.COLLATING
-            arguments = self._recipe, work.builder, work.mending, work.report
+            arguments = self._recipe, work.builder, work.bad_samples, work.report
             if self._own_loop or self._threads is None:
                 work.done(serial_runner.finish(*arguments))
             else:
@@ -175,7 +179,7 @@ class Overlap:
     async def _one(self, work: _Work, place: int, spare: bool = False) -> None:
         now = perf_counter()
         if work.read is None or spare:
-            index = work.mending.index(place)
+            index = work.bad_samples.index(place)
             if self._read_many is None:
                 sample = await self._read(index)
             else:
@@ -201,21 +205,23 @@ class Overlap:
             raise
 
     async def _read_all(self, work: _Work, cursor: Cursor) -> None:
-        began, job, watch = perf_counter(), work.mending.job, work.mending.watch
+        began, job, observer = perf_counter(), work.bad_samples.job, work.bad_samples.observer
         if self._lanes is not None:
-            fetched = await self._lanes.fetch(job, watch)
+            fetched = await self._lanes.fetch(job, observer)
             job, work.report, work.read = fetched.job, fetched.report, fetched.job.cargo
-            work.mending = serial_runner.mending_of(self._recipe, fetched, watch)
+            work.bad_samples = serial_runner.bad_samples_of(self._recipe, fetched, observer)
             work.builder = self._new_builder(job, work.arena)
         else:
             assert self._read_many is not None
             again = serial_runner.reseeding(self._seed, job)
-            work.read = await work.mending.read_many(self._read_many, cursor, again, self._serving)
+            work.read = await work.bad_samples.read_many(
+                self._read_many, cursor, again, self._serving
+            )
         self.stopwatch.ended(READ, began)
         if self._lanes is None and self._recipe.takes_any_batch:
             work.builder.samples = work.read
-        elif not work.mending.hopeless:
-            unread = work.mending.failures
+        elif not work.bad_samples.hopeless:
+            unread = work.bad_samples.failures
             self._add(work, [at for at in range(len(job.indices)) if at not in unread], first=True)
 
     def _caller(self, function: Any) -> Callable[[Any], Any]:

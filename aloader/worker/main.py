@@ -20,7 +20,7 @@ from aloader.worker.channel import Channel, ParentGone
 def main(lifeline: str, parents_stdout: str) -> None:
     status = 0
     try:
-        system.settle_in(lifeline)
+        system.set_up(lifeline)
         channel = Channel(parents_stdout)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # A killed worker flushes nothing.

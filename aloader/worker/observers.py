@@ -35,7 +35,7 @@ class Retry(NamedTuple):
     """If there is one, only read the lane, and then fail with it."""
 
 
-class Watch:
+class Observer:
     """Told what a job is doing. This one does nothing about it."""
 
     serial = False
@@ -57,7 +57,7 @@ class Watch:
         pass
 
 
-class Timed(Watch):
+class Heartbeat(Observer):
     """Starts the job's time again as it gets on: for each sample, or only while it catches up."""
 
     def __init__(
@@ -83,7 +83,7 @@ class Timed(Watch):
             self._send(message)
 
 
-class Witness(Timed):
+class RetryObserver(Heartbeat):
     """For a job that is run again. At the timeout it ends the worker, which needs no GIL."""
 
     def __init__(

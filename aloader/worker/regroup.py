@@ -9,7 +9,7 @@ from aloader.batch import tree
 from aloader.wire.failures import Failure
 
 
-class Salvage(NamedTuple):
+class Regrouping(NamedTuple):
     """The report of a job whose batch is a list of batches."""
 
     groups: list[list[int]]
@@ -17,24 +17,24 @@ class Salvage(NamedTuple):
     failures: dict[int, Any]
     """By place: a ``Failure``, then the form in which it travels, then the error to raise."""
 
-    def with_errors(self, convert: Callable[[Any], Any]) -> Salvage:
-        return Salvage(self.groups, {at: convert(found) for at, found in self.failures.items()})
+    def with_errors(self, convert: Callable[[Any], Any]) -> Regrouping:
+        return Regrouping(self.groups, {at: convert(found) for at, found in self.failures.items()})
 
 
-def salvage(
+def regroup(
     samples: list[Any],
     failures: dict[int, Failure],
     collate: Callable[[list[int]], Any],
     *,
     by_type: bool,
-) -> tuple[list[Any], Salvage]:
+) -> tuple[list[Any], Regrouping]:
     """``collate`` makes a batch of the samples at some places.
 
     ``by_type`` keeps samples of other types apart even if they would collate. Otherwise one None
     would turn a field into a list, or one float would turn everyone's integers into floats.
     """
     batches: list[Any] = []
-    report = Salvage([], dict(failures))
+    report = Regrouping([], dict(failures))
     good = [place for place in range(len(samples)) if place not in failures]
     pending = _group(samples, good, shapes=False)[::-1] if by_type else [good]
     while pending:

@@ -1,6 +1,6 @@
 """Running one job from start to finish on the calling thread, for sync code at concurrency 1.
 
-Whatever the user's code raises ends up as a ``Failure``. ``overlap`` runs jobs whose samples
+Whatever the user's code raises ends up as a ``Failure``. ``runner`` runs jobs whose samples
 overlap, and shares the pieces here that don't depend on that.
 """
 
@@ -17,12 +17,12 @@ from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.context import Cursor, Job, WorkerInfo
 from aloader.datasets.protocol import batch_reader_of
-from aloader.datasets.sources import Kind, reading_awaits
+from aloader.datasets.sources import SourceKind, reading_awaits
 from aloader.wire.failures import Failure, name_samples
 from aloader.wire.recipe import Recipe, is_built_in
-from aloader.worker.bad_samples import Mending
-from aloader.worker.observers import COLLATING, Watch
-from aloader.worker.regroup import salvage
+from aloader.worker.bad_samples import BadSamples
+from aloader.worker.observers import COLLATING, Observer
+from aloader.worker.regroup import regroup
 from aloader.worker.stopwatch import READ, Stopwatch
 from aloader.worker.streams.iterable_lane import IterableLane
 from aloader.worker.streams.lanes import Fetched, Lanes, run_now
@@ -36,13 +36,13 @@ class Result(NamedTuple):
     batch: Any = None
     failure: Failure | None = None
     report: Any = None
-    """For the feed: a ``LaneReport`` or a ``Salvage``."""
+    """For the feed: a ``LaneReport`` or a ``Regrouping``."""
     samples: int = 0
     bad: tuple[Failure, ...] = ()
     """The samples that ``on_error`` left out."""
 
 
-class Runner:
+class SerialRunner:
     def __init__(
         self, recipe: Recipe, worker: WorkerInfo, seed: Seed, stopwatch: Stopwatch
     ) -> None:
@@ -50,7 +50,7 @@ class Runner:
         self._read_many = recipe.read_many
         self._read_batch = batch_reader_of(recipe.dataset)
         self._lanes = open_lanes(recipe, worker, seed)
-        self._herald = Herald(recipe)
+        self._hints = BlockHints(recipe)
 
     def initialise(self) -> Failure | None:
         token = context.cursor.set(Cursor(self._worker))
@@ -63,28 +63,32 @@ class Runner:
             context.cursor.reset(token)
         return None
 
-    def run(self, job: Job, arena: Arena, watch: Watch | None = None) -> Result:
+    def run(self, job: Job, arena: Arena, observer: Observer | None = None) -> Result:
         recipe, report = self._recipe, None
         self._stopwatch.start()
         if job.ahead:
-            self._herald.announce(job.ahead)
+            self._hints.announce(job.ahead)
         if self._lanes is not None:
-            fetched = self._lanes.fetch_now(job, watch)
+            fetched = self._lanes.fetch_now(job, observer)
             self._stopwatch.mark(READ)
-            job, report, mending = fetched.job, fetched.report, mending_of(recipe, fetched, watch)
-            if mending.hopeless or not job.indices:
-                return unmade(mending, report)
+            job, report, bad_samples = (
+                fetched.job,
+                fetched.report,
+                bad_samples_of(recipe, fetched, observer),
+            )
+            if bad_samples.hopeless or not job.indices:
+                return unmade(bad_samples, report)
         else:
-            mending = Mending(recipe, job, watch)
+            bad_samples = BadSamples(recipe, job, observer)
             if self._seed is not None:
                 self._seed(job)
         cursor = Cursor(self._worker, job)
         token = context.cursor.set(cursor)
         try:
             builder = new_builder(recipe, job, arena)
-            self._make_samples(mending, cursor, builder)
+            self._make_samples(bad_samples, cursor, builder)
             cursor.place = context.COLLATING
-            return finish(recipe, builder, mending, report)
+            return finish(recipe, builder, bad_samples, report)
         finally:
             context.cursor.reset(token)
 
@@ -92,37 +96,41 @@ class Runner:
         if self._lanes is not None:
             self._lanes.close_now()
 
-    def _make_samples(self, mending: Mending, cursor: Cursor, builder: BatchBuilder) -> None:
-        recipe, job = self._recipe, mending.job
+    def _make_samples(self, bad_samples: BadSamples, cursor: Cursor, builder: BatchBuilder) -> None:
+        recipe, job = self._recipe, bad_samples.job
         source, keys = recipe.dataset, job.indices
         if job.cargo is not None:
             source, keys = job.cargo, range(len(keys))
         elif self._read_many is not None:
             again = reseeding(self._seed, job)
-            source = run_now(mending.read_many(self._call_read_many, cursor, again))
+            source = run_now(bad_samples.read_many(self._call_read_many, cursor, again))
             self._stopwatch.mark(READ)
             keys = range(len(keys))
-            if recipe.takes_any_batch or mending.hopeless:
+            if recipe.takes_any_batch or bad_samples.hopeless:
                 builder.samples = source
                 return
-        elif self._read_batch and not mending.watch and (found := self._read_batch(keys)):
+        elif self._read_batch and not bad_samples.observer and (found := self._read_batch(keys)):
             self._stopwatch.mark(READ)
             source, keys = found, range(len(keys))
             if recipe.transform is None and is_built_in(recipe.collate):
                 builder.samples = found  # type: ignore[assignment]
                 return
-        unread = set(mending.failures)
+        unread = set(bad_samples.failures)
         todo: Iterable[tuple[int, Any]] = enumerate(keys)
         if unread:
             todo = [(place, key) for place, key in todo if place not in unread]
-        transform, samples, watched = recipe.transform, builder.samples, mending.watch is not None
+        transform, samples, observed = (
+            recipe.transform,
+            builder.samples,
+            bad_samples.observer is not None,
+        )
         if transform is not None:
             transform = self._stopwatch.timed(transform)
         staging = 0.0
         for cursor.place, key in todo:
             try:
-                if watched:
-                    mending.enter(cursor.place)
+                if observed:
+                    bad_samples.enter(cursor.place)
                 sample = source[key]
                 if transform is not None:
                     sample = transform(sample)
@@ -138,16 +146,16 @@ class Runner:
                 else:
                     samples[cursor.place] = sample
             except BaseException as error:
-                mending.fail(cursor.place, error)
-                if mending.hopeless:
+                bad_samples.fail(cursor.place, error)
+                if bad_samples.hopeless:
                     break
-            if watched:
-                mending.leave(cursor.place)
-        if mending.failures and recipe.spares:
-            self._replace(mending, cursor, builder)
+            if observed:
+                bad_samples.leave(cursor.place)
+        if bad_samples.failures and recipe.spares:
+            self._replace(bad_samples, cursor, builder)
         self._stopwatch.mark_samples(len(keys), staging)
 
-    def _replace(self, mending: Mending, cursor: Cursor, builder: BatchBuilder) -> None:
+    def _replace(self, bad_samples: BadSamples, cursor: Cursor, builder: BatchBuilder) -> None:
         dataset, transform, read_many = (
             self._recipe.dataset,
             self._recipe.transform,
@@ -155,19 +163,19 @@ class Runner:
         )
 
         async def make(place: int) -> None:
-            index = mending.index(place)
+            index = bad_samples.index(place)
             sample = dataset[index] if read_many is None else read_many([index])[0]
             builder.add(place, sample if transform is None else transform(sample))
 
-        for place in sorted(mending.failures):
-            run_now(mending.replace(place, cursor, make))
+        for place in sorted(bad_samples.failures):
+            run_now(bad_samples.replace(place, cursor, make))
 
     async def _call_read_many(self, indices: list[Any]) -> Any:
         assert self._read_many is not None
         return self._read_many(indices)
 
 
-class Herald:
+class BlockHints:
     """Tells the dataset which of its storage blocks are needed next, whenever that changes."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -182,10 +190,10 @@ class Herald:
 
 
 def open_lanes(recipe: Recipe, worker: WorkerInfo, seed: Seed) -> Lanes | None:
-    if recipe.kind is Kind.SHARDS:
+    if recipe.kind is SourceKind.SHARDS:
         awaits = reading_awaits(recipe.kind, recipe.dataset)
         return Lanes(lambda job: ShardLane(job, worker, awaits), seed)
-    if recipe.kind is Kind.ITERABLE:
+    if recipe.kind is SourceKind.ITERABLE:
         return Lanes(
             lambda job: IterableLane(job, worker, seed is not None, recipe.like_torch), seed
         )
@@ -196,17 +204,17 @@ def reseeding(seed: Seed, job: Job) -> Callable[[], None]:
     return lambda: None if seed is None else seed(job)
 
 
-def mending_of(recipe: Recipe, fetched: Fetched, watch: Watch | None) -> Mending:
-    mending, unread = Mending(recipe, fetched.job, watch), fetched.unread
-    mending.size = fetched.size
+def bad_samples_of(recipe: Recipe, fetched: Fetched, observer: Observer | None) -> BadSamples:
+    bad_samples, unread = BadSamples(recipe, fetched.job, observer), fetched.unread
+    bad_samples.size = fetched.size
     if fetched.failure is not None:
-        mending.give_up(0, fetched.failure)
+        bad_samples.give_up(0, fetched.failure)
     elif unread and recipe.on_error == "raise":
-        mending.give_up(0, Failure.of_all(list(unread.values())))
+        bad_samples.give_up(0, Failure.of_all(list(unread.values())))
     else:
         for place, failure in unread.items():
-            mending.fail(place, failure)
-    return mending
+            bad_samples.fail(place, failure)
+    return bad_samples
 
 
 def new_builder(recipe: Recipe, job: Job, arena: Arena) -> BatchBuilder:
@@ -214,35 +222,35 @@ def new_builder(recipe: Recipe, job: Job, arena: Arena) -> BatchBuilder:
     return BatchBuilder(len(job.indices), function if recipe.batched else None, arena)
 
 
-def unmade(mending: Mending, report: Any) -> Result:
+def unmade(bad_samples: BadSamples, report: Any) -> Result:
     """The result of a job that has no batch."""
-    if mending.hopeless:
-        return Result(None, mending.failures[min(mending.failures)], report)
-    return Result(None, None, report, 0, mending.bad)
+    if bad_samples.hopeless:
+        return Result(None, bad_samples.failures[min(bad_samples.failures)], report)
+    return Result(None, None, report, 0, bad_samples.bad)
 
 
-def finish(recipe: Recipe, builder: BatchBuilder, mending: Mending, report: Any) -> Result:
-    job, samples = mending.job, builder.samples
+def finish(recipe: Recipe, builder: BatchBuilder, bad_samples: BadSamples, report: Any) -> Result:
+    job, samples = bad_samples.job, builder.samples
     if recipe.serving:
-        batches, report = salvage(
+        batches, report = regroup(
             samples,
-            mending.failures,
+            bad_samples.failures,
             lambda places: builder.collate([samples[at] for at in places], None),
             by_type=is_built_in(recipe.collate),
         )
         return Result(batches, None, report)
-    names, bad = job.indices, mending.bad
-    if mending.hopeless or (report is not None and not names):  # A lane that has run out.
-        return unmade(mending, report)
+    names, bad = job.indices, bad_samples.bad
+    if bad_samples.hopeless or (report is not None and not names):  # A lane that has run out.
+        return unmade(bad_samples, report)
     if bad:
-        if not (places := mending.places()):
-            return unmade(mending, report)
-        names = [mending.index(place) for place in places]
+        if not (places := bad_samples.places()):
+            return unmade(bad_samples, report)
+        names = [bad_samples.index(place) for place in places]
         if recipe.read_many is None or not recipe.takes_any_batch:
             samples = [samples[place] for place in places]
     try:
-        if mending.watch is not None:
-            mending.watch.enter(COLLATING)
+        if bad_samples.observer is not None:
+            bad_samples.observer.enter(COLLATING)
         if recipe.batched:
             batch = builder.collate(samples, names)
         else:

@@ -14,7 +14,7 @@ import numpy as np
 from aloader import context
 from aloader.batch import layout
 from aloader.context import Job, WorkerInfo
-from aloader.datasets.sources import Kind
+from aloader.datasets.sources import SourceKind
 from aloader.errors import LoaderError
 from aloader.memory import segments
 from aloader.memory.mapping import Segment
@@ -39,10 +39,10 @@ from aloader.wire.messages import (
 )
 from aloader.worker import system
 from aloader.worker.channel import Channel
-from aloader.worker.observers import Timed, Watch, Witness
-from aloader.worker.regroup import Salvage
+from aloader.worker.observers import Heartbeat, Observer, RetryObserver
+from aloader.worker.regroup import Regrouping
 from aloader.worker.seeding import seed_globals
-from aloader.worker.serial_runner import Result, Runner
+from aloader.worker.serial_runner import Result, SerialRunner
 from aloader.worker.stopwatch import Stopwatch
 from aloader.worker.torch_context import stand_in_for_group, stand_in_for_torch
 
@@ -50,7 +50,7 @@ _SLAB_UNIT = 64 * 1024
 # A new slab holds a descriptor until the parent has it. When more jobs than this finish at once,
 # the rest go through the pipe, and the pool grows over their next turns.
 _MAX_UNSETTLED = 32
-# A collection takes about as long as it does to copy a parcel of this size.
+# A collection takes about as long as it does to copy a shared pickle of this size.
 _WORTH_COLLECTING = 64 << 20
 _NEVER_ASKED = (
     "The IterableDataset never asks get_worker_info(), so each of the {} workers probably gives "
@@ -64,47 +64,52 @@ def serve(channel: Channel) -> None:
         first = channel.receive()
     (setup,) = first  # The parent says nothing more until this worker is ready.
     assert isinstance(setup, Setup)
-    service = Service(channel, setup)
-    if (failure := service.open_parcel()) is None:
-        overlaps = service.recipe.awaits or service.recipe.concurrency > 1
-        failure = (_serve_overlapping if overlaps else _serve_in_turn)(service, channel)
-    service.fail(None, failure, None)
+    server = JobServer(channel, setup)
+    if (failure := server.load_recipe()) is None:
+        overlaps = server.recipe.awaits or server.recipe.concurrency > 1
+        failure = (_serve_overlapping if overlaps else _serve_in_turn)(server, channel)
+    server.fail(None, failure, None)
 
 
-def _serve_in_turn(service: Service, channel: Channel) -> Failure:
+def _serve_in_turn(server: JobServer, channel: Channel) -> Failure:
     """Returns only if the worker can't start."""
-    runner = Runner(service.recipe, service.worker, seed_globals, service.stopwatch)
+    runner = SerialRunner(server.recipe, server.worker, seed_globals, server.stopwatch)
     if (failure := runner.initialise()) is not None:
         return failure
-    service.ready()
+    server.ready()
     try:
         while True:
             for message in channel.receive():
-                if (order := service.accept(message)) is not None:
-                    service.reply(order, runner.run(order.job, order.arena, order.watch))
-                elif type(message) is Renew and service.find_parcel(message):
+                if (assignment := server.accept(message)) is not None:
+                    server.reply(
+                        assignment,
+                        runner.run(assignment.job, assignment.arena, assignment.observer),
+                    )
+                elif type(message) is Renew and server.find_recipe(message):
                     runner.close()
-                    if (failure := service.open_parcel()) is not None:
+                    if (failure := server.load_recipe()) is not None:
                         return failure
-                    runner = Runner(service.recipe, service.worker, seed_globals, service.stopwatch)
+                    runner = SerialRunner(
+                        server.recipe, server.worker, seed_globals, server.stopwatch
+                    )
                     if (failure := runner.initialise()) is not None:
                         return failure
-                    service.free_old_parcel()
+                    server.free_old_recipe()
     finally:
         runner.close()
 
 
-def _serve_overlapping(service: Service, channel: Channel) -> Failure:
+def _serve_overlapping(server: JobServer, channel: Channel) -> Failure:
     import asyncio
 
     from aloader._util.threads import Threads
-    from aloader.worker.concurrent_runner import Overlap
+    from aloader.worker.concurrent_runner import ConcurrentRunner
 
-    recipe = service.recipe
+    recipe = server.recipe
     threaded = recipe.concurrency > 1 and not recipe.samples_await
     threads = Threads(recipe.concurrency, "aloader-sample") if threaded else None
-    overlap = Overlap(recipe, service.worker, threads, seed_globals)
-    service.stopwatch = overlap.stopwatch
+    runner = ConcurrentRunner(recipe, server.worker, threads, seed_globals)
+    server.stopwatch = runner.stopwatch
 
     async def main() -> Failure:
         loop = asyncio.get_running_loop()
@@ -119,46 +124,46 @@ def _serve_overlapping(service: Service, channel: Channel) -> Failure:
 
         def read(data: bytes) -> None:
             for message in channel.parse(data):
-                if (order := service.accept(message)) is not None:
-                    done = functools.partial(guarded, service.reply, order)
-                    overlap.submit(order.job, order.arena, done, order.watch)
+                if (assignment := server.accept(message)) is not None:
+                    done = functools.partial(guarded, server.reply, assignment)
+                    runner.submit(assignment.job, assignment.arena, done, assignment.observer)
 
-        if (failure := await overlap.initialise()) is not None:
+        if (failure := await runner.initialise()) is not None:
             return failure
-        service.ready()
-        server = asyncio.create_task(overlap.serve())
+        server.ready()
+        serving = asyncio.create_task(runner.serve())
         with channel.delivering(loop, functools.partial(guarded, read)):
             error = await ended
-        server.cancel()
-        await asyncio.wait([server])
+        serving.cancel()
+        await asyncio.wait([serving])
         raise error
 
     return system.new_loop().run_until_complete(main())
 
 
-class Order(NamedTuple):
+class Assignment(NamedTuple):
     """One job in this worker, and the slab that its batch goes to."""
 
     id: int
     job: Job
     arena: layout.Arena
     cargo_size: int
-    watch: Watch | None
+    observer: Observer | None
 
 
-class Service:
+class JobServer:
     def __init__(self, channel: Channel, setup: Setup) -> None:
         self._channel, self._setup = channel, setup
         self._slabs: dict[int, Segment] = {}
         self._objects: list[Any] = []
         self._known: dict[int, int] = {}
-        self._address = shared_pickle.Address(*setup.parcel)
+        self._address = shared_pickle.Address(*setup.pickled)
         self._pid = os.getpid()
         self._shortage = "no shared memory could be had"
         sys.argv[:] = setup.argv
         atexit.register(self._withdraw_names)
 
-    def open_parcel(self) -> Failure | None:
+    def load_recipe(self) -> Failure | None:
         try:
             self.recipe, self._objects = shared_pickle.unpack(self._address)
         except BaseException as error:
@@ -173,18 +178,18 @@ class Service:
             stand_in_for_torch(self.worker, self.worker.id)
         if self.recipe.group is not None:
             stand_in_for_group(self.recipe.group)
-        self._should_ask = self.recipe.kind is Kind.ITERABLE and self.worker.num_workers > 1
+        self._should_ask = self.recipe.kind is SourceKind.ITERABLE and self.worker.num_workers > 1
         return None
 
-    def find_parcel(self, renew: Renew) -> bool:
-        """False if this worker started with that parcel, or a newer one has taken its place."""
+    def find_recipe(self, renew: Renew) -> bool:
+        """False if this worker started with that recipe, or a newer one has taken its place."""
         if renew.name == self._setup.probe or (descriptor := renewal.find(renew.name)) is None:
             return False
-        self._address = shared_pickle.Address(descriptor, *renew.parcel[1:])
+        self._address = shared_pickle.Address(descriptor, *renew.pickled[1:])
         self._segments = segments.Segments(renew.name)
         return True
 
-    def free_old_parcel(self) -> None:
+    def free_old_recipe(self) -> None:
         if self._address.size > _WORTH_COLLECTING:
             gc.collect()
 
@@ -193,10 +198,10 @@ class Service:
         self._segments = segments.Segments(self._setup.probe)
         self._channel.send(Ready())
 
-    def accept(self, message: Message) -> Order | None:
+    def accept(self, message: Message) -> Assignment | None:
         if type(message) is Run:
             try:
-                return self._order(message)
+                return self._assignment(message)
             except BaseException as error:
                 self.fail(message.id, Failure(error, "while receiving a batch's items"), None)
         elif type(message) is Settle:
@@ -212,7 +217,7 @@ class Service:
             self._objects.append(learnt)
         return None
 
-    def _order(self, run: Run) -> Order | None:
+    def _assignment(self, run: Run) -> Assignment | None:
         if run.slab is not None and run.attach is not None:
             try:
                 self._slabs[run.slab] = segments.attach(*run.attach)
@@ -231,16 +236,18 @@ class Service:
             indices, cargo = layout.unpack(tree, self._objects, buffer)  # As copies.
             job = job._replace(indices=indices, cargo=cargo)
             arena.expect(size)  # Cargo that didn't fit came by the pipe. The next one needn't.
-        return Order(run.id, job, arena, size, self._watch_for(run.id, job))
+        return Assignment(run.id, job, arena, size, self._observer_for(run.id, job))
 
-    def _watch_for(self, job_id: int, job: Job) -> Watch | None:
+    def _observer_for(self, job_id: int, job: Job) -> Observer | None:
         recipe, channel = self.recipe, self._channel
         if job.retry is not None:
             awaits = recipe.samples_await
-            return Witness(job_id, channel.send, recipe.timeout, job.retry, channel.output, awaits)
-        if recipe.timeout is None or recipe.kind is Kind.INDEXED:
+            return RetryObserver(
+                job_id, channel.send, recipe.timeout, job.retry, channel.output, awaits
+            )
+        if recipe.timeout is None or recipe.kind is SourceKind.INDEXED:
             return None
-        return Timed(job_id, channel.send, recipe.timeout, each=recipe.serving)
+        return Heartbeat(job_id, channel.send, recipe.timeout, each=recipe.serving)
 
     def make_slab(self, job_id: int, allowed: bool, size: int) -> np.ndarray | None:
         self._drop(job_id)
@@ -257,7 +264,7 @@ class Service:
             return None
         return slab.view()
 
-    def reply(self, order: Order, result: Result) -> None:
+    def reply(self, assignment: Assignment, result: Result) -> None:
         failure, report = result.failure, None
         if self._should_ask and result.batch is not None:
             self._should_ask = False
@@ -267,24 +274,26 @@ class Service:
             if result.report is not None:
                 report = layout.pack(self._portable(result.report), self._known)
             if failure is None:
-                tree = layout.pack(result.batch, self._known, order.arena)
+                tree = layout.pack(result.batch, self._known, assignment.arena)
                 if len(tree) > MAX_FRAME // 2:
                     raise LoaderError(f"it is too large for the pipe, and {self._shortage}")
         except BaseException as error:
-            failure = Failure(error, f"while sending the batch of {name_samples(order.job)}")
-        if order.watch is not None:
-            order.watch.end()
+            failure = Failure(error, f"while sending the batch of {name_samples(assignment.job)}")
+        if assignment.observer is not None:
+            assignment.observer.end()
         lap = self.stopwatch.lap()
         spent = () if lap is None else (Spent(lap),)
         if failure is not None:
             self._channel.send(*spent)
-            self.fail(order.id, failure, None if self.recipe.serving else report)
+            self.fail(assignment.id, failure, None if self.recipe.serving else report)
             return
-        slab = self._slabs.get(order.id)
+        slab = self._slabs.get(assignment.id)
         created = (slab.name, slab.size) if slab is not None and slab.name else None
-        used = max(order.arena.used, order.cargo_size)
+        used = max(assignment.arena.used, assignment.cargo_size)
         bad = tuple(self._portable(failure)[:] for failure in result.bad) if result.bad else ()
-        self._channel.send(*spent, Done(order.id, tree, used, created, report, result.samples, bad))
+        self._channel.send(
+            *spent, Done(assignment.id, tree, used, created, report, result.samples, bad)
+        )
 
     def fail(self, job_id: int | None, failure: Failure, report: layout.Tree | None) -> None:
         if job_id is not None:
@@ -294,7 +303,7 @@ class Service:
     def _portable(self, value: Any) -> Any:
         if type(value) is Failure:
             return value.report(self._setup.worker, self._known, self._objects)
-        if type(value) is Salvage:
+        if type(value) is Regrouping:
             return value.with_errors(self._portable)
         return value
 

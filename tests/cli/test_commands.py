@@ -20,7 +20,7 @@ from PIL import Image
 import aloader
 from aloader.cli.arguments import parse
 from aloader.cli.bench_command import _notes
-from aloader.cli.fields import Field
+from aloader.cli.fields import FieldSummary
 from aloader.cli.output import UsageError
 from aloader.cli.source import _as_object
 from aloader.cli.trials import Settings, Trial, search, timed
@@ -265,7 +265,7 @@ def test_inspect_shows_arrays_and_tokens(shell):
 
 
 def test_an_example_of_mixed_objects():
-    (field := Field("x")).add(np.array([0.5, None, "a"], object))
+    (field := FieldSummary("x")).add(np.array([0.5, None, "a"], object))
     assert field.example == "[0.5, None, 'a']"
 
 

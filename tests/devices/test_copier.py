@@ -392,7 +392,7 @@ def test_a_retired_slab_is_unpinned_and_then_unmapped_while_the_loader_runs():
         for _ in loader:
             pass
         eventually(lambda: unpinned)
-        slabs = loader._engine.executor._custody.pool
+        slabs = loader._engine.executor._slabs.pool
         eventually(lambda: len(resources.mappings().keys() - before) == len(slabs), timeout=10)
     assert all(unpinned)
 

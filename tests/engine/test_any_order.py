@@ -17,7 +17,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from aloader import WorkerDied, WorkerTimeout
 from aloader.context import Job
 from aloader.engine.driver import Driver
-from aloader.engine.metrics import Meter
+from aloader.engine.metrics import Metrics
 from aloader.engine.outbox import Outbox
 from aloader.engine.recovery import MAX_LOSSES, Recovery
 from aloader.engine.scheduler import Scheduler
@@ -131,7 +131,9 @@ class AnyOrder(RuleBasedStateMachine):
         self.workers = Workers(lambda: self.scheduler.capacity)
         self.recovery = Recovery(1e9, 100 if skips else None)
         self.driver = Driver(
-            *(self.workers, self.scheduler, None, None, self.recovery, Meter()), warn=len, fail=None
+            *(self.workers, self.scheduler, None, None, self.recovery, Metrics()),
+            warn=len,
+            fail=None,
         )
         self.driver.running = True
         self.timers, self.epochs, self.kept = Timers(), itertools.count(), []

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-# The last two are the parcel where there is no memfd: a temporary file with no name.
+# The last two are the shared pickle where there is no memfd: a temporary file with no name.
 _SEGMENT = re.compile(r"/memfd:aloader|/dev/shm/aloader|/(#\d+|aloader-\w+) \(deleted\)$")
 
 

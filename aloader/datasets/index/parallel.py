@@ -35,10 +35,10 @@ class _Stopped(Exception):
 
 def for_each_file(files: Sequence[File], task: Task, progress: bool | None) -> None:
     with _bar(files, progress) as advance:
-        _Crew(files, task, advance).run()
+        _ParallelScan(files, task, advance).run()
 
 
-class _Crew:
+class _ParallelScan:
     def __init__(self, files: Sequence[File], task: Task, advance: Callable[[int], None]) -> None:
         self._files, self._task, self._advance = files, task, advance
         self._waiting = deque(range(len(files)))

@@ -14,11 +14,11 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from aloader._util.threads import TURN, Guest, Waiters
+from aloader._util.threads import TURN, LoopTask, Waiters
 from aloader.errors import LoaderError, deliverable
 from aloader.order.feed import Feed, Step
 from aloader.order.live_order import LiveOrder
-from aloader.order.sampler import Walk
+from aloader.order.sampler import SamplerPass
 
 if TYPE_CHECKING:
     from aloader.engine.engine import Engine
@@ -31,22 +31,26 @@ _END = object()
 
 class LiveFeed(Feed):
     def __init__(
-        self, order: LiveOrder, walk: Walk, engine: Engine, loop: asyncio.AbstractEventLoop
+        self,
+        order: LiveOrder,
+        sampler_pass: SamplerPass,
+        engine: Engine,
+        loop: asyncio.AbstractEventLoop,
     ) -> None:
-        self.walk = walk
+        self.sampler_pass = sampler_pass
         self.batch_size = self._size = order.batch_size
         self._order, self._engine = order, engine
         self._items: deque[tuple[float, Any]] = deque()
-        self._room = Waiters()
+        self._space = Waiters()
         self._since = time.monotonic()  # The source has had the time since then.
-        self._cut = walk.offset
+        self._cut = sampler_pass.offset
         self._ended = self._stopped = False
         self._error: Exception | None = None
-        self._guest: Guest | None = None
+        self._task: LoopTask | None = None
         self._thread: threading.Thread | None = None
         if hasattr(order.source, "__aiter__"):
-            self._guest = Guest(loop)
-            self._guest.start(self._read_async, self._task_ended)
+            self._task = LoopTask(loop)
+            self._task.start(self._read_async, self._task_ended)
         else:
             self._thread = threading.Thread(target=self._read, name="aloader-source", daemon=True)
             self._thread.start()
@@ -63,29 +67,31 @@ class LiveFeed(Feed):
         step = None
         if count == self._size or (count and not order.drop_last):
             step = order.step(
-                self.walk.epoch, self._cut, [items.popleft()[1] for _ in range(count)]
+                self.sampler_pass.epoch, self._cut, [items.popleft()[1] for _ in range(count)]
             )
             self._cut += count
-            self.walk.note(step)
-            self._room.wake()
+            self.sampler_pass.note(step)
+            self._space.wake()
         if ended and (step is None or not items):
             self.exhausted = True
-            self.walk.end(self._error or (None if self._cut or count else order.why_empty()))
+            self.sampler_pass.end(
+                self._error or (None if self._cut or count else order.why_empty())
+            )
         return step
 
     def attend(self, loop: Any) -> None:
-        if self._guest is not None and self._guest.loop is not loop and not self._ended:
+        if self._task is not None and self._task.loop is not loop and not self._ended:
             raise LoaderError("an async source can be read only on the loop where that began")
 
     def stop(self) -> None:
         self._stopped = True
-        self._room.wake()
-        if self._guest is not None:
-            self._guest.stop()
+        self._space.wake()
+        if self._task is not None:
+            self._task.stop()
 
     async def settle(self) -> None:
-        if self._guest is not None:
-            await self._guest.settle()
+        if self._task is not None:
+            await self._task.settle()
         elif self._thread is not None and asyncio.get_running_loop() is self._engine.loop:
             self._thread.join(_PATIENCE)
 
@@ -96,7 +102,7 @@ class LiveFeed(Feed):
             while not self._stopped and (item := next(source, _END)) is not _END:
                 self._add(item)
                 while not self._may_go_on():
-                    self._room.wait_blocking(self._may_go_on)
+                    self._space.wait_blocking(self._may_go_on)
                     self._since = time.monotonic()
         except BaseException as error:
             self._fail(error)
@@ -118,7 +124,7 @@ class LiveFeed(Feed):
                     await asyncio.sleep(0)
                     turn_ends = time.monotonic() + TURN
                 while not self._has_room():
-                    await self._room.wait(self._has_room)
+                    await self._space.wait(self._has_room)
                     self._since = time.monotonic()
         except (KeyboardInterrupt, GeneratorExit):
             raise
@@ -136,7 +142,7 @@ class LiveFeed(Feed):
     def _add(self, item: Any) -> float:
         now = time.monotonic()
         self._items.append((now, item))
-        self._engine.meter.source += now - self._since
+        self._engine.metrics.source += now - self._since
         self._since = now
         # The engine looks again whenever it has cut a batch, so only these two counts are news.
         count = len(self._items)

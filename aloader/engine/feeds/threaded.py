@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _AHEAD = 8
 
 
-class ReadAhead(Feed):
+class ThreadedFeed(Feed):
     def __init__(self, feed: Feed, engine: Engine) -> None:
         self._feed, self._engine = feed, engine
         self._steps: deque[Step] = deque()
@@ -40,7 +40,7 @@ class ReadAhead(Feed):
             began = perf_counter()
             if (step := self._feed.next_step()) is not None:
                 self._steps.append(step)
-            self._engine.meter.source += perf_counter() - began
+            self._engine.metrics.source += perf_counter() - began
             self._ended = self._feed.exhausted
             self._engine.wake()
         self._reading = False

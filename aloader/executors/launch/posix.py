@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from aloader.worker.system.posix import _SHRUGGED_OFF, _sever
+from aloader.worker.system.posix import IGNORED_SIGNALS, sever
 
 assert sys.platform != "win32"
 
@@ -32,13 +32,13 @@ class Lifeline:
 
     @contextlib.contextmanager
     def starting(
-        self, stdout: int, parcel: int, environment: dict[str, str]
+        self, stdout: int, pickled: int, environment: dict[str, str]
     ) -> Iterator[tuple[str, list[str], dict[str, Any]]]:
         """The program to start, its words for the lifeline and ``stdout``, and Popen's options."""
         childs_end, self._descriptor = os.pipe()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHRUGGED_OFF)  # Until `settle_in`.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, IGNORED_SIGNALS)  # Until `set_up`.
         try:
-            options = {"pass_fds": (childs_end, stdout, parcel), "env": environment}
+            options = {"pass_fds": (childs_end, stdout, pickled), "env": environment}
             yield sys.executable, [str(childs_end), str(stdout)], options
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -54,9 +54,9 @@ class Lifeline:
             os.close(descriptor)
 
     def after_fork(self, pipes: Iterable[int]) -> None:
-        _sever(*pipes)
+        sever(*pipes)
         if self._descriptor is not None:
-            _sever(self._descriptor)
+            sever(self._descriptor)
 
 
 def describe_exit(code: int) -> str:

@@ -93,23 +93,23 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._fault: str | None = None
         self._timed_out = False
 
-    async def start(self, launch: Launch, parcel: Address, workers: int, label: str) -> None:
+    async def start(self, launch: Launch, pickled: Address, workers: int, label: str) -> None:
         """``label`` starts the names of the segments that the worker makes."""
-        probe = segments.probe_for(parcel.descriptor)
+        probe = segments.probe_for(pickled.descriptor)
         try:
-            await self._spawn(launch, parcel.descriptor)
+            await self._spawn(launch, pickled.descriptor)
         except OSError as error:
             why = shortage.explain(error, _DESCRIPTORS_TO_START)
             raise LoaderError(f"could not start worker {self.number}: {why}") from error
-        self.outgoing.append(Setup(self.number, workers, parcel[:], probe, label, launch.argv))
+        self.outgoing.append(Setup(self.number, workers, pickled[:], probe, label, launch.argv))
         self.flush()
 
-    async def _spawn(self, launch: Launch, parcel: int) -> None:
+    async def _spawn(self, launch: Launch, pickled: int) -> None:
         with contextlib.ExitStack() as stack:
             _stand_in_for_closed_streams(stack)
             stdout = os.dup(1)
             stack.callback(os.close, stdout)
-            starting = self._lifeline.starting(stdout, parcel, launch.environment)
+            starting = self._lifeline.starting(stdout, pickled, launch.environment)
             program, words, options = stack.enter_context(starting)
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             await self._loop.subprocess_exec(

@@ -69,7 +69,7 @@ class Lifeline:
 
     @contextlib.contextmanager
     def starting(
-        self, stdout: int, parcel: int, environment: dict[str, str]
+        self, stdout: int, pickled: int, environment: dict[str, str]
     ) -> Iterator[tuple[str, list[str], dict[str, Any]]]:
         """The program to start, its words for the lifeline and ``stdout``, and Popen's options."""
         name = f"Local\\aloader-worker-{os.urandom(8).hex()}"
@@ -88,10 +88,10 @@ class Lifeline:
             # process that is waited for the very one that writes to slabs.
             environment = environment | {"__PYVENV_LAUNCHER__": program}
             program = getattr(sys, "_base_executable", program)
-        flags = subprocess.CREATE_NEW_PROCESS_GROUP  # Deaf to Ctrl-C until `settle_in`.
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP  # Deaf to Ctrl-C until `set_up`.
         if not win32.GetConsoleCP():
             flags |= subprocess.DETACHED_PROCESS  # Or each worker would open a window.
-        handles = [msvcrt.get_osfhandle(stdout), parcel]
+        handles = [msvcrt.get_osfhandle(stdout), pickled]
         startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})
         options = {"startupinfo": startup, "creationflags": flags, "env": environment}
         try:
@@ -99,7 +99,7 @@ class Lifeline:
                 os.set_handle_inheritable(handle, True)
             yield program, [name, str(handles[0])], options
         finally:
-            os.set_handle_inheritable(parcel, False)
+            os.set_handle_inheritable(pickled, False)
 
     def kill(self, transport: asyncio.SubprocessTransport) -> None:
         win32.TerminateJobObject(self._job, KILLED)

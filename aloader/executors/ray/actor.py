@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aloader.executors.base import Death
-from aloader.executors.job_slabs import SharedSlabs, Unread
+from aloader.executors.job_slabs import SharedSlabs, SlabUnreadable
 from aloader.executors.launch.loop import EngineLoop
 from aloader.executors.launch.process import Launch, WorkerProcess
 from aloader.wire import shared_pickle
@@ -25,7 +25,7 @@ CALLS_AT_ONCE = 4
 _NO_LIMIT = 1 << 30  # The parent bounds the jobs, and so the slabs.
 
 
-class Posting(NamedTuple):
+class WorkerSpec(NamedTuple):
     """What a worker is to know of its loader."""
 
     number: int
@@ -46,7 +46,7 @@ class News(NamedTuple):
     """``perf_counter`` on the worker's machine."""
 
 
-class WorkerHost:
+class WorkerActor:
     """Ray calls it on threads of its own. It has no async method, or Ray would use one loop."""
 
     def __init__(self) -> None:
@@ -74,20 +74,20 @@ class Relay:
         self._death: Death | None = None
         self._has_news = asyncio.Event()
 
-    async def start(self, posting: Posting, portable: shared_pickle.Portable) -> None:
+    async def start(self, spec: WorkerSpec, portable: shared_pickle.Portable) -> None:
         """Start a worker, or one in the place of the last."""
         self._address = self._address or shared_pickle.install(portable)
-        here = Launch.here(posting.variables)
-        shared = posting.folder is not None and os.path.isdir(posting.folder)
+        here = Launch.here(spec.variables)
+        shared = spec.folder is not None and os.path.isdir(spec.folder)
         launch = dataclasses.replace(
             here,
-            path=here.path + posting.path,
-            folder=posting.folder if shared else here.folder,
-            argv=posting.argv,
+            path=here.path + spec.path,
+            folder=spec.folder if shared else here.folder,
+            argv=spec.argv,
         )
         self._death = None
-        self._worker = WorkerProcess(self._received, self._ended, posting.number)
-        await self._worker.start(launch, self._address, posting.workers, self._slabs.label)
+        self._worker = WorkerProcess(self._received, self._ended, spec.number)
+        await self._worker.start(launch, self._address, spec.workers, self._slabs.label)
 
     async def tell(self, messages: list[Message]) -> None:
         worker = self._process()
@@ -145,7 +145,7 @@ class Relay:
         elif type(reply) is Done:
             try:
                 batch, _ = self._slabs.read(worker, reply, _as_bytes, None, _NO_LIMIT)
-            except Unread:
+            except SlabUnreadable:
                 return Unmapped(reply.id, "")
             if batch is not None:
                 self._batches[reply.id] = batch

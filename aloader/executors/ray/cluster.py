@@ -16,7 +16,7 @@ from typing import Any
 import ray
 
 from aloader.errors import LoaderError
-from aloader.executors.ray.actor import CALLS_AT_ONCE, WorkerHost
+from aloader.executors.ray.actor import CALLS_AT_ONCE, WorkerActor
 from aloader.wire.shared_pickle import Portable
 
 # It is private. Should a later Ray rename it, only a shutdown under an open loader is unsafe.
@@ -36,21 +36,21 @@ class Cluster:
         if not ray.is_initialized():
             raise LoaderError("RayWorkers needs a cluster: call ray.init() before the first batch")
         options = options | {"max_concurrency": CALLS_AT_ONCE}
-        self._host: Any = ray.remote(**options)(WorkerHost)
+        self._host: Any = ray.remote(**options)(WorkerActor)
         self._connection: str | None = None
         self._actors: dict[object, Any] = {}
-        self._parcel: Any = None
+        self._pickled: Any = None
 
     def is_connected(self) -> bool:
         with self._held() as connected:
             return connected
 
     def share(self, portable: Portable) -> None:
-        """Store the parcel, for calls to send."""
+        """Store the shared pickle, for calls to send."""
         with self._held() as connected:
             if not connected:
                 raise shut_down()
-            self._parcel = ray.put(portable)
+            self._pickled = ray.put(portable)
 
     def new_actor(self) -> object:
         with self._held() as connected:
@@ -59,14 +59,14 @@ class Cluster:
             self._actors[actor := object()] = self._host.remote()
         return actor
 
-    async def call(self, actor: object, method: str, *args: Any, with_parcel: bool = False) -> Any:
-        """Run a method of the actor's ``Relay``, where the parcel is the last argument."""
+    async def call(self, actor: object, method: str, *args: Any, with_pickle: bool = False) -> Any:
+        """Run a method of the actor's ``Relay``, where the shared pickle is the last argument."""
         with self._held() as connected:
             if not connected or actor not in self._actors:
                 raise ConnectionError("it was killed, or Ray was shut down")
             future = (
                 self._actors[actor]
-                .relay.remote(method, *args, *([self._parcel] if with_parcel else []))
+                .relay.remote(method, *args, *([self._pickled] if with_pickle else []))
                 .future()
             )
         try:
@@ -81,8 +81,8 @@ class Cluster:
         self._free(self._actors, actor)
 
     def close(self) -> None:
-        """Each link has killed its actor by now, so only the parcel is left."""
-        self._free(vars(self), "_parcel")
+        """Each link has killed its actor by now, so only the shared pickle is left."""
+        self._free(vars(self), "_pickled")
 
     def _free(self, owner: dict[Any, Any], key: object) -> None:
         with self._held() as connected:

@@ -1,4 +1,4 @@
-"""The custody of batches that come from other machines.
+"""``JobSlabs`` for batches that come from other machines.
 
 Ray's own buffers are read-only, so a large batch is copied to a slab here. Those are reused like
 any others, which spares the page faults and lets a device pin them once.
@@ -21,7 +21,7 @@ from aloader.wire.messages import Done
 _HERE = 0  # To the slab pool, this process is the one worker.
 
 
-class Landing:
+class CopiedSlabs:
     def __init__(self, on_retire: Callable[[Segment], None]) -> None:
         self.pool = SlabPool(lambda slab: on_retire(slab.segment))
         self.largest = 0

@@ -16,9 +16,9 @@ import ray
 
 from aloader.errors import summary
 from aloader.executors.base import Death
-from aloader.executors.ray.actor import News, Posting
+from aloader.executors.ray.actor import News, WorkerSpec
 from aloader.executors.ray.cluster import Cluster
-from aloader.executors.ray.copied_slabs import Landing
+from aloader.executors.ray.copied_slabs import CopiedSlabs
 from aloader.wire.messages import Message, Spent
 
 # Seconds for an actor to do as it is told, before it is killed itself.
@@ -31,22 +31,22 @@ class RayLink:
         self,
         cluster: Cluster,
         actor: object,
-        posting: Posting,
-        landing: Landing,
+        spec: WorkerSpec,
+        slabs: CopiedSlabs,
         on_messages: Callable[[RayLink, list[Message]], None],
         on_end: Callable[[RayLink], None],
     ) -> None:
-        self.number, self.ready = posting.number, False
+        self.number, self.ready = spec.number, False
         self.outgoing: list[Message] = []
         self.actor: object | None = actor
         """None once it is lost. Otherwise it can run this worker's replacement."""
-        self._landing, self._on_messages, self._on_end = landing, on_messages, on_end
+        self._slabs, self._on_messages, self._on_end = slabs, on_messages, on_end
         self._cluster = cluster
         self._loop = asyncio.get_running_loop()
         self._death: asyncio.Future[Death] = self._loop.create_future()
         self._tasks: set[asyncio.Task[None]] = set()
         self._started = self._telling = self._ending = self._closing = False
-        self._spawn(self._listen(posting))
+        self._spawn(self._listen(spec))
         self._life = asyncio.create_task(self._live())
 
     def flush(self) -> None:
@@ -113,7 +113,7 @@ class RayLink:
         if not self._closing:
             self._loop.call_soon(self._on_end, self)
 
-    async def _listen(self, posting: Posting) -> None:
+    async def _listen(self, spec: WorkerSpec) -> None:
         warning = self._loop.call_later(
             _SLOW_START,
             logging.getLogger("aloader").warning,
@@ -121,7 +121,7 @@ class RayLink:
             *(self.number, _SLOW_START),
         )
         try:
-            await self._cluster.call(self.actor, "start", posting, with_parcel=True)
+            await self._cluster.call(self.actor, "start", spec, with_pickle=True)
         finally:
             warning.cancel()
         self._started = True
@@ -135,7 +135,7 @@ class RayLink:
                 Spent((*each.lap[:-1], each.lap[-1] + shift)) if type(each) is Spent else each
                 for each in news.messages
             ]
-            self._landing.arrived = news.batches
+            self._slabs.arrived = news.batches
             self._on_messages(self, messages)
             news.batches.clear()
         if news.death is not None and not self._death.done():

@@ -6,10 +6,10 @@ import asyncio
 from typing import Any
 
 from aloader.executors.launch.process import Launch
-from aloader.executors.pool import Link, Pool
-from aloader.executors.ray.actor import Posting
+from aloader.executors.pool import Link, WorkerPool
+from aloader.executors.ray.actor import WorkerSpec
 from aloader.executors.ray.cluster import Cluster, shut_down
-from aloader.executors.ray.copied_slabs import Landing
+from aloader.executors.ray.copied_slabs import CopiedSlabs
 from aloader.executors.ray.link import RayLink
 from aloader.executors.ray.settings import RayWorkers
 from aloader.wire import shared_pickle
@@ -19,15 +19,15 @@ from aloader.wire.recipe import Recipe
 _CHECK = 0.5
 
 
-class RayPool(Pool):
-    _custody: Landing
+class RayPool(WorkerPool):
+    _slabs: CopiedSlabs
 
     def __init__(self, recipe: Recipe, settings: RayWorkers, variables: dict[str, str]) -> None:
         super().__init__(recipe, settings._count)
         self._cluster = Cluster(settings._options)
         launch = Launch.here({})
-        self._posting = Posting(0, self._count, variables, launch.path, launch.folder, launch.argv)
-        self._custody = Landing(lambda slab: self._listener.slab_retired(slab))
+        self._spec = WorkerSpec(0, self._count, variables, launch.path, launch.folder, launch.argv)
+        self._slabs = CopiedSlabs(lambda slab: self._listener.slab_retired(slab))
         self._timer: asyncio.TimerHandle | None = None
 
     async def aclose(self) -> None:
@@ -46,8 +46,8 @@ class RayPool(Pool):
         self._workers[number] = RayLink(
             self._cluster,
             getattr(self._workers.get(number), "actor", None) or self._cluster.new_actor(),
-            self._posting._replace(number=number),
-            *(self._custody, self._received, self._ended),
+            self._spec._replace(number=number),
+            *(self._slabs, self._received, self._ended),
         )
 
     def _ended(self, worker: Link) -> None:

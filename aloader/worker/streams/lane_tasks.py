@@ -8,10 +8,10 @@ import asyncio
 
 from aloader._util.threads import Threads, resolve
 from aloader.context import Job
-from aloader.worker.observers import Watch
+from aloader.worker.observers import Observer
 from aloader.worker.streams.lanes import Fetched, Lanes
 
-_Requests = asyncio.Queue[tuple[Job, Watch | None, asyncio.Future[Fetched]]]
+_Requests = asyncio.Queue[tuple[Job, Observer | None, asyncio.Future[Fetched]]]
 # Seconds to wait for a sync reader to close. One that is blocked is closed when it returns.
 _PATIENCE = 0.25
 
@@ -21,13 +21,13 @@ class LaneReaders:
         self._lanes, self._on_threads = lanes, on_threads
         self._readers: dict[int, tuple[_Requests, asyncio.Task[None]]] = {}
 
-    async def fetch(self, job: Job, watch: Watch | None) -> Fetched:
+    async def fetch(self, job: Job, observer: Observer | None) -> Fetched:
         lane = job.cargo.lane
         if lane not in self._readers:
             requests: _Requests = asyncio.Queue()
             self._readers[lane] = requests, asyncio.create_task(self._read(lane, requests))
         fetched: asyncio.Future[Fetched] = asyncio.get_running_loop().create_future()
-        self._readers[lane][0].put_nowait((job, watch, fetched))
+        self._readers[lane][0].put_nowait((job, observer, fetched))
         return await fetched
 
     async def close(self) -> None:
@@ -43,11 +43,11 @@ class LaneReaders:
         thread = Threads(1, "aloader-lane") if self._on_threads else None
         try:
             while not task.cancelling():
-                job, watch, fetched = await requests.get()
+                job, observer, fetched = await requests.get()
                 if thread is None:
-                    resolve(fetched, await lanes.fetch(job, watch))
+                    resolve(fetched, await lanes.fetch(job, observer))
                 else:
-                    resolve(fetched, await thread.run(lanes.fetch_now, job, watch))
+                    resolve(fetched, await thread.run(lanes.fetch_now, job, observer))
         finally:
             if thread is None:
                 await lanes.close(lane)

@@ -20,7 +20,7 @@ from aloader.context import Cursor, Job, WorkerInfo
 from aloader.errors import StateError, is_interruption
 from aloader.order.lane_pass import LaneCursor, LaneJob, LaneReport
 from aloader.wire.failures import Failure
-from aloader.worker.observers import READING, Watch
+from aloader.worker.observers import READING, Observer
 from aloader.worker.streams import checksums
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Lane(abc.ABC):
         self._reader: Any = None
         self._ahead: deque[Any] = deque()
         self._reading = Cursor(worker)
-        self.watch = Watch()
+        self.observer = Observer()
         self.final: Any = None
         """Once it has ended, the place from which the next epoch starts, if that matters."""
 
@@ -105,13 +105,13 @@ class Lanes:
         self._open: dict[int, Lane] = {}
         self._ended: dict[int, tuple[int, int, int]] = {}
 
-    async def fetch(self, job: Job, watch: Watch | None) -> Fetched:
+    async def fetch(self, job: Job, observer: Observer | None) -> Fetched:
         """One call at a time for each lane, in the order of the jobs."""
         order: LaneJob = job.cargo
-        watch, token = watch or Watch(), context.cursor.set(None)
+        observer, token = observer or Observer(), context.cursor.set(None)
         try:
-            watch.enter(READING)
-            samples, cursor, final = await self._read(job, order, watch)
+            observer.enter(READING)
+            samples, cursor, final = await self._read(job, order, observer)
             # In this process no worker can be lost.
             check = None if cursor is None or self._seed is None else self._check(order.lane)
         except BaseException as error:
@@ -119,22 +119,22 @@ class Lanes:
             return Fetched(job, None, {}, 0, Failure(error, f"while reading lane {order.lane}"))
         finally:
             context.cursor.reset(token)
-            watch.leave(READING)
+            observer.leave(READING)
         unread = {at: sample for at, sample in enumerate(samples) if type(sample) is Failure}
         if order.drop_last and len(samples) < len(job.indices) and not unread:
             samples = []
         size = len(job.indices) if order.drop_last else len(samples)
         job = job._replace(indices=job.indices[: len(samples)], cargo=samples)
         report = LaneReport(len(samples), cursor, final, check)
-        return Fetched(job, report, unread, size, watch.failure)
+        return Fetched(job, report, unread, size, observer.failure)
 
     async def close(self, only: int | None = None) -> None:
         for number in list(self._open) if only is None else [only]:
             if (lane := self._open.pop(number, None)) is not None:
                 await lane.close()
 
-    def fetch_now(self, job: Job, watch: Watch | None) -> Fetched:
-        return run_now(self.fetch(job, watch))
+    def fetch_now(self, job: Job, observer: Observer | None) -> Fetched:
+        return run_now(self.fetch(job, observer))
 
     def close_now(self, only: int | None = None) -> None:
         run_now(self.close(only))
@@ -143,19 +143,23 @@ class Lanes:
         return checksums.of_content(self._open[lane].next_sample())
 
     async def _read(
-        self, job: Job, order: LaneJob, watch: Watch
+        self, job: Job, order: LaneJob, observer: Observer
     ) -> tuple[list[Any], LaneCursor | None, Any]:
-        now = order.walk, order.cycle
+        now = order.pass_number, order.cycle
         ended = self._ended.get(order.lane)
         if ended is not None and ended[:2] == now and job.start > ended[2]:
             return [], None, None
         lane, replayed = self._open.get(order.lane), False
-        if lane is None or (lane.order.walk, lane.order.cycle) != now or lane.taken > job.start:
+        if (
+            lane is None
+            or (lane.order.pass_number, lane.order.cycle) != now
+            or lane.taken > job.start
+        ):
             if lane is not None:
                 await lane.close()
             lane = self._open[order.lane] = self._open_lane(job)
             replayed = True
-        lane.watch, size = watch, len(job.indices)
+        lane.observer, size = observer, len(job.indices)
         while True:
             # Skipped batches are seeded as they were, for a reader that uses a global generator.
             start = lane.taken
@@ -169,7 +173,7 @@ class Lanes:
             if start == job.start or cursor is None:
                 break
             replayed = True
-            watch.catching_up()
+            observer.catching_up()
         samples = samples if start == job.start else []
         if replayed and order.check is not None:
             _require_same(samples, order)

@@ -88,7 +88,7 @@ class ShardLane(Lane):
                     raise sample.error
                 raise self._changed(f"ends after {self._offset} samples, and was longer")
             if self._offset < self._skip:
-                self.watch.catching_up()
+                self.observer.catching_up()
             elif sample is not END:
                 read.append(((self._shard, self._offset, None), sample))
             self._offset += 1

@@ -11,7 +11,7 @@ if sys.platform == "win32":
 else:
     from aloader.worker.system import posix as _chosen
 
-settle_in = _chosen.settle_in
+set_up = _chosen.set_up
 take_pipes = _chosen.take_pipes
 new_loop = _chosen.new_loop
 keep_reading = _chosen.keep_reading

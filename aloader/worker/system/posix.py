@@ -21,15 +21,15 @@ if TYPE_CHECKING:
 
 assert sys.platform != "win32"
 
-_SHRUGGED_OFF = signal.SIGINT, signal.SIGTERM
+IGNORED_SIGNALS = signal.SIGINT, signal.SIGTERM
 # glibc's mallopt parameters.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def settle_in(lifeline: str) -> None:
+def set_up(lifeline: str) -> None:
     """A worker's first act."""
     _hold(int(lifeline))
-    _shrug_off_signals()
+    _ignore_signals()
     _keep_freed_memory()
     _yield_to_the_parent()
 
@@ -40,7 +40,7 @@ def take_pipes(parents_stdout: str) -> tuple[int, int]:
     for source, target in (os.open(os.devnull, os.O_RDONLY), 0), (int(parents_stdout), 1):
         os.dup2(source, target)
         os.close(source)
-    os.register_at_fork(after_in_child=lambda: _sever(*pipes))
+    os.register_at_fork(after_in_child=lambda: sever(*pipes))
     return pipes
 
 
@@ -98,18 +98,18 @@ def _watch(lifeline: int) -> None:
     os._exit(1)
 
 
-def _shrug_off_signals() -> None:
+def _ignore_signals() -> None:
     """Let a parent that handles these signals go on taking batches, and save its state."""
-    for number in _SHRUGGED_OFF:
+    for number in IGNORED_SIGNALS:
         # A handler, because a sample's own children would inherit SIG_IGN.
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SHRUGGED_OFF)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, IGNORED_SIGNALS)
     os.register_at_fork(after_in_child=_restore_signals)
 
 
 def _restore_signals() -> None:
-    for number in _SHRUGGED_OFF:
+    for number in IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
 
 
@@ -129,7 +129,7 @@ def _yield_to_the_parent() -> None:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _sever(*pipes: int) -> None:
+def sever(*pipes: int) -> None:
     """In a forked child, let go of pipes. Each number stays taken, for whatever still holds it."""
     for pipe in pipes:
         nothing = os.open(os.devnull, os.O_RDWR)

@@ -23,7 +23,7 @@ _JOB_OBJECT_ASSIGN_PROCESS = 1
 _STD_INPUT_HANDLE, _STD_OUTPUT_HANDLE = -10, -11
 
 
-def settle_in(lifeline: str) -> None:
+def set_up(lifeline: str) -> None:
     """A worker's first act."""
     try:
         job = win32.OpenJobObject(_JOB_OBJECT_ASSIGN_PROCESS, False, lifeline)

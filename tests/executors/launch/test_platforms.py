@@ -96,13 +96,13 @@ def test_jobs_shorter_than_a_tick_of_windowss_cpu_clock_still_show_their_computi
 def test_a_segments_mode_admits_its_owner_alone_under_any_umask(memfd):
     umask = os.umask(0)
     try:
-        slab, parcel = new_segment(memfd=memfd), segments.open_anonymous(1)
+        slab, pickled = new_segment(memfd=memfd), segments.open_anonymous(1)
     finally:
         os.umask(umask)
     path = slab.name.partition("#")[0] if memfd else f"/dev/shm{slab.name}"
-    modes = [os.stat(each).st_mode & 0o777 for each in (path, parcel)]
+    modes = [os.stat(each).st_mode & 0o777 for each in (path, pickled)]
     slab.withdraw()
-    segments.close(parcel)
+    segments.close(pickled)
     assert modes == [0o600, 0o600]
 
 

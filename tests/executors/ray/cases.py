@@ -39,7 +39,7 @@ def ours():
             words = " ".join(process.cmdline())
         except psutil.Error:
             continue
-        if words.startswith("ray::WorkerHost") or "aloader.worker.main" in words:
+        if words.startswith("ray::WorkerActor") or "aloader.worker.main" in words:
             found.append(process)
     return found
 

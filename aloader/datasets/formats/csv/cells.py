@@ -1,4 +1,4 @@
-"""What kinds of cell a CSV column holds, tallied over a whole file.
+"""What kinds of cell a CSV column holds, counted over a whole file.
 
 A cell's kind follows from its shape, in which every digit but a leading zero is a 9. A column has
 few shapes, so nearly all the work is done on its joined bytes and not a cell at a time.
@@ -23,7 +23,7 @@ _LONGEST_NUMBER = 400
 _SHOWN = 60
 
 
-class Kind(enum.StrEnum):
+class CellKind(enum.StrEnum):
     """The values are stored in indexes."""
 
     EMPTY = "empty"
@@ -54,7 +54,7 @@ class Seen(NamedTuple):
 
 
 Kinds: TypeAlias = dict[str, Seen]
-_WHOLE = (Kind.INT, Kind.GROUPED)
+_WHOLE = (CellKind.INT, CellKind.GROUPED)
 
 
 def _number_pattern(mark: str) -> re.Pattern[str]:
@@ -66,23 +66,23 @@ def _number_pattern(mark: str) -> re.Pattern[str]:
 _NUMBERS = {mark: _number_pattern(mark) for mark in GROUPING}
 
 
-def kind_of(shape: str, mark: str) -> Kind:
+def kind_of(shape: str, mark: str) -> CellKind:
     """An integer's size aside, since only its value tells that."""
     if not shape:
-        return Kind.EMPTY
+        return CellKind.EMPTY
     if found := len(shape) <= _LONGEST_NUMBER and _NUMBERS[mark].fullmatch(shape):
         if found["fraction"] or found["exponent"]:
             if found["code"]:
-                return Kind.CODE_FRACTION
-            return Kind.FRACTION if found["fraction"] else Kind.EXPONENT
+                return CellKind.CODE_FRACTION
+            return CellKind.FRACTION if found["fraction"] else CellKind.EXPONENT
         if found["grouped"]:
-            return Kind.GROUPED
-        return Kind.CODE if found["code"] or shape.startswith("+9999999") else Kind.INT
+            return CellKind.GROUPED
+        return CellKind.CODE if found["code"] or shape.startswith("+9999999") else CellKind.INT
     word = shape[:10].lower()
     if word in ("true", "false"):
-        return Kind.BOOL
+        return CellKind.BOOL
     unsigned = word[1:] if word[0] in "+-" else word
-    return Kind.NOT_FINITE if unsigned in ("nan", "inf", "infinity") else Kind.TEXT
+    return CellKind.NOT_FINITE if unsigned in ("nan", "inf", "infinity") else CellKind.TEXT
 
 
 def shapes_of(cells: Sequence[str]) -> list[str]:
@@ -101,7 +101,7 @@ def is_number(cell: str) -> bool:
     return any(pattern.fullmatch(shape) for pattern in _NUMBERS.values())
 
 
-class Tally:
+class CellCounts:
     """One column's kinds, under each decimal mark."""
 
     def __init__(self, missing: Collection[str]) -> None:
@@ -117,11 +117,11 @@ class Tally:
         counts = collections.Counter(shapes)
         for mark, kinds in self.kinds.items():
             named = {shape: kind_of(shape, mark) for shape in counts}
-            totals = collections.Counter[Kind]()
+            totals = collections.Counter[CellKind]()
             for shape, count in counts.items():
                 totals[named[shape]] += count
             long = {s for s, kind in named.items() if kind in _WHOLE and s.count("9") > _EXACT}
-            each: Iterable[Kind] = map(named.__getitem__, shapes)
+            each: Iterable[CellKind] = map(named.__getitem__, shapes)
             if long:
                 sized = zip(cells, shapes, each, strict=True)
                 each = [_by_size(cell, kind) if s in long else kind for cell, s, kind in sized]
@@ -134,19 +134,19 @@ class Tally:
                 kinds[kind] = kinds[kind]._replace(cells=kinds[kind].cells + count)
         # Once it is mostly text, no later cell could change its type or be worth a warning.
         self._is_text = all(
-            Kind.TEXT in kinds and 2 * kinds[Kind.TEXT].cells > 100 + count_filled(kinds)
+            CellKind.TEXT in kinds and 2 * kinds[CellKind.TEXT].cells > 100 + count_filled(kinds)
             for kinds in self.kinds.values()
         )
 
 
 def count_filled(kinds: Kinds) -> int:
-    return sum(seen.cells for kind, seen in kinds.items() if kind != Kind.EMPTY)
+    return sum(seen.cells for kind, seen in kinds.items() if kind != CellKind.EMPTY)
 
 
-def _by_size(cell: str, kind: Kind) -> Kind:
-    value = int(cell if kind is Kind.INT else re.sub("[^-0-9]", "", cell))
+def _by_size(cell: str, kind: CellKind) -> CellKind:
+    value = int(cell if kind is CellKind.INT else re.sub("[^-0-9]", "", cell))
     if abs(value) <= 2**53:
         return kind
-    if kind is Kind.GROUPED:
-        return Kind.TEXT  # Far likelier a list of numbers.
-    return Kind.LONG if -(2**63) <= value < 2**63 else Kind.HUGE
+    if kind is CellKind.GROUPED:
+        return CellKind.TEXT  # Far likelier a list of numbers.
+    return CellKind.LONG if -(2**63) <= value < 2**63 else CellKind.HUGE

@@ -10,17 +10,24 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from aloader.datasets.formats.csv.cells import GROUPING, PADDING, Kind, Kinds, Seen, count_filled
+from aloader.datasets.formats.csv.cells import (
+    GROUPING,
+    PADDING,
+    CellKind,
+    Kinds,
+    Seen,
+    count_filled,
+)
 from aloader.errors import DataError
 
-_INTEGERS = frozenset({Kind.INT, Kind.LONG, Kind.GROUPED})
-_FLOATS = frozenset({Kind.FRACTION, Kind.EXPONENT})
+_INTEGERS = frozenset({CellKind.INT, CellKind.LONG, CellKind.GROUPED})
+_FLOATS = frozenset({CellKind.FRACTION, CellKind.EXPONENT})
 _ALLOWED = {
-    bool: frozenset({Kind.BOOL}),
-    int: _INTEGERS | {Kind.HUGE, Kind.CODE},
-    float: frozenset(Kind) - {Kind.BOOL, Kind.TEXT},
+    bool: frozenset({CellKind.BOOL}),
+    int: _INTEGERS | {CellKind.HUGE, CellKind.CODE},
+    float: frozenset(CellKind) - {CellKind.BOOL, CellKind.TEXT},
 }
-_GUESSED_AS_FLOAT = _ALLOWED[float] - {Kind.CODE, Kind.CODE_FRACTION}
+_GUESSED_AS_FLOAT = _ALLOWED[float] - {CellKind.CODE, CellKind.CODE_FRACTION}
 _TO_PYTHON = {
     mark: str.maketrans({**dict.fromkeys(groups), mark: "."}) for mark, groups in GROUPING.items()
 }
@@ -50,10 +57,10 @@ def decimal_mark(columns: Sequence[Column], delimiter: str) -> str:
         fitting = [mark for mark in GROUPING if column.is_numeric(mark)]
         for mark in set(fitting).intersection(marks):
             kinds = column.kinds[mark]
-            if len(fitting) == 1 and Kind.FRACTION in kinds:
-                proofs.setdefault(mark, column.at(kinds[Kind.FRACTION]))
-            elif Kind.GROUPED in kinds:
-                doubt = doubt or column.at(kinds[Kind.GROUPED])
+            if len(fitting) == 1 and CellKind.FRACTION in kinds:
+                proofs.setdefault(mark, column.at(kinds[CellKind.FRACTION]))
+            elif CellKind.GROUPED in kinds:
+                doubt = doubt or column.at(kinds[CellKind.GROUPED])
     fix = "Give the decimal mark with decimal='.' or decimal=',', or make it str in dtypes="
     if len(proofs) > 1:
         raise DataError(f"{proofs[',']}, but {proofs['.']}. {fix}")
@@ -70,18 +77,18 @@ def column_type(parts: Sequence[tuple[Column, str]], wanted: type | None) -> typ
                 fix = "Correct the cell, or choose another type"
                 if wanted is float:
                     fix = "Correct the cell, set decimal=, or list the value in missing="
-                elif wanted is int and kind == Kind.EMPTY:
+                elif wanted is int and kind == CellKind.EMPTY:
                     fix = "Use float, where an empty or missing cell is NaN"
                 raise DataError(f"{column.at(seen)}, but dtypes makes it {wanted.__name__}. {fix}")
         return wanted
     kinds = {kind for column, mark in parts for kind in column.kinds[mark]}
-    if kinds == {Kind.BOOL}:
+    if kinds == {CellKind.BOOL}:
         return bool
     if kinds <= _INTEGERS:
         return int
-    if not kinds <= _GUESSED_AS_FLOAT or kinds <= {Kind.EMPTY, Kind.NOT_FINITE}:
+    if not kinds <= _GUESSED_AS_FLOAT or kinds <= {CellKind.EMPTY, CellKind.NOT_FINITE}:
         return str
-    would_round = kinds & {Kind.LONG, Kind.HUGE} and not kinds & _FLOATS
+    would_round = kinds & {CellKind.LONG, CellKind.HUGE} and not kinds & _FLOATS
     return str if would_round else float
 
 

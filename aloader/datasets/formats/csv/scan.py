@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from aloader.datasets.formats.csv.cells import Tally
+from aloader.datasets.formats.csv.cells import CellCounts
 from aloader.datasets.formats.csv.dialect import Given, guess
 from aloader.datasets.formats.csv.records import is_blank, records
 from aloader.datasets.formats.text.lines import TextLines
@@ -37,7 +37,7 @@ class CsvScanner(TextScanner):
             dialect, chunks = guess(text, given, file.name)
             found = records(chunks, dialect, file.name)
             header_line, names = self._header(found, file)
-            tallies, samples = [Tally(self.missing) for _ in names], 0
+            tallies, samples = [CellCounts(self.missing) for _ in names], 0
             for rows in _pieces(found, len(names), header_line, dialect.delimiter, file):
                 if not rows:
                     yield Piece(text.size, {})
@@ -45,8 +45,8 @@ class CsvScanner(TextScanner):
                 lines, offsets, lengths, cells = zip(*rows, strict=True)
                 if dialect.delimiter == "\t" and self.quoted is None:
                     _check_for_swallowed_rows(rows, file)
-                for tally, column in zip(tallies, zip(*cells, strict=True), strict=True):
-                    tally.add(column, lines)
+                for counts, column in zip(tallies, zip(*cells, strict=True), strict=True):
+                    counts.add(column, lines)
                 samples += len(rows)
                 yield Piece(text.size, {"offsets": offsets, "lengths": lengths})
         facts: dict[str, Any] = {"encoding": text.encoding, "dialect": dialect}

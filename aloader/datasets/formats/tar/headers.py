@@ -40,7 +40,7 @@ class Member(NamedTuple):
     """What it links to, if it is a link."""
 
 
-class Walk:
+class HeaderReader:
     """The files and links of one archive, in order."""
 
     def __init__(self, file: File, stream: BinaryIO) -> None:

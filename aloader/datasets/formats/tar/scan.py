@@ -17,7 +17,14 @@ from types import MappingProxyType
 
 import numpy as np
 
-from aloader.datasets.formats.tar.headers import BLOCK, HARD_LINK, Member, Walk, shown, text_of
+from aloader.datasets.formats.tar.headers import (
+    BLOCK,
+    HARD_LINK,
+    HeaderReader,
+    Member,
+    shown,
+    text_of,
+)
 from aloader.datasets.index.scanner import Piece, Scan, Scanner, Summary
 from aloader.storage import File
 
@@ -48,18 +55,18 @@ class TarScanner(Scanner):
 
     def scan(self, file: File) -> Scan:
         with contextlib.suppress(_NotInOrder), file.open() as stream:
-            walk = Walk(file, stream)
-            count = yield from _pieces(walk, _in_order(walk))
-            return Summary(count, walk.position, {"in_order": True})
+            reader = HeaderReader(file, stream)
+            count = yield from _pieces(reader, _in_order(reader))
+            return Summary(count, reader.position, {"in_order": True})
         yield Piece(0, {}, restart=True)
         with file.open() as stream:
-            walk, members = Walk(file, stream), []
-            for member in walk:
+            reader, members = HeaderReader(file, stream), []
+            for member in reader:
                 members.append(member)
                 if len(members) % _PIECE_MEMBERS == 0:
-                    yield Piece(walk.position, {})
-            count = yield from _pieces(walk, _gathered(walk, members))
-            return Summary(count, walk.position, {"in_order": False})
+                    yield Piece(reader.position, {})
+            count = yield from _pieces(reader, _gathered(reader, members))
+            return Summary(count, reader.position, {"in_order": False})
 
 
 def _split(name: bytes) -> tuple[bytes, bytes] | None:
@@ -73,7 +80,7 @@ def _split(name: bytes) -> tuple[bytes, bytes] | None:
     return name[:dot], text_of(extension).lower().encode(errors="surrogateescape")
 
 
-def _runs(walk: Walk, members: Iterable[Member]) -> Iterator[_Sample]:
+def _runs(reader: HeaderReader, members: Iterable[Member]) -> Iterator[_Sample]:
     """Neighbours that share a key."""
     key, member = None, None
     fields: dict[bytes, Member] = {}
@@ -85,26 +92,26 @@ def _runs(walk: Walk, members: Iterable[Member]) -> Iterator[_Sample]:
                 yield key, fields
             key, fields = parts[0], {}
         if parts[1] in fields or parts[1] == b"__key__" or 0 in member.name:
-            raise _refusal(walk, member)
+            raise _refusal(reader, member)
         fields[parts[1]] = member
     if key is not None:
         yield key, fields
     elif member is not None:
-        raise walk.error(
+        raise reader.error(
             member.offset - BLOCK,
             f"no member is part of a sample. Their names need an extension, as in 0001.jpg, and "
             f"must not be hidden. The last one is {shown(member.name)}",
         )
 
 
-def _refusal(walk: Walk, member: Member) -> Exception:
+def _refusal(reader: HeaderReader, member: Member) -> Exception:
     what = "is there twice, or has a name that a sample can't hold. Rename it or remove it"
-    return walk.error(member.offset - BLOCK, f"the member {shown(member.name)} {what}")
+    return reader.error(member.offset - BLOCK, f"the member {shown(member.name)} {what}")
 
 
-def _in_order(walk: Walk) -> Iterator[_Sample]:
+def _in_order(reader: HeaderReader) -> Iterator[_Sample]:
     hashes = array("q")
-    for key, fields in _runs(walk, walk):
+    for key, fields in _runs(reader, reader):
         for member in fields.values():
             if member.target is not None:
                 raise _NotInOrder
@@ -116,7 +123,7 @@ def _in_order(walk: Walk) -> Iterator[_Sample]:
         raise _NotInOrder
 
 
-def _gathered(walk: Walk, members: list[Member]) -> Iterator[_Sample]:
+def _gathered(reader: HeaderReader, members: list[Member]) -> Iterator[_Sample]:
     """Join the runs of each key, in the order of their first members, and follow links.
 
     A key that comes back with the very same extensions is another sample, as it is to webdataset.
@@ -131,7 +138,7 @@ def _gathered(walk: Walk, members: list[Member]) -> Iterator[_Sample]:
     samples: list[_Sample] = []
     latest: dict[bytes, dict[bytes, Member]] = {}
     whole: set[bytes] = set()
-    for key, fields in _runs(walk, members):
+    for key, fields in _runs(reader, members):
         earlier = latest.get(key)
         if earlier is None or earlier.keys() == fields.keys():
             if earlier is not None:
@@ -139,14 +146,14 @@ def _gathered(walk: Walk, members: list[Member]) -> Iterator[_Sample]:
             latest[key] = fields
             samples.append((key, fields))
         elif key in whole or not earlier.keys().isdisjoint(fields):
-            raise _refusal(walk, next(iter(fields.values())))
+            raise _refusal(reader, next(iter(fields.values())))
         else:
             earlier.update(fields)
     for key, fields in samples:
-        yield key, {name: _followed(walk, member, by_name) for name, member in fields.items()}
+        yield key, {name: _followed(reader, member, by_name) for name, member in fields.items()}
 
 
-def _followed(walk: Walk, link: Member, by_name: dict[bytes, Member]) -> Member:
+def _followed(reader: HeaderReader, link: Member, by_name: dict[bytes, Member]) -> Member:
     member: Member | None = link
     for _ in range(_MOST_LINKS):
         if member is not None and member.target is None:
@@ -155,19 +162,19 @@ def _followed(walk: Walk, link: Member, by_name: dict[bytes, Member]) -> Member:
             break
         path = posixpath.join(posixpath.dirname(member.name), member.target)
         member = by_name.get(posixpath.normpath(path))
-    raise walk.error(
+    raise reader.error(
         link.offset - BLOCK,
         f"the member {shown(link.name)} links to {shown(link.target or b'')}, which is not a file "
         "in this archive. Pack it with `tar --dereference`",
     )
 
 
-def _pieces(walk: Walk, samples: Iterator[_Sample]) -> Generator[Piece, None, int]:
+def _pieces(reader: HeaderReader, samples: Iterator[_Sample]) -> Generator[Piece, None, int]:
     count = members_end = names_end = position = 0
     starts, members, names = [0, 0], list[int](), bytearray()
 
     def piece() -> Piece:
-        return Piece(walk.position, {"samples": starts, "members": members, "names": names})
+        return Piece(reader.position, {"samples": starts, "members": members, "names": names})
 
     for key, fields in samples:
         for member in fields.values():
@@ -177,8 +184,8 @@ def _pieces(walk: Walk, samples: Iterator[_Sample]) -> Generator[Piece, None, in
         members_end += 2 * len(fields)
         names_end += len(text)
         starts += members_end, names_end
-        if len(members) >= 2 * _PIECE_MEMBERS or walk.position - position >= _PIECE_BYTES:
+        if len(members) >= 2 * _PIECE_MEMBERS or reader.position - position >= _PIECE_BYTES:
             yield piece()
-            starts, members, names, position = [], [], bytearray(), walk.position
+            starts, members, names, position = [], [], bytearray(), reader.position
     yield piece()
     return count
