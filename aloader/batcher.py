@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from aloader._util import checks
-from aloader._util.threads import PATIENCE, Threads, outlast
+from aloader._util.threads import PATIENCE, ThreadPool, outlast
 from aloader.batch.rows import split_rows
 from aloader.config import assemble, check_config
 from aloader.datasets.sources import SourceKind, is_async
@@ -76,7 +76,7 @@ class Batcher:
         self._pending: set[Request] = set()
         self._refusal: Exception | None = LoaderError("use the batcher inside `async with`")
         self._engine: Engine | None = None
-        self._thread: Threads | None = None
+        self._thread: ThreadPool | None = None
         self._dispatcher: asyncio.Task[None] | None = None
         self._closed = False
 
@@ -99,7 +99,7 @@ class Batcher:
             engine.attend(self._loop)
             await engine.wait_started()
             if not is_async(self._handler):
-                self._thread = Threads(1, "aloader-handler")
+                self._thread = ThreadPool(1, "aloader-handler")
                 if device is not None:
                     await self._thread.run(device.bind)
         except BaseException:

@@ -222,7 +222,8 @@ def assemble(
     recipe, timeout = config.recipe, None
     executor: Executor
     if local is None:
-        executor, timeout = _pool(config, variables), recipe.timeout
+        # The order of a set of strings must not depend on which worker made the sample.
+        executor, timeout = _pool(config, {"PYTHONHASHSEED": "0"} | variables), recipe.timeout
         if timeout is not None and recipe.serving:
             timeout *= 1 + PROGRESS_SHARE
             if is_async(recipe.transform):

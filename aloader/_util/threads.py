@@ -16,6 +16,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ PATIENCE = 5.0
 """Seconds that closing waits for the user's code on a thread, which can't be killed."""
 TURN = 0.001
 """Seconds that a task which never has to wait may keep the user's loop from its other tasks."""
+_LINGER = 0.2  # Seconds that an idle thread of an elastic pool waits for another call.
 # On Windows a thread that waits for another doesn't see a Ctrl-C until it wakes.
 _LONGEST_WAIT = 0.1 if sys.platform == "win32" else None
 
@@ -146,20 +148,36 @@ class LoopTask:
             await asyncio.wait([self.task], timeout=PATIENCE)
 
 
-class Threads:
-    """Daemon threads that take calls from one queue, in order."""
+class ThreadPool(Executor):
+    """Daemon threads that take calls from one queue, in order.
 
-    def __init__(self, count: int, name: str) -> None:
+    It takes no lock, so a Ctrl-C can't leave one held.
+    """
+
+    def __init__(self, size: int, name: str, *, elastic: bool = False) -> None:
+        """An ``elastic`` pool starts threads on demand and ends idle ones. It needs no closing."""
+        self._size, self._name, self._linger = size, name, _LINGER if elastic else None
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._threads = [
-            threading.Thread(target=self._work, name=name, daemon=True) for _ in range(count)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._unfinished: deque[None] = deque()  # A count that threads can change without a lock.
+        self._threads: set[threading.Thread] = set()
+        for _ in range(0 if elastic else size):
+            self._add_thread()
 
-    def submit(self, call: Callable[[], object]) -> None:
-        """``call`` must not raise."""
+    def post(self, call: Callable[[], object]) -> None:
+        """Queue a call whose result no one needs. It must not raise."""
+        self._unfinished.append(None)
         self._calls.put(call)
+        if self._linger is not None and self._is_short_of_threads():
+            try:
+                self._add_thread()
+            except RuntimeError:  # The process is ending, or may have no more threads.
+                if not self._threads:
+                    raise
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self.post(functools.partial(_fulfil, future, lambda: function(*args, **kwargs)))
+        return future
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call ``function`` in this task's context. Cancelling doesn't stop a call once begun."""
@@ -175,7 +193,7 @@ class Threads:
             except BaseException as error:
                 call_on(loop, resolve, future, (None, error))
 
-        self.submit(call)
+        self.post(call)
         result, error = await future
         if error is not None:
             raise error
@@ -198,7 +216,40 @@ class Threads:
             timeout = 0
         return self.close(timeout)
 
+    def _is_short_of_threads(self) -> bool:
+        return len(self._threads) < min(len(self._unfinished), self._size)
+
+    def _add_thread(self) -> None:
+        thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+        try:
+            self._threads.add(thread)
+            thread.start()
+        except BaseException:
+            self._threads.discard(thread)
+            raise
+
     def _work(self) -> None:
-        while (call := self._calls.get()) is not None:
+        while True:
+            try:
+                call = self._calls.get(timeout=self._linger)
+            except queue.Empty:
+                # Leave first and look afterwards. `post` does the reverse, so no call is stranded.
+                self._threads.discard(threading.current_thread())
+                if not self._is_short_of_threads():
+                    return
+                self._threads.add(threading.current_thread())
+                continue
+            if call is None:
+                return
             call()
             del call  # An idle thread must not keep the last batch alive.
+            self._unfinished.pop()
+
+
+def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+            del future  # Or the error's traceback would hold it in a cycle.

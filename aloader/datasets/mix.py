@@ -20,7 +20,7 @@ from typing import Any
 
 from aloader import context
 from aloader._util import checks
-from aloader._util.threads import Threads
+from aloader._util.threads import ThreadPool
 from aloader.datasets.sources import SourceKind, is_torch_iterable, reading_awaits
 from aloader.order.permutation import Permutation, derive_key
 
@@ -128,13 +128,13 @@ class AsyncMix(Mix):
         return {name: value for name, value in vars(self).items() if name != "_thread"}
 
     @functools.cached_property
-    def _thread(self) -> Threads:
-        thread = Threads(1, "aloader-mix")
+    def _thread(self) -> ThreadPool:
+        thread = ThreadPool(1, "aloader-mix")
         weakref.finalize(self, _dismiss, thread)
         return thread
 
 
-def _dismiss(thread: Threads) -> None:
+def _dismiss(thread: ThreadPool) -> None:
     with contextlib.suppress(RuntimeError):  # This may be that very thread, which can't be joined.
         thread.close(0)
 

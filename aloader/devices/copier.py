@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from aloader._util.threads import Threads, call_on, resolve
+from aloader._util.threads import ThreadPool, call_on, resolve
 from aloader.batch import tree
 from aloader.devices.base import STAYS, Device, Event, Stream
 from aloader.errors import LoaderError, deliverable, summary
@@ -68,7 +68,7 @@ class Copier:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._stream: Stream | None = None
-        self._threads: list[Threads] = []
+        self._threads: list[ThreadPool] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._queued: deque[tuple[Copy, asyncio.Future[None]]] = deque()
         self._in_flight: set[Copy] = set()
@@ -91,8 +91,8 @@ class Copier:
         """
         self._warn, self._arrived = warn, arrived
         self._loop = asyncio.get_running_loop()
-        self._threads.append(Threads(1, "aloader-copy"))
-        self._threads.append(Threads(1, "aloader-event"))
+        self._threads.append(ThreadPool(1, "aloader-copy"))
+        self._threads.append(ThreadPool(1, "aloader-event"))
         self._enqueuer, self._waiter = self._threads
         self._opening = asyncio.create_task(self._open())
         return self._opening
@@ -107,7 +107,7 @@ class Copier:
     def admit(self) -> None:
         """From any thread: there may be room for another batch on the device."""
         if self._queued and self._has_room():
-            self._enqueuer.submit(self._enqueue_while_room)
+            self._enqueuer.post(self._enqueue_while_room)
 
     def withdraw(self) -> None:
         """No one wants the batches so far, so copy none that hasn't begun."""
@@ -117,7 +117,7 @@ class Copier:
     def retire(self, slab: Segment) -> None:
         """The slab is no longer in use, so no copy from it is in flight."""
         if not self._released:
-            self._enqueuer.submit(lambda: self._unpin(slab))
+            self._enqueuer.post(lambda: self._unpin(slab))
 
     def hand_over(self, batch: Any) -> Any:
         """In the consumer's thread: a copied batch, as the consumer is to have it."""
@@ -210,7 +210,7 @@ class Copier:
             self._in_flight.add(queued[0])
             queued[0].began = perf_counter()
             self._enqueue(queued[0])
-            self._waiter.submit(functools.partial(self._wait_and_report, *queued))
+            self._waiter.post(functools.partial(self._wait_and_report, *queued))
 
     def _enqueue(self, copy: Copy) -> None:
         stream = self._stream

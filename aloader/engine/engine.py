@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from aloader._util.threads import PATIENCE, Threads, call_on, resolve, wait_out
+from aloader._util.threads import PATIENCE, ThreadPool, call_on, resolve, wait_out
 from aloader.devices.copier import Copier
 from aloader.engine import shutdown
 from aloader.engine.driver import Driver
@@ -71,7 +71,7 @@ class Engine:
         self._feed: Feed | None = None
         self._newest = Outbox()  # The consumer's. The driver has it once it hears of the pass.
         self._closed = Outbox()
-        self._reader: Threads | None = None
+        self._reader: ThreadPool | None = None
         self._thread = threading.Thread(target=self._run, name="aloader-engine", daemon=True)
 
     # From any thread.
@@ -173,10 +173,10 @@ class Engine:
 
     # On the engine's thread.
 
-    def reader(self) -> Threads:
+    def reader(self) -> ThreadPool:
         """The one thread for feeds' blocking code, so that two passes never run it at once."""
         if self._reader is None:
-            self._reader = Threads(1, "aloader-reader")
+            self._reader = ThreadPool(1, "aloader-reader")
         return self._reader
 
     def _run(self) -> None:

@@ -14,7 +14,7 @@ import threading
 import time
 from typing import Any
 
-from aloader._util.threads import PATIENCE, LoopTask, Threads, call_on
+from aloader._util.threads import PATIENCE, LoopTask, ThreadPool, call_on
 from aloader.batch.copying import with_own_arrays
 from aloader.batch.layout import Arena
 from aloader.context import Job, WorkerInfo
@@ -93,13 +93,13 @@ class _StopObserver(Observer):
 class _LocalExecutor(Executor):
     def __init__(self, worker: LocalWorker) -> None:
         self._worker = worker
-        self._threads: Threads | None = None
+        self._threads: ThreadPool | None = None
 
     async def start(self, listener: Listener) -> None:
         self._listener, self._loop = listener, asyncio.get_running_loop()
         recipe = self._worker.recipe
         count = 1 if recipe.samples_await else recipe.concurrency
-        self._threads = Threads(count, "aloader-sample")
+        self._threads = ThreadPool(count, "aloader-sample")
 
     async def aclose(self) -> None:
         if self._threads is not None and not self._threads.close(PATIENCE):
@@ -132,12 +132,12 @@ class OneThread(_LocalExecutor):
 
     def run(self, worker: int, job_id: int, job: Job) -> None:
         assert self._threads is not None
-        self._threads.submit(functools.partial(self._run, job_id, job))
+        self._threads.post(functools.partial(self._run, job_id, job))
 
     async def aclose(self) -> None:
         self._stop.wanted = True
         if self._threads is not None:
-            self._threads.submit(self._worker.close)
+            self._threads.post(self._worker.close)
         await super().aclose()
 
     def _run(self, job_id: int, job: Job) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from aloader._util.interpreter import Launcher
 from aloader.executors.job_slabs import SharedSlabs
 from aloader.executors.launch import STAGGER
-from aloader.executors.launch.process import Launch, WorkerProcess
+from aloader.executors.launch.process import WorkerProcess
 from aloader.executors.pool import WorkerPool
 from aloader.wire import renewal, shared_pickle
 from aloader.wire.messages import Renew
@@ -19,7 +20,7 @@ class ProcessPool(WorkerPool):
 
     def __init__(self, recipe: Recipe, workers: int, variables: dict[str, str]) -> None:
         super().__init__(recipe, workers)
-        self._launch = Launch.here(variables)
+        self._launcher = Launcher.here(variables)
         self._pickled: shared_pickle.SharedPickle | None = None
         self._slabs = SharedSlabs(
             self._slab_limit,
@@ -59,4 +60,4 @@ class ProcessPool(WorkerPool):
     async def _start_worker(self, number: int) -> None:
         assert self._pickled is not None
         worker = self._workers[number] = WorkerProcess(self._received, self._ended, number)
-        await worker.start(self._launch, self._pickled.address, self._count, self._slabs.label)
+        await worker.start(self._launcher, self._pickled.address, self._count, self._slabs.label)

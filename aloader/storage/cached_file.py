@@ -8,17 +8,17 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from aloader._util.threads import ThreadPool
 from aloader.errors import DataError
 from aloader.storage.cache import Cache, key_for, mark_used
 from aloader.storage.descriptors import Descriptor, Kept
-from aloader.storage.thread_pools import Pool
 
 
 def past_the_end(name: str, offset: int, length: int, size: int) -> DataError:
     return DataError(f"{name!r} has {size:,} bytes, so not {length:,} at offset {offset:,}")
 
 
-def in_background(pool: Pool, method: Callable[..., object], *args: Any) -> Future[None]:
+def in_background(pool: ThreadPool, method: Callable[..., object], *args: Any) -> Future[None]:
     """Call it, unless its object has been dropped. Errors are for the read that needs the data."""
     reference = weakref.WeakMethod(method)
 

@@ -2,7 +2,7 @@
 
 obstore's threads don't survive a fork. A child that uses it hangs, and can hang its parent too,
 since they share a poller. So such a child starts a fresh interpreter that makes its requests.
-Each request has a socket of its own. The relay ends when the child's end of its input closes.
+Each request has a socket of its own. The proxy ends when the child's end of its input closes.
 """
 
 from __future__ import annotations
@@ -14,16 +14,15 @@ import socket
 import sys
 import threading
 from collections.abc import Generator
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
+from aloader._util.interpreter import Launcher
+from aloader._util.threads import ThreadPool
 from aloader.storage import system, transport
-from aloader.storage.thread_pools import PerProcess, Pool
+from aloader.storage.thread_pools import PerProcess
 from aloader.storage.transport import ErrorKind, RequestError
-
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; import aloader.storage.fork_proxy as r; r.main()"
 
 
 class _Proxy:
@@ -51,13 +50,13 @@ class _Proxy:
 
     def _start(self) -> None:
         assert sys.platform != "win32"
-        path = [entry for entry in sys.path if isinstance(entry, str)]
+        launcher = Launcher.here()
         ours, theirs = socket.socketpair()
         with ours, theirs:
             pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-c", _BOOT, *path, str(Path(__file__).parents[2])],
-                {**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                launcher.command(__name__),
+                launcher.environment,
                 file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)],
                 setpgroup=0,  # Ctrl-C is for the child to deal with.
             )
@@ -112,7 +111,7 @@ def _serve(descriptor: int) -> None:
 
 def main() -> None:
     assert sys.platform != "win32"
-    pool, control = Pool(1024, "aloader-relay"), socket.socket(fileno=0)
+    pool, control = ThreadPool(1024, "aloader-proxy", elastic=True), socket.socket(fileno=0)
     control.setblocking(True)
     with contextlib.suppress(OSError):
         while descriptors := socket.recv_fds(control, 1, 1)[1]:

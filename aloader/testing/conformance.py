@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from aloader._util.threads import Threads
+from aloader._util.threads import ThreadPool
 from aloader.batch import tensors
 from aloader.devices import copier
 from aloader.devices.base import Device, Event, Stream
@@ -124,7 +124,7 @@ class _Sent:
 class _Check:
     def __init__(self, device: Device, read: Callable[[Any], Any]) -> None:
         self._device, self._read = device, read
-        self._enqueuer, self._waiter = Threads(1, "aloader-copy"), Threads(1, "aloader-event")
+        self._enqueuer, self._waiter = ThreadPool(1, "aloader-copy"), ThreadPool(1, "aloader-event")
         self._open: list[Stream] = []
         self._pinned: list[tuple[Stream, _Slab]] = []
         self._sent: list[_Sent] = []
@@ -217,7 +217,7 @@ class _Check:
 
     # The steps that they are made of.
 
-    def _call(self, thread: Threads, what: str, function: Callable[..., T], *args: Any) -> T:
+    def _call(self, thread: ThreadPool, what: str, function: Callable[..., T], *args: Any) -> T:
         future: Future[T] = Future()
 
         def call() -> None:
@@ -226,7 +226,7 @@ class _Check:
             except BaseException as error:
                 future.set_exception(error)
 
-        thread.submit(call)
+        thread.post(call)
         try:
             future.exception(copier.DEADLINE)
         except TimeoutError:

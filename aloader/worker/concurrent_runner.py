@@ -17,7 +17,7 @@ from time import perf_counter
 from typing import Any
 
 from aloader import context
-from aloader._util.threads import Threads
+from aloader._util.threads import ThreadPool
 from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.context import Cursor, Job, WorkerInfo
@@ -51,7 +51,11 @@ class _Work:
 
 class ConcurrentRunner:
     def __init__(
-        self, recipe: Recipe, worker: WorkerInfo, threads: Threads | None, seed: serial_runner.Seed
+        self,
+        recipe: Recipe,
+        worker: WorkerInfo,
+        threads: ThreadPool | None,
+        seed: serial_runner.Seed,
     ) -> None:
         """Sync samples run on ``threads``, if any. In the consumer's process, so does collation."""
         self.stopwatch = OverlapStopwatch(recipe.shortest_lap)

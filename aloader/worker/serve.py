@@ -102,12 +102,12 @@ def _serve_in_turn(server: JobServer, channel: Channel) -> Failure:
 def _serve_overlapping(server: JobServer, channel: Channel) -> Failure:
     import asyncio
 
-    from aloader._util.threads import Threads
+    from aloader._util.threads import ThreadPool
     from aloader.worker.concurrent_runner import ConcurrentRunner
 
     recipe = server.recipe
     threaded = recipe.concurrency > 1 and not recipe.samples_await
-    threads = Threads(recipe.concurrency, "aloader-sample") if threaded else None
+    threads = ThreadPool(recipe.concurrency, "aloader-sample") if threaded else None
     runner = ConcurrentRunner(recipe, server.worker, threads, seed_globals)
     server.stopwatch = runner.stopwatch
 

@@ -1,6 +1,10 @@
 """Waiting across threads."""
 
-from aloader._util.threads import Waiters
+import threading
+
+from aloader._util import threads
+from aloader._util.threads import ThreadPool, Waiters
+from tests.support import eventually
 
 
 def test_a_waiter_that_signs_up_again_does_not_hold_the_waking_thread():
@@ -16,3 +20,21 @@ def test_a_waiter_that_signs_up_again_does_not_hold_the_waking_thread():
     assert len(woken) == 1
     waiters.wake()
     assert len(woken) == 2
+
+
+def test_an_elastic_pool_grows_to_its_size_and_then_ends_its_threads():
+    pool, all_running = ThreadPool(3, "elastic", elastic=True), threading.Barrier(3)
+
+    def meet():
+        all_running.wait(60)
+        return threading.current_thread()
+
+    used = {future.result(60) for future in [pool.submit(meet) for _ in range(9)]}
+    assert len(used) == 3
+    eventually(lambda: not any(thread.is_alive() for thread in used))
+
+
+def test_a_call_is_never_stranded_by_a_thread_that_is_leaving(monkeypatch):
+    monkeypatch.setattr(threads, "_LINGER", 1e-5)
+    pool = ThreadPool(1, "elastic", elastic=True)
+    assert [pool.submit(int, n).result(60) for n in range(3000)] == list(range(3000))

@@ -11,12 +11,11 @@ import os
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
+from aloader._util.interpreter import Launcher
 from aloader.datasets.index.scanner import Piece, Scan, Scanner, Summary
 from aloader.storage import File
 
-_BOOT = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as m; m.main()"
 _READY = b"aloader scans"
 
 
@@ -24,18 +23,16 @@ class ScanProcess:
     """Scans one file at a time. After any failure, the scans run in this process."""
 
     def __init__(self) -> None:
-        # The package itself may have been found by an import hook that the child won't have.
-        path = [entry for entry in sys.path if isinstance(entry, str)]
-        path.append(str(Path(__file__).parents[3]))
         self._process: subprocess.Popen[bytes] | None = None
         if sys.executable and not getattr(sys, "frozen", False):
+            launcher, pipe = Launcher.here(), subprocess.PIPE
             with contextlib.suppress(OSError):
                 self._process = subprocess.Popen(
-                    [sys.executable, "-c", _BOOT, *path],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
+                    launcher.command(__name__),
+                    stdin=pipe,
+                    stdout=pipe,
                     stderr=subprocess.DEVNULL,
-                    env={"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", **os.environ},
+                    env=launcher.environment,
                 )
 
     def wait_until_ready(self) -> None:

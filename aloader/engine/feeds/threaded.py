@@ -29,7 +29,7 @@ class ThreadedFeed(Feed):
         self.exhausted = ended and not self._steps
         if len(self._steps) <= _AHEAD // 2 and not (self._reading or self._ended):
             self._reading = True
-            self._engine.reader().submit(self._read)
+            self._engine.reader().post(self._read)
         return step
 
     def stop(self) -> None:

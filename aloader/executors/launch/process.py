@@ -5,12 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import subprocess
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+from aloader._util.interpreter import Launcher
 from aloader._util.threads import resolve
 from aloader.errors import LoaderError
 from aloader.executors.base import Death
@@ -20,22 +18,6 @@ from aloader.wire import messages
 from aloader.wire.messages import Message, Setup
 from aloader.wire.shared_pickle import Address
 
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[3:]; from aloader.worker.main import main; "
-    "main(*sys.argv[1:3])"
-)
-_DEFAULT_ENVIRONMENT = {
-    # The workers are the parallelism. Native thread pools would only compete with them.
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "NUMEXPR_NUM_THREADS": "1",
-    "VECLIB_MAXIMUM_THREADS": "1",
-    "OPENCV_FOR_THREADS_NUM": "1",
-    "RAYON_NUM_THREADS": "1",
-    # The order of a set of strings must not depend on which worker made the sample.
-    "PYTHONHASHSEED": "0",
-}
 # How long a process and its pipe may outlast each other before the other is ended too.
 _LINGER = 0.5
 _READ_SIZE = 1 << 15
@@ -43,28 +25,6 @@ _READ_SIZE = 1 << 15
 _DESCRIPTORS_TO_START = 9
 _DUMPS = "Fatal Python error", "Windows fatal exception", "Timeout ("
 GARBLED = "was killed for sending a reply that makes no sense"
-
-
-@dataclass(frozen=True)
-class Launch:
-    """The surroundings that every worker of one loader starts in, replacements included."""
-
-    path: list[str]
-    folder: str | None
-    environment: dict[str, str]
-    argv: list[str]
-
-    @classmethod
-    def here(cls, variables: dict[str, str]) -> Launch:
-        try:
-            folder = os.getcwd()
-        except FileNotFoundError:
-            folder = None
-        # The package itself may have been found by an import hook that the child won't have.
-        home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
-        path = [entry for entry in sys.path if isinstance(entry, str)]
-        environment = _DEFAULT_ENVIRONMENT | variables | dict(os.environ)
-        return cls([*path, home], folder, environment, [str(word) for word in sys.argv])
 
 
 class WorkerProcess(asyncio.SubprocessProtocol):
@@ -93,30 +53,29 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._fault: str | None = None
         self._timed_out = False
 
-    async def start(self, launch: Launch, pickled: Address, workers: int, label: str) -> None:
+    async def start(self, launcher: Launcher, pickled: Address, workers: int, label: str) -> None:
         """``label`` starts the names of the segments that the worker makes."""
         probe = segments.probe_for(pickled.descriptor)
         try:
-            await self._spawn(launch, pickled.descriptor)
+            await self._spawn(launcher, pickled.descriptor)
         except OSError as error:
             why = shortage.explain(error, _DESCRIPTORS_TO_START)
             raise LoaderError(f"could not start worker {self.number}: {why}") from error
-        self.outgoing.append(Setup(self.number, workers, pickled[:], probe, label, launch.argv))
+        self.outgoing.append(Setup(self.number, workers, pickled[:], probe, label, launcher.argv))
         self.flush()
 
-    async def _spawn(self, launch: Launch, pickled: int) -> None:
+    async def _spawn(self, launcher: Launcher, pickled: int) -> None:
         with contextlib.ExitStack() as stack:
             _stand_in_for_closed_streams(stack)
             stdout = os.dup(1)
             stack.callback(os.close, stdout)
-            starting = self._lifeline.starting(stdout, pickled, launch.environment)
+            starting = self._lifeline.starting(stdout, pickled, launcher.environment)
             program, words, options = stack.enter_context(starting)
-            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             await self._loop.subprocess_exec(
                 lambda: self,
-                *[program, *flags, "-c", _BOOT, *words, *launch.path],
+                *launcher.command("aloader.worker.main", *words, program=program),
                 stderr=None,
-                cwd=launch.folder,
+                cwd=launcher.folder,
                 **options,
             )
 

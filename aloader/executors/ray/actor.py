@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aloader._util.interpreter import Launcher
 from aloader.executors.base import Death
 from aloader.executors.job_slabs import SharedSlabs, SlabUnreadable
 from aloader.executors.launch.loop import EngineLoop
-from aloader.executors.launch.process import Launch, WorkerProcess
+from aloader.executors.launch.process import WorkerProcess
 from aloader.wire import shared_pickle
 from aloader.wire.messages import Done, Failed, Message, Run, Short, Unmapped, Warn
 
@@ -77,9 +78,9 @@ class Relay:
     async def start(self, spec: WorkerSpec, portable: shared_pickle.Portable) -> None:
         """Start a worker, or one in the place of the last."""
         self._address = self._address or shared_pickle.install(portable)
-        here = Launch.here(spec.variables)
+        here = Launcher.here(spec.variables)
         shared = spec.folder is not None and os.path.isdir(spec.folder)
-        launch = dataclasses.replace(
+        launcher = dataclasses.replace(
             here,
             path=here.path + spec.path,
             folder=spec.folder if shared else here.folder,
@@ -87,7 +88,7 @@ class Relay:
         )
         self._death = None
         self._worker = WorkerProcess(self._received, self._ended, spec.number)
-        await self._worker.start(launch, self._address, spec.workers, self._slabs.label)
+        await self._worker.start(launcher, self._address, spec.workers, self._slabs.label)
 
     async def tell(self, messages: list[Message]) -> None:
         worker = self._process()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from aloader.executors.launch.process import Launch
+from aloader._util.interpreter import Launcher
 from aloader.executors.pool import Link, WorkerPool
 from aloader.executors.ray.actor import WorkerSpec
 from aloader.executors.ray.cluster import Cluster, shut_down
@@ -25,8 +25,10 @@ class RayPool(WorkerPool):
     def __init__(self, recipe: Recipe, settings: RayWorkers, variables: dict[str, str]) -> None:
         super().__init__(recipe, settings._count)
         self._cluster = Cluster(settings._options)
-        launch = Launch.here({})
-        self._spec = WorkerSpec(0, self._count, variables, launch.path, launch.folder, launch.argv)
+        launcher = Launcher.here()
+        self._spec = WorkerSpec(
+            0, self._count, variables, launcher.path, launcher.folder, launcher.argv
+        )
         self._slabs = CopiedSlabs(lambda slab: self._listener.slab_retired(slab))
         self._timer: asyncio.TimerHandle | None = None
 

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import asyncio
 
-from aloader._util.threads import Threads, resolve
+from aloader._util.threads import ThreadPool, resolve
 from aloader.context import Job
 from aloader.worker.observers import Observer
 from aloader.worker.streams.lanes import Fetched, Lanes
@@ -40,7 +40,7 @@ class LaneReaders:
     async def _read(self, lane: int, requests: _Requests) -> None:
         task, lanes = asyncio.current_task(), self._lanes
         assert task is not None
-        thread = Threads(1, "aloader-lane") if self._on_threads else None
+        thread = ThreadPool(1, "aloader-lane") if self._on_threads else None
         try:
             while not task.cancelling():
                 job, observer, fetched = await requests.get()
@@ -52,5 +52,5 @@ class LaneReaders:
             if thread is None:
                 await lanes.close(lane)
             else:
-                thread.submit(lambda: lanes.close_now(lane))
+                thread.post(lambda: lanes.close_now(lane))
                 await thread.aclose(_PATIENCE)
