@@ -229,11 +229,11 @@ def assemble(
             if is_async(recipe.transform):
                 timeout += 1  # The worker cancels it first, unless it blocks the loop.
     else:
-        executor = (OneThread if local.runs_in_turn else OnLoop)(local)
+        executor = (OneThread if recipe.runs_in_turn else OnLoop)(local)
     workers = config.workers or 1
     scheduler = Scheduler(workers, config.prefetch, recipe.concurrency, config.ordered)
     max_errors = None if recipe.on_error == "raise" else config.max_errors
-    recovery = None if recipe.serving else Recovery(timeout, max_errors)
+    recovery = Recovery(timeout, max_errors, serving=recipe.serving)
     copier = None if device is None else Copier(device)
     return Engine(executor, scheduler, copier, timeout, recovery, metrics)
 

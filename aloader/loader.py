@@ -267,7 +267,7 @@ class Loader:
             order.on_demand and self._live is None and self._device is None
         )
         # So must drawing from a sampler on a thread, which a replaced pass may still be doing.
-        if local is None or not local.runs_in_turn or reads_ahead or self._drew_ahead:
+        if local is None or not local.recipe.runs_in_turn or reads_ahead or self._drew_ahead:
             return self._begin(None)
         self._check_open()
         sampler_pass = order._begin(ordered=self._config.ordered)

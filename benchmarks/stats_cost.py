@@ -25,7 +25,7 @@ from aloader.engine.metrics import Metrics
 from aloader.engine.pass_monitor import PassMonitor
 from aloader.executors.base import Outcome
 from aloader.wire.recipe import SHORTEST_LAP
-from aloader.worker import serial_runner
+from aloader.worker import read
 from aloader.worker.stopwatch import Stopwatch
 from benchmarks.harness import Trial, alternate
 from benchmarks.report import Check, print_table, run_parts
@@ -44,7 +44,7 @@ _STAND_INS = {
     (Stopwatch, "timed"): lambda self, transform: transform,
     (Stopwatch, "lap"): lambda self: None,
     (PassMonitor, "admit"): lambda self, outcome: outcome,
-    (serial_runner, "perf_counter"): float,
+    (read, "perf_counter"): float,
     (passes, "perf_counter"): float,
 }
 _REAL = {place: getattr(*place) for place in _STAND_INS}

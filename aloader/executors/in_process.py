@@ -24,8 +24,9 @@ from aloader.wire.failures import Failure
 from aloader.wire.recipe import Recipe, is_built_in
 from aloader.worker.concurrent_runner import ConcurrentRunner
 from aloader.worker.observers import Mark, Observer
+from aloader.worker.read import Result
 from aloader.worker.regroup import Regrouping
-from aloader.worker.serial_runner import Result, SerialRunner
+from aloader.worker.serial_runner import SerialRunner
 from aloader.worker.stopwatch import Stopwatch
 
 _Lap = tuple[float, ...] | None
@@ -43,10 +44,6 @@ class LocalWorker:
         self._turn = threading.RLock()
         self._stopwatch = Stopwatch(recipe.shortest_lap, time.thread_time)
         self._runner = SerialRunner(recipe, self.info, None, self._stopwatch)
-
-    @property
-    def runs_in_turn(self) -> bool:
-        return self.recipe.concurrency == 1 and not self.recipe.awaits
 
     def run_job(self, job: Job, observer: Observer | None = None) -> tuple[Result, _Lap]:
         """While ``initialised`` is false afterwards, the failure is that of ``worker_init``."""
@@ -98,8 +95,7 @@ class _LocalExecutor(Executor):
     async def start(self, listener: Listener) -> None:
         self._listener, self._loop = listener, asyncio.get_running_loop()
         recipe = self._worker.recipe
-        count = 1 if recipe.samples_await else recipe.concurrency
-        self._threads = ThreadPool(count, "aloader-sample")
+        self._threads = ThreadPool(recipe.concurrency if recipe.on_threads else 1, "aloader-sample")
 
     async def aclose(self) -> None:
         if self._threads is not None and not self._threads.close(PATIENCE):

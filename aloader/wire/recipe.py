@@ -58,9 +58,14 @@ class Recipe:
         return samples_await(self.kind, self.dataset, self.transform)
 
     @property
-    def awaits(self) -> bool:
-        """Whether any of the code needs an event loop."""
-        return is_async(self.worker_init) or self.samples_await
+    def runs_in_turn(self) -> bool:
+        """Whether a job is run by plain calls on one thread, with no event loop."""
+        return self.concurrency == 1 and not (is_async(self.worker_init) or self.samples_await)
+
+    @property
+    def on_threads(self) -> bool:
+        """Whether samples are made side by side on several threads."""
+        return self.concurrency > 1 and not self.samples_await
 
 
 def is_built_in(function: Any) -> bool:

@@ -16,8 +16,9 @@ from aloader.wire.recipe import Recipe
 
 def is_possible(recipe: Recipe) -> bool:
     """Only a worker that runs its jobs in turn has a moment at which none is running."""
-    in_turn = recipe.concurrency == 1 and not recipe.awaits
-    return in_turn and sys.platform == "linux" and os.path.isdir(f"/proc/{os.getpid()}/fd")
+    return (
+        recipe.runs_in_turn and sys.platform == "linux" and os.path.isdir(f"/proc/{os.getpid()}/fd")
+    )
 
 
 def replace(

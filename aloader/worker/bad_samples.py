@@ -23,25 +23,24 @@ _MAX_SPARES = 16
 class BadSamples:
     def __init__(self, recipe: Recipe, job: Job, observer: Observer | None) -> None:
         self.job, self.observer, self.size = job, observer, len(job.indices)
+        self.indices = job.indices
+        """The index that is being tried in each place."""
         self.failures: dict[int, Failure] = {}
         """By place, where there is no sample."""
         self.hopeless = False
         """Whether the batch will fail, whatever its other samples do."""
         self._recipe = recipe
         self._bad: dict[Mark, Failure] = {}
-        self._spares: dict[int, tuple[int, Any]] = {}  # The attempt and the index, by place.
+        self._attempts: dict[int, int] = {}  # How many spares have been tried, by place.
 
     @property
     def bad(self) -> tuple[Failure, ...]:
         """Every sample that was left out."""
         return tuple(self._bad[mark] for mark in sorted(self._bad)) if self._bad else ()
 
-    def index(self, place: int) -> Any:
-        return self._spares[place][1] if place in self._spares else self.job.indices[place]
-
     def enter(self, place: int) -> None:
         if self.observer is not None:
-            self.observer.enter(self._mark(place), self.index(place))
+            self.observer.enter(self._mark(place), self.indices[place])
 
     def leave(self, place: int) -> None:
         if self.observer is not None:
@@ -49,7 +48,7 @@ class BadSamples:
 
     def fail(self, place: int, error: BaseException) -> None:
         if type(error) is not Failure:
-            index = self.index(place)
+            index = self.indices[place]
             error = Failure(error, f"while making sample {index!r}", index)
         if self._recipe.on_error == "raise" or is_interruption(error.error):
             self.give_up(place, error)
@@ -62,30 +61,17 @@ class BadSamples:
         self.failures[place] = failure
         self.hopeless = not self._recipe.serving
 
-    async def attempt(self, place: int, make: Callable[[int], Awaitable[Any]]) -> None:
-        try:
-            self.enter(place)
-            await make(place)
-        except BaseException as error:
-            self.fail(place, error)
-        self.leave(place)
-
-    async def replace(
-        self,
-        place: int,
-        cursor: Cursor,
-        make: Callable[[int], Awaitable[Any]],
-        going_on: Callable[[], bool] = lambda: True,
-    ) -> None:
-        """Try other samples of the dataset in an empty place, if the recipe allows that."""
-        while self._recipe.spares and place in self.failures and not self.hopeless and going_on():
-            if (attempt := self._mark(place)[1] + 1) > _MAX_SPARES:
-                return
-            self._spares[place] = attempt, self._draw(place, attempt) % self._recipe.spares
-            del self.failures[place]
-            cursor.place = place
-            cursor.generators.pop(place, None)  # A sample that killed its worker drew nothing.
-            await self.attempt(place, make)
+    def choose_spare(self, place: int, cursor: Cursor) -> bool:
+        """Put another index of the dataset in an empty place. False if there is none to try."""
+        spares, attempt = self._recipe.spares, self._attempts.get(place, 0) + 1
+        if not spares or place not in self.failures or self.hopeless or attempt > _MAX_SPARES:
+            return False
+        index = self._draw(place, attempt) % spares
+        self.indices = [*self.indices[:place], index, *self.indices[place + 1 :]]
+        self._attempts[place] = attempt
+        del self.failures[place]
+        cursor.generators.pop(place, None)  # A sample that killed its worker drew nothing.
+        return True
 
     def places(self) -> list[int]:
         """The places of the samples that make up the batch, in order."""
@@ -103,7 +89,7 @@ class BadSamples:
         read: Callable[[list[Any]], Awaitable[Any]],
         cursor: Cursor,
         start_again: Callable[[], None],
-        going_on: Callable[[], bool] = lambda: True,
+        going_on: Callable[[], bool],
     ) -> Any:
         """The samples by place, or whatever the user's ``collate`` is to get, unless hopeless."""
         job, first = self.job, None
@@ -115,14 +101,16 @@ class BadSamples:
         if first is not None and is_interruption(first.error):
             return self.give_up(0, first)
 
-        def alone(place: int) -> Awaitable[Any]:
-            return read([self.index(place)])
-
-        for cursor.place in range(len(job.indices)):
-            if self.hopeless or not going_on():
-                break
-            await self.attempt(cursor.place, alone)
-            await self.replace(cursor.place, cursor, alone, going_on)
+        for place in range(len(job.indices)):
+            cursor.place, trying = place, not self.hopeless
+            while trying and going_on():
+                try:
+                    self.enter(place)
+                    await read([self.indices[place]])
+                except BaseException as error:
+                    self.fail(place, error)
+                self.leave(place)
+                trying = self.choose_spare(place, cursor)
         if first is not None and not self.failures and self._recipe.on_error == "raise":
             self.give_up(0, first)
         if self.hopeless or not (places := self.places()):
@@ -131,7 +119,7 @@ class BadSamples:
         cursor.place = 0
         cursor.generators.clear()
         try:
-            samples = await self._read(read, [self.index(place) for place in places])
+            samples = await self._read(read, [self.indices[place] for place in places])
         except Failure as failure:
             return self.give_up(0, failure)
         return samples if self._recipe.takes_any_batch else dict(zip(places, samples, strict=True))
@@ -159,7 +147,7 @@ class BadSamples:
                 self.observer.leave(READING)
 
     def _mark(self, place: int) -> Mark:
-        return place, self._spares[place][0] if place in self._spares else 0
+        return place, self._attempts.get(place, 0)
 
     def _draw(self, place: int, attempt: int) -> int:
         """This key is a stored format, like the order."""

@@ -40,9 +40,10 @@ from aloader.wire.messages import (
 from aloader.worker import system
 from aloader.worker.channel import Channel
 from aloader.worker.observers import Heartbeat, Observer, RetryObserver
+from aloader.worker.read import Result
 from aloader.worker.regroup import Regrouping
 from aloader.worker.seeding import seed_globals
-from aloader.worker.serial_runner import Result, SerialRunner
+from aloader.worker.serial_runner import SerialRunner
 from aloader.worker.stopwatch import Stopwatch
 from aloader.worker.torch_context import stand_in_for_group, stand_in_for_torch
 
@@ -66,8 +67,8 @@ def serve(channel: Channel) -> None:
     assert isinstance(setup, Setup)
     server = JobServer(channel, setup)
     if (failure := server.load_recipe()) is None:
-        overlaps = server.recipe.awaits or server.recipe.concurrency > 1
-        failure = (_serve_overlapping if overlaps else _serve_in_turn)(server, channel)
+        run = _serve_in_turn if server.recipe.runs_in_turn else _serve_concurrently
+        failure = run(server, channel)
     server.fail(None, failure, None)
 
 
@@ -99,15 +100,14 @@ def _serve_in_turn(server: JobServer, channel: Channel) -> Failure:
         runner.close()
 
 
-def _serve_overlapping(server: JobServer, channel: Channel) -> Failure:
+def _serve_concurrently(server: JobServer, channel: Channel) -> Failure:
     import asyncio
 
     from aloader._util.threads import ThreadPool
     from aloader.worker.concurrent_runner import ConcurrentRunner
 
     recipe = server.recipe
-    threaded = recipe.concurrency > 1 and not recipe.samples_await
-    threads = ThreadPool(recipe.concurrency, "aloader-sample") if threaded else None
+    threads = ThreadPool(recipe.concurrency, "aloader-sample") if recipe.on_threads else None
     runner = ConcurrentRunner(recipe, server.worker, threads, seed_globals)
     server.stopwatch = runner.stopwatch
 

@@ -59,6 +59,10 @@ class Stopwatch:
         self.spent[stage] += now - self._last
         self._last = now
 
+    def ended(self, stage: int, began: float) -> None:
+        """``mark``, for a stage that began at a known time."""
+        self.mark(stage)
+
     def timed(self, transform: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """The transform to use for this job."""
         self._timing = self._untimed >= _SAMPLING
@@ -77,7 +81,7 @@ class Stopwatch:
     def mark_samples(self, count: int, staging: float) -> None:
         """``count`` samples have been read and transformed, and ``staging`` went to collation."""
         now = perf_counter()
-        seconds, self._last = now - self._last - staging, now
+        seconds, self._last = max(0.0, now - self._last - staging), now
         if self._timing and seconds > 0:
             self._share, self._transforms = min(1.0, self._transforms / seconds), 0.0
             self._untimed = 0
@@ -99,7 +103,7 @@ class Stopwatch:
         return *spent, share * sum(spent), self._last
 
 
-class OverlapStopwatch(Stopwatch):
+class ConcurrentStopwatch(Stopwatch):
     """For samples that overlap, whose own times add up to more than the worker's.
 
     Time on a CPU goes to the stage that ends next, which on one loop is the one that was running.
@@ -110,11 +114,21 @@ class OverlapStopwatch(Stopwatch):
         super().__init__(shortest_lap)
         self._in_flight = [0.0, 0.0]
 
-    def ended(self, stage: int, began: float) -> float:
-        """The result is the time now."""
+    def ended(self, stage: int, began: float) -> None:
         self.mark(stage)
         self._in_flight[stage] += self._last - began
-        return self._last
+
+    def timed(self, transform: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        async def call(sample: Any) -> Any:
+            began, result = perf_counter(), await transform(sample)
+            self.ended(TRANSFORM, began)
+            return result
+
+        return call
+
+    def mark_samples(self, count: int, staging: float) -> None:
+        if staging:
+            self.mark(COLLATE)
 
     def start(self) -> None:
         self._last = perf_counter()

@@ -16,7 +16,7 @@ _Requests = asyncio.Queue[tuple[Job, Observer | None, asyncio.Future[Fetched]]]
 _PATIENCE = 0.25
 
 
-class LaneReaders:
+class LaneTasks:
     def __init__(self, lanes: Lanes, *, on_threads: bool) -> None:
         self._lanes, self._on_threads = lanes, on_threads
         self._readers: dict[int, tuple[_Requests, asyncio.Task[None]]] = {}

@@ -88,3 +88,20 @@ VALUES = st.recursive(
 def test_the_quick_parser_gives_what_the_standard_one_does(text):
     assert json_values._msgspec() is not None
     assert repr(json_values.parse_quickly(text.encode())) == repr(json.loads(text))
+
+
+async def _same(sample):
+    return sample
+
+
+@pytest.mark.parametrize("transform", [None, _same], ids=["serial", "concurrent"])
+async def test_async_for_reads_whole_batches_with_any_executor(tmp_path, workers, transform):
+    class Together(aloader.JsonLines):
+        def _samples(self, positions):
+            return [{"n": n, "together": True} for n in positions.tolist()]
+
+    dataset = Together(write(tmp_path, "jsonl"))
+    async with aloader.Loader(dataset, 30, workers=workers, transform=transform) as loader:
+        batches = [batch async for batch in loader]
+    assert [n for batch in batches for n in batch["n"]] == list(range(90))
+    assert all(batch["together"].all() for batch in batches)

@@ -1,0 +1,257 @@
+"""The steps of one job: read its batch or its samples, transform them, and collate them.
+
+Both runners take these steps, and differ only in where and when. The code is written once, as
+coroutines. Under the serial runner they never suspend, and are called like functions. Whatever the
+user's code raises ends up as a ``Failure``.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from types import CoroutineType
+from typing import Any, NamedTuple, Protocol
+
+from aloader import context
+from aloader.batch.collation import Collator, collate
+from aloader.batch.layout import Arena
+from aloader.batch.staging import BatchBuilder
+from aloader.context import Cursor, Job, WorkerInfo
+from aloader.datasets.protocol import batch_reader_of
+from aloader.datasets.sources import SourceKind, reading_awaits
+from aloader.wire.failures import Failure, name_samples
+from aloader.wire.recipe import Recipe, is_built_in
+from aloader.worker.bad_samples import BadSamples
+from aloader.worker.observers import COLLATING, Observer
+from aloader.worker.regroup import regroup
+from aloader.worker.stopwatch import READ, Stopwatch
+from aloader.worker.streams.iterable_lane import IterableLane
+from aloader.worker.streams.lanes import Fetched, Lanes
+from aloader.worker.streams.shard_lane import ShardLane
+
+Seed = Callable[[Job], None] | None
+"""Seeds the global generators. None in the consumer's own process."""
+
+
+class Result(NamedTuple):
+    batch: Any = None
+    failure: Failure | None = None
+    report: Any = None
+    """For the feed: a ``LaneReport`` or a ``Regrouping``."""
+    samples: int = 0
+    bad: tuple[Failure, ...] = ()
+    """The samples that ``on_error`` left out."""
+
+
+@dataclass(slots=True)
+class Work:
+    """A job in progress."""
+
+    job: Job
+    arena: Arena
+    bad_samples: BadSamples
+    builder: BatchBuilder
+    fetched: Any
+    """The samples before their transform, by place. None where each is read singly."""
+    report: Any = None
+    generators: dict[int, Any] = field(default_factory=dict)
+
+
+class LaneSource(Protocol):
+    async def fetch(self, job: Job, observer: Observer | None) -> Fetched: ...
+
+
+class JobReader:
+    def __init__(
+        self,
+        recipe: Recipe,
+        worker: WorkerInfo,
+        seed: Seed,
+        stopwatch: Stopwatch,
+        lanes: LaneSource | None,
+        awaitable: Callable[[Any], Callable[[Any], Awaitable[Any]]],
+        going_on: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """``awaitable`` wraps a function of the user's, so that it runs where the runner wants."""
+        self._recipe, self._worker, self._stopwatch = recipe, worker, stopwatch
+        self._seed, self._own_process = seed or (lambda job: None), seed is not None
+        self._lanes, self._awaitable, self._going_on = lanes, awaitable, going_on
+        self._serial, self._announced = recipe.runs_in_turn, tuple[int, ...]()
+        self._getitem = awaitable(getattr(recipe.dataset, "__getitem__", None))
+        self._getitems = recipe.read_many and awaitable(recipe.read_many)
+        # Threads were asked for because reads wait, and the batch reader would wait for each.
+        read_batch = None if recipe.on_threads else batch_reader_of(recipe.dataset)
+        self._read_batch = read_batch and awaitable(read_batch)
+        self.reads_batches = bool(lanes or self._getitems or self._read_batch)
+        """Whether a job starts with ``read_batch``. If not, all its places are to be made."""
+
+    async def initialise(self) -> Failure | None:
+        token = context.cursor.set(Cursor(self._worker))
+        try:
+            if self._recipe.worker_init is not None:
+                await self._awaitable(self._recipe.worker_init)(self._worker.id)
+        except BaseException as error:
+            return Failure(error, "while running worker_init")
+        finally:
+            context.cursor.reset(token)
+        return None
+
+    def begin(self, job: Job, arena: Arena, observer: Observer | None) -> Work:
+        if job.ahead and job.ahead != self._announced:
+            self._announced = job.ahead
+            if (read_ahead := getattr(self._recipe.dataset, "_read_ahead", None)) is not None:
+                read_ahead(job.ahead)
+        if self._lanes is None:  # A lane seeds each of its reads itself.
+            self._seed(job)
+        bad_samples = BadSamples(self._recipe, job, observer)
+        return Work(job, arena, bad_samples, self._new_builder(job, arena), job.cargo)
+
+    async def read_batch(self, work: Work, cursor: Cursor) -> Sequence[int]:
+        """Read the samples together. The result is the places that ``make_samples`` must make."""
+        recipe, job, began, is_ready = self._recipe, work.job, perf_counter(), False
+        if self._lanes is not None:
+            self._take_lane(work, await self._lanes.fetch(job, work.bad_samples.observer))
+            cursor.job = work.job
+        elif self._getitems is not None:
+            again = functools.partial(self._seed, job)
+            reading = work.bad_samples.read_many(self._getitems, cursor, again, self._going_on)
+            work.fetched, is_ready = await reading, recipe.takes_any_batch
+        elif self._read_batch is not None and job.retry is None:  # A retry watches each sample.
+            work.fetched = await self._read_batch(job.indices) or None
+            plain = recipe.transform is None and is_built_in(recipe.collate)
+            is_ready = plain and work.fetched is not None
+        self._stopwatch.ended(READ, began)
+        if is_ready or work.bad_samples.hopeless:
+            work.builder.samples = work.fetched
+            return ()
+        places, unread = range(len(work.job.indices)), work.bad_samples.failures
+        return [place for place in places if place not in unread] if unread else places
+
+    async def make_samples(
+        self, work: Work, cursor: Cursor, places: Sequence[int], transform: Any
+    ) -> None:
+        """Read and transform these samples in turn, and then replace the bad ones among them."""
+        bad_samples, stopwatch = work.bad_samples, self._stopwatch
+        transform = None if transform is None else stopwatch.timed(transform)
+        staging = await self._make(work, cursor, places, transform, work.fetched)
+        if bad_samples.failures:
+            for place in places:
+                while self._going_on() and bad_samples.choose_spare(place, cursor):
+                    staging += await self._make(work, cursor, [place], transform, None)
+        stopwatch.mark_samples(len(places), staging)
+
+    def finish(self, work: Work) -> Result:
+        recipe, builder, bad_samples = self._recipe, work.builder, work.bad_samples
+        job, samples, report = work.job, builder.samples, work.report
+        if recipe.serving:
+            batches, report = regroup(
+                samples,
+                bad_samples.failures,
+                lambda places: builder.collate([samples[at] for at in places], None),
+                by_type=is_built_in(recipe.collate),
+            )
+            return Result(batches, None, report)
+        if bad_samples.hopeless:
+            return Result(None, bad_samples.failures[min(bad_samples.failures)], report)
+        names, bad = job.indices, bad_samples.bad
+        if bad:
+            places = bad_samples.places()
+            names = [bad_samples.indices[place] for place in places]
+            if self._getitems is None or not recipe.takes_any_batch:
+                samples = [samples[place] for place in places]
+        if not names and (bad or report is not None):  # All are bad, or a lane has run out.
+            return Result(None, None, report, 0, bad)
+        try:
+            if bad_samples.observer is not None:
+                bad_samples.observer.enter(COLLATING)
+            if recipe.batched:
+                batch = builder.collate(samples, names)
+            else:
+                batch = samples[0] if recipe.collate is None else recipe.collate(samples[0])
+        except BaseException as error:
+            return Result(None, Failure(error, f"while collating {name_samples(job)}"), report)
+        return Result(batch, None, report, len(names), bad)
+
+    async def _make(
+        self, work: Work, cursor: Cursor, places: Sequence[int], transform: Any, fetched: Any
+    ) -> float:
+        """The result is the seconds that went to writing samples into the batch."""
+        bad_samples, builder, serial = work.bad_samples, work.builder, self._serial
+        dataset, indices, samples = self._recipe.dataset, bad_samples.indices, builder.samples
+        direct, observed, staging = serial and not self._getitems, bad_samples.observer, 0.0
+        for place in places:
+            cursor.place = place
+            try:
+                if observed:
+                    bad_samples.enter(place)
+                if fetched is not None:
+                    sample = fetched[place]
+                else:
+                    sample = dataset[indices[place]] if direct else await self._read(indices[place])
+                if transform is not None:
+                    sample = transform(sample) if serial else await transform(sample)
+                if type(sample) is CoroutineType:
+                    raise _not_declared_async(sample)
+                if builder.staging:
+                    began = perf_counter()
+                    builder.add(place, sample)
+                    del sample  # So that the next one is made in the same memory, still in cache.
+                    staging += perf_counter() - began
+                else:
+                    samples[place] = sample
+            except BaseException as error:
+                bad_samples.fail(place, error)
+                if bad_samples.hopeless:
+                    bad_samples.leave(place)
+                    break
+            if observed:
+                bad_samples.leave(place)
+        return staging
+
+    async def _read(self, index: Any) -> Any:
+        began, many = perf_counter(), self._getitems
+        sample = await self._getitem(index) if many is None else (await many([index]))[0]
+        self._stopwatch.ended(READ, began)
+        return sample
+
+    def _take_lane(self, work: Work, fetched: Fetched) -> None:
+        """A lane's job becomes one that carries its samples, and the reader's errors among them."""
+        job, observer = fetched.job, work.bad_samples.observer
+        work.job, work.report, work.fetched = job, fetched.report, job.cargo
+        work.builder = self._new_builder(job, work.arena)
+        bad_samples = work.bad_samples = BadSamples(self._recipe, job, observer)
+        bad_samples.size = fetched.size
+        if fetched.failure is not None:
+            bad_samples.give_up(0, fetched.failure)
+        elif fetched.unread and self._recipe.on_error == "raise":
+            bad_samples.give_up(0, Failure.of_all(list(fetched.unread.values())))
+        else:
+            for place, failure in fetched.unread.items():
+                bad_samples.fail(place, failure)
+
+    def _new_builder(self, job: Job, arena: Arena) -> BatchBuilder:
+        recipe = self._recipe
+        function = Collator() if recipe.collate is collate else recipe.collate
+        builder = BatchBuilder(len(job.indices), function if recipe.batched else None, arena)
+        builder.staging &= self._serial or self._own_process  # Never on the consumer's loop.
+        return builder
+
+
+def open_lanes(recipe: Recipe, worker: WorkerInfo, seed: Seed) -> Lanes | None:
+    if recipe.kind is SourceKind.SHARDS:
+        awaits = reading_awaits(recipe.kind, recipe.dataset)
+        return Lanes(lambda job: ShardLane(job, worker, awaits), seed)
+    if recipe.kind is SourceKind.ITERABLE:
+        own_process = seed is not None
+        return Lanes(lambda job: IterableLane(job, worker, own_process, recipe.like_torch), seed)
+    return None
+
+
+def _not_declared_async(coroutine: CoroutineType[Any, Any, Any]) -> TypeError:
+    coroutine.close()
+    return TypeError(
+        f"the sample is a coroutine ({coroutine.__qualname__}). Declare the __getitem__ or "
+        "transform that returns it with `async def`, and await it there."
+    )
