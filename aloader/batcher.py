@@ -166,6 +166,7 @@ class Batcher:
             while outbox.ready or not outbox.ended:
                 await (asyncio.sleep(0) if outbox.ready else outbox.wait())
                 if outbox.ready:
+                    self._feed.handling = True
                     step, outcome = outbox.ready.popleft()
                     engine.poke()
                     await self._answer(engine, step, outcome)
@@ -184,10 +185,7 @@ class Batcher:
             for place, error in outcome.report.failures.items():
                 _fail([requests[place]], error)
         if outcome.error is not None:
-            if step.alone:
-                _fail(requests, outcome.error)
-            else:  # The copy to the device failed, perhaps for one item's sake.
-                self._feed.run_alone(requests)
+            _fail(requests, outcome.error)
             return
         for places, batch in zip(outcome.report.groups, outcome.batch, strict=True):
             group = [requests[place] for place in places]

@@ -15,11 +15,9 @@ from aloader.engine.outbox import Outbox
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
 from aloader.engine.watchdog import Watchdog
-from aloader.errors import WorkerDied, WorkerTimeout
 from aloader.executors.base import Death, Executor, Outcome
 from aloader.memory.mapping import Segment
 from aloader.order.feed import Feed, Step
-from aloader.wire.failures import name_samples
 from aloader.worker.observers import Mark
 
 # A loop rounds its sleeps up to this, so a timer for a deadline itself would always miss it.
@@ -37,13 +35,12 @@ class Driver:
         scheduler: Scheduler,
         copier: Copier | None,
         timeout: float | None,
-        recovery: Recovery | None,
+        recovery: Recovery,
         metrics: Metrics,
         *,
         warn: Callable[[str], None],
         fail: Callable[[Exception], None],
     ) -> None:
-        """Without ``recovery``, a lost job fails, and its feed does what it will about that."""
         self.warn, self.fail = warn, fail
         self.worker_spent = metrics.worker_spent
         self.outbox = Outbox()
@@ -51,7 +48,7 @@ class Driver:
         """Ends once every worker is ready."""
         self.running = self.stopping = False
         self.will_advance = False
-        """Soon enough that a consumer which takes a batch needn't ask for it."""
+        """Whether ``advance`` is sure to run soon, so that the consumer needn't wake this loop."""
         self._executor, self._scheduler, self._copier = executor, scheduler, copier
         self._recovery, self._metrics = recovery, metrics
         self._watchdog = None if timeout is None else Watchdog(timeout, self._too_slow, self._grace)
@@ -65,8 +62,7 @@ class Driver:
         self.outbox.ready.clear()
         self.outbox = outbox
         self._scheduler.begin(feed)
-        if self._recovery is not None:
-            self._recovery.clear()
+        self._recovery.clear()
         self.advance()
 
     def offer(self, step: Step, outcome: Outcome) -> None:
@@ -86,6 +82,12 @@ class Driver:
         return False
 
     @property
+    def has_batches(self) -> bool:
+        """Whether any batch has been made that the consumer hasn't taken."""
+        copying = self._copier is not None and self._copier.pending
+        return bool(self._scheduler.due or copying or self.outbox.ready)
+
+    @property
     def capacity(self) -> int:
         return self._scheduler.capacity
 
@@ -96,22 +98,18 @@ class Driver:
 
     def job_done(self, worker: int, job_id: int, outcome: Outcome) -> None:
         self._scheduler.job_done(worker, job_id, outcome)
-        if self._recovery is not None:
-            self._recovery.done(job_id)
+        self._recovery.done(job_id)
 
     def job_undone(self, worker: int, job_id: int) -> None:
         if (step := self._scheduler.take_back(worker, job_id)) is not None:
-            if self._recovery is not None:
-                step = self._recovery.undone(job_id, step)
+            step = self._recovery.undone(job_id, step)
             self._scheduler.run_again(job_id, step)
 
     def sample_entered(self, job_id: int, mark: Mark, name: str, stack: str) -> None:
-        if self._recovery is not None:
-            self._recovery.entered(job_id, mark, name, stack, time.monotonic())
+        self._recovery.entered(job_id, mark, name, stack, time.monotonic())
 
     def sample_left(self, job_id: int, mark: Mark) -> None:
-        if self._recovery is not None:
-            self._recovery.left(job_id, mark)
+        self._recovery.left(job_id, mark)
 
     def job_progressed(self, worker: int, job_id: int) -> None:
         if self._watchdog is not None:
@@ -121,17 +119,14 @@ class Driver:
         recovery, jobs = self._recovery, self._scheduler.worker_lost(worker)
         if death is not None:
             self._metrics.worker_lost(worker, death.how)
-            if recovery is not None and not any(job_id in recovery for job_id, _, _ in jobs):
+            if not (recovery.serving or any(job_id in recovery for job_id, _, _ in jobs)):
                 self.warn(f"aloader's {death.how}. It is replaced, and its batches are made again.")
         if self._watchdog is not None:
             self._watchdog.forget(worker)
         for older, (job_id, step, was_running) in enumerate(jobs):
             then: Step | Exception = step
-            if death is not None and was_running and recovery is not None:
+            if death is not None and was_running:
                 then = recovery.lost(job_id, step, older, death, time.monotonic())
-            elif death is not None and was_running:
-                kind = WorkerTimeout if death.timed_out else WorkerDied
-                then = kind(f"{death.how} while it held the batch of {name_samples(step.job)}")
             if isinstance(then, Step):
                 self._scheduler.run_again(job_id, then)
             else:
@@ -148,7 +143,7 @@ class Driver:
         scheduler, outbox, copier = self._scheduler, self.outbox, self._copier
         while scheduler.due:
             if copier is None:
-                outbox.ready.append(scheduler.due.popleft())
+                self._deliver(*scheduler.due.popleft())
             else:
                 self._copy(copier, *scheduler.due.popleft())
         waiting = len(outbox.ready)
@@ -175,8 +170,14 @@ class Driver:
     def _copied(self, outbox: Outbox, step: Step, copy: Copy, rest: Outcome) -> None:
         self._metrics.copied(copy.began, copy.ended)
         if outbox is self.outbox and not self.stopping:
-            outbox.ready.append((step, rest._replace(batch=copy.batch, error=copy.error)))
+            self._deliver(step, rest._replace(batch=copy.batch, error=copy.error))
         self.advance()
+
+    def _deliver(self, step: Step, outcome: Outcome) -> None:
+        if outcome.error is not None and (parts := self._recovery.split(step)):
+            self._scheduler.add(parts)
+        else:
+            self.outbox.ready.append((step, outcome))
 
     def _set_timers(self) -> None:
         if self._watchdog is not None:
@@ -195,7 +196,7 @@ class Driver:
         self.advance()
 
     def _grace(self, job_id: int) -> float:
-        return _GRACE if self._recovery is not None and job_id in self._recovery else 0.0
+        return _GRACE if job_id in self._recovery else 0.0
 
     def _too_slow(self, worker: int) -> None:
         if not self.stopping:

@@ -50,7 +50,7 @@ class Engine:
         scheduler: Scheduler,
         copier: Copier | None,
         timeout: float | None,
-        recovery: Recovery | None,
+        recovery: Recovery,
         metrics: Metrics,
     ) -> None:
         self.executor, self.copier, self.metrics = executor, copier, metrics

@@ -10,6 +10,9 @@
   treats the sample as one that raised.
 - Every job ends: it is given up after ``MAX_LOSSES`` that found no culprit, or ``max_errors`` that
   did.
+
+A batcher's items belong to different callers. When one of its jobs fails as a whole, as when its
+worker dies, each item is run again alone in a worker, and only a failure there is that item's own.
 """
 
 from __future__ import annotations
@@ -48,9 +51,12 @@ class _Case:
 
 
 class Recovery:
-    def __init__(self, timeout: float | None, max_errors: int | None) -> None:
+    def __init__(
+        self, timeout: float | None, max_errors: int | None, serving: bool = False
+    ) -> None:
         """``max_errors`` is None where a bad sample fails its batch."""
         self._timeout, self._max_errors = timeout or 0.0, max_errors
+        self.serving = serving
         self._cases: dict[int, _Case] = {}
 
     def __contains__(self, job_id: int) -> bool:
@@ -84,6 +90,9 @@ class Recovery:
 
         Its worker held so many ``older`` jobs.
         """
+        if self.serving:
+            kind = WorkerTimeout if death.timed_out else WorkerDied
+            return kind(f"{death.how} while it held the batch of {name_samples(step.job)}")
         if older >= MAX_SUSPECTS and job_id not in self._cases:
             self._cases[job_id] = _Case(losses=1)
             return step
@@ -105,6 +114,20 @@ class Recovery:
             return found
         job = step.job._replace(retry=Retry(case.serial, dict(case.verdicts), case.failure))
         return step._replace(job=job, alone=True)
+
+    def split(self, step: Step) -> list[Step]:
+        """The steps to run in the place of one that has failed. With none, the failure stands."""
+        job = step.job
+        if not self.serving or (step.alone and len(job.indices) == 1):
+            return []
+        jobs = (
+            job._replace(indices=[index], start=job.start + place, cargo=[job.cargo[place]])
+            for place, index in enumerate(job.indices)
+        )
+        return [
+            step._replace(job=part, alone=True, tag=[tag])
+            for part, tag in zip(jobs, step.tag, strict=True)
+        ]
 
     def _after_timeout(
         self, case: _Case, step: Step, death: Death, running: dict[Mark, _Sighting], now: float

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 from aloader.order.feed import Feed, Step
@@ -102,6 +103,13 @@ class Scheduler:
         assert self._feed is not None
         self._steps[job_id] = self._feed.again(step)
         heapq.heappush(self._again, job_id)
+
+    def add(self, steps: Iterable[Step]) -> None:
+        """Make jobs of these steps, which go before any that the feed has yet to give."""
+        for step in steps:
+            self._steps[self._next_id] = step
+            heapq.heappush(self._again, self._next_id)
+            self._next_id += 1
 
     def take_back(self, worker: int, job_id: int) -> Step | None:
         """The job's step, unless its pass was replaced. It is ended as after ``worker_lost``."""
@@ -191,9 +199,7 @@ class Scheduler:
             return False
         if (step := feed.next_step(idle)) is None:
             return False
-        self._steps[self._next_id] = step
-        self._again.append(self._next_id)
-        self._next_id += 1
+        self.add((step,))
         if self._concurrency > 1:
             self._samples += feed.batch_size or len(step.job.indices)
             self._jobs += 1

@@ -12,16 +12,14 @@ import inspect
 import threading
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aloader._util.threads import TURN, LoopTask, Waiters
+from aloader.engine.engine import Engine
 from aloader.errors import LoaderError, deliverable
 from aloader.order.feed import Feed, Step
 from aloader.order.live_order import LiveOrder
 from aloader.order.sampler import SamplerPass
-
-if TYPE_CHECKING:
-    from aloader.engine.engine import Engine
 
 # Seconds that closing waits for a sync source. One that is waiting for its next item can't be
 # interrupted, and that is no fault: its thread closes it when it returns.

@@ -1,9 +1,7 @@
 """A batcher's requests as a feed.
 
-- A full batch leaves as soon as there is room for it. A short one leaves once its first request has
-  waited ``max_wait``, a worker is idle, and the handler has nothing to do.
-- When a whole job fails, as when its worker dies, no one knows which request is to blame. Each is
-  run again, alone in its worker, and only a failure there is its own.
+A full batch leaves as soon as there is room for it. A short one leaves once its first request has
+waited ``max_wait``, a worker is idle, and the handler has nothing to do.
 """
 
 from __future__ import annotations
@@ -12,17 +10,14 @@ import asyncio
 import itertools
 import threading
 import time
-from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aloader.context import Job
+from aloader.engine.engine import Engine
 from aloader.order.feed import Feed, Step
 from aloader.order.position import Point
-
-if TYPE_CHECKING:
-    from aloader.engine.engine import Engine
 
 
 @dataclass(eq=False, slots=True)
@@ -38,9 +33,9 @@ class RequestFeed(Feed):
         self._engine, self._max_wait, self._seed = engine, max_wait, seed
         self._lock = threading.Lock()
         self._queue: OrderedDict[Request, None] = OrderedDict()
-        self._suspects: deque[Request] = deque()
         self._position = 0
-        self._made = self._handled = 0  # One is the engine's to count, and one the batcher's.
+        self.handling = False
+        """Whether the handler has a batch. The batcher sets it before it takes one."""
 
     # On the batcher's loop.
 
@@ -55,11 +50,8 @@ class RequestFeed(Feed):
         with self._lock:
             self._queue.pop(request, None)
 
-    def run_alone(self, requests: list[Request]) -> None:
-        self._suspects.extend(requests)
-
     def handled(self) -> None:
-        self._handled += 1
+        self.handling = False
         self._engine.wake()
 
     def hurry(self) -> None:
@@ -70,31 +62,18 @@ class RequestFeed(Feed):
     # On the engine's loop.
 
     def next_step(self, idle: bool = True) -> Step | None:
-        while self._suspects:
-            if not (request := self._suspects.popleft()).answer.done():
-                return self._step([request], alone=True)
         with self._lock:
             queue = self._queue
             if len(queue) < self._size:
-                if not (queue and idle and self._made == self._handled):
+                if not (queue and idle) or self._engine.driver.has_batches or self.handling:
                     return None
                 if not self._engine.driver.has_come(next(iter(queue)).arrived + self._max_wait):
                     return None
             requests = list(itertools.islice(queue, self._size))
             for request in requests:
                 del queue[request]
-        return self._step(requests, alone=False)
-
-    def sift(self, step: Step, outcome: Any) -> Iterable[tuple[Step, Any]]:
-        if outcome.error is not None and not step.alone:
-            self.run_alone(step.tag)
-            return ()
-        self._made += 1
-        return ((step, outcome),)
-
-    def _step(self, requests: list[Request], *, alone: bool) -> Step:
         start = self._position
         self._position += len(requests)
         items = [request.item for request in requests]
         job = Job(range(start, self._position), self._seed, 0, start, 0, items)
-        return Step(job, Point(0), alone=alone, tag=requests)
+        return Step(job, Point(0), tag=requests)

@@ -7,12 +7,9 @@ from __future__ import annotations
 
 from collections import deque
 from time import perf_counter
-from typing import TYPE_CHECKING
 
+from aloader.engine.engine import Engine
 from aloader.order.feed import Feed, Step
-
-if TYPE_CHECKING:
-    from aloader.engine.engine import Engine
 
 _AHEAD = 8
 
