@@ -1,36 +1,61 @@
-"""The package keeps to the table of imports in docs/architecture.md."""
+"""The package keeps to the table of imports in docs/architecture.md, and to one name a thing."""
 
 import ast
+import graphlib
 import re
+from collections import Counter
 
 from tests.scripts import ROOT
 
 PACKAGE = ROOT / "aloader"
+MODULES = {
+    str(path.relative_to(PACKAGE).as_posix()): ast.parse(path.read_text("utf-8"))
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def imported_by(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            for alias in node.names:
-                name = f"{node.module}.{alias.name}" if hasattr(node, "module") else alias.name
-                if name.startswith("aloader."):
-                    yield name.split(".")[1]
+def imported_by(module):
+    """The package's own files, also those imported in a function or only for type checkers."""
+    for node in ast.walk(MODULES[module]):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            name = f"{node.module}.{alias.name}" if hasattr(node, "module") else alias.name
+            top, *parts = name.split(".")
+            stems = ["/".join(parts[:depth]) for depth in range(len(parts), 0, -1)]
+            files = [stem + ending for stem in stems for ending in (".py", "/__init__.py")]
+            if top == "aloader":
+                yield next((file for file in files if file in MODULES), "__init__.py")
 
 
 def test_each_part_imports_only_what_it_may():
     page = (ROOT / "docs/architecture.md").read_text()
-    open_to_all = set(re.findall(r"`(\w+)`", re.search(r"(.*) are open to all", page)[1]))
+    named = re.compile(r"`([\w./]+)`").findall
+    open_to_all = named(re.search(r"(?s)\n\n([^|]*) are open to all", page)[1])
     allowed = {
-        folder: {folder, *re.findall(r"`(\w+)`", others)}
-        for folder, others in re.findall(r"^\| `(\w+)/` \|.*\|(.*)\|$", page, re.M)
-    } | {f"{name}.py": set() for name in open_to_all}
-    assert {"engine", "order", "errors.py"} <= allowed.keys()
+        part: [part, *named(others)]
+        for part, others in re.findall(r"^\| `([\w/]+/)` \|.*\|(.*)\|$", page, re.M)
+    } | {part: [] for part in open_to_all}
+    assert {"engine/", "order/", "datasets/index/", "errors.py"} <= allowed.keys()
     broken = [
-        (str(path.relative_to(PACKAGE)), name)
-        for part, others in allowed.items()
-        for path in [*PACKAGE.glob(f"{part}/**/*.py"), *PACKAGE.glob(part)]
-        if path.is_file()
-        for name in imported_by(path)
-        if name not in others | open_to_all
+        (module, other)
+        for module in MODULES
+        if (part := max(filter(module.startswith, allowed), key=len, default=None))
+        for other in imported_by(module)
+        if not other.startswith((*allowed[part], *open_to_all))
     ]
     assert broken == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {module: set(imported_by(module)) for module in MODULES if module != "__init__.py"}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(
+        node.name
+        for module, tree in MODULES.items()
+        if not module.endswith("/windows.py")  # It mirrors the file for the other systems.
+        for node in tree.body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert [name for name, count in names.items() if count > 1] == []

@@ -136,14 +136,16 @@ class Copier:
             return
         self.withdraw()
         closing = asyncio.create_task(self._close())
-        finished, _ = await asyncio.wait([closing], timeout=DEADLINE)
-        if not finished:
+        await asyncio.wait([closing], timeout=DEADLINE)
+        if not (finished := closing.done()):
             what = "copy" if self._in_flight else "call"
             self._leak(f"A {what} to the device had not ended {DEADLINE:g} s after closing began")
             unfinished = [closing, self._opening, *self._tasks]
             for task in unfinished:
                 task.cancel()
             await asyncio.wait(unfinished)
+        elif (error := closing.exception()) is not None:
+            self._leak(f"Closing the device failed ({summary(error)})")
         for threads in self._threads:
             threads.close(DEADLINE if finished else 0)
 

@@ -23,7 +23,7 @@ from aloader.engine.metrics import Metrics
 from aloader.engine.outbox import Outbox
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
-from aloader.errors import LoaderError, warn
+from aloader.errors import LoaderError, summary, warn
 from aloader.executors.base import Executor, Outcome
 from aloader.executors.launch.loop import EngineLoop
 from aloader.memory import shortage
@@ -182,6 +182,8 @@ class Engine:
     def _run(self) -> None:
         try:
             self.loop.run_until_complete(self._main())
+        except Exception as error:
+            self.warn(f"Closing the loader failed in part: {summary(error)}")
         finally:
             self.loop.close()
             self.metrics.write_trace()
@@ -207,15 +209,25 @@ class Engine:
             await self._stop
         except BaseException as error:
             self._fail(error if isinstance(error, Exception) else LoaderError(repr(error)))
-        # Closing, in order. Since `_fail`, no job has been issued and none is wanted.
-        if self.copier is not None:
-            await self.copier.aclose()
-        await self.executor.aclose()
-        if self._feed is not None:
-            await self._feed.settle()
-        if self._reader is not None and not self._reader.close(PATIENCE):
-            self.warn(f"The sampler was still running {PATIENCE:g} s after the loader was closed.")
-        await asyncio.sleep(0)  # Transports finish closing in a callback.
+        finally:
+            await self._close()
+
+    async def _close(self) -> None:
+        """In this order. Since ``_fail``, no job has been issued and none is wanted."""
+        try:
+            if self.copier is not None:
+                await self.copier.aclose()
+        finally:
+            try:
+                await self.executor.aclose()
+            finally:
+                if self._feed is not None:
+                    await self._feed.settle()
+                if self._reader is not None and not self._reader.close(PATIENCE):
+                    self.warn(
+                        f"The sampler was still running {PATIENCE:g} s after the loader closed."
+                    )
+                await asyncio.sleep(0)  # Transports finish closing in a callback.
 
     def _unexpected(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         # Only a failed callback is ours for certain: the user's async code may run here too.

@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import atexit
 import os
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from aloader.engine.engine import Engine
-
-_running: set[Engine] = set()
+from aloader.executors.base import Executor
 
 
-def register(engine: Engine) -> None:
+class Running(Protocol):
+    executor: Executor
+    inherited: bool
+
+    def abandon(self) -> None: ...
+
+    def join(self) -> None: ...
+
+
+_running: set[Running] = set()
+
+
+def register(engine: Running) -> None:
     _running.add(engine)
     # Hooks run last to first, so this puts ours before that of any framework imported since.
     atexit.unregister(_close_all)
     atexit.register(_close_all)
 
 
-def unregister(engine: Engine) -> None:
+def unregister(engine: Running) -> None:
     _running.discard(engine)
 
 

@@ -15,6 +15,7 @@ import pytest
 from aloader import Loader, LoaderError
 from aloader.devices import copier
 from aloader.testing import SimulatedDevice
+from tests import resources
 from tests.devices.holding import IN_ORDER, Held, opencl_context, remove_the_drain
 from tests.scripts import run_script, started
 from tests.support import Made, assert_whole, eventually, picture, soon
@@ -449,3 +450,17 @@ def test_a_loader_that_is_dropped_after_a_device_error_closes_without_the_collec
         next(iter(loader))
     del loader
     eventually(lambda: "close" in device.calls, timeout=10)
+
+
+def test_the_workers_are_stopped_even_if_closing_the_copier_raises(monkeypatch):
+    async def aclose(self, real=copier.Copier.aclose):
+        await real(self)
+        raise ZeroDivisionError("planted")
+
+    monkeypatch.setattr(copier.Copier, "aclose", aclose)
+    loader = endless(SimulatedDevice(), workers=2)
+    next(iter(loader))
+    assert len(resources.children()) == 2
+    with pytest.warns(UserWarning, match="Closing the loader failed in part: .* planted"):
+        loader.close()
+    assert resources.children() == []
