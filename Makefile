@@ -1,11 +1,14 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4
-CORE := $(PYTEST) @tests/core.txt
+# What runs on the other systems and Pythons: the tests of what differs there, or `core`.
+SUITE ?= differences
+ELSEWHERE := $(PYTEST) @tests/$(SUITE).txt
+NEWEST := 3.14
 # Or each of the suite's workers would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-windows test-posix test-313 soak lint install-check bench
+.PHONY: demo test test-all test-windows test-posix test-newest soak lint install-check bench
 
 demo: .venv-demo/.demo
 	.venv-demo/bin/python examples/train.py $(if $(FOLDER),"$(FOLDER)")
@@ -13,15 +16,19 @@ demo: .venv-demo/.demo
 test: .venv/.test
 	.venv/bin/python $(PYTEST) $(ARGS)
 
+test-all:
+	$(MAKE) test ARGS="--both-loops=all $(ARGS)"
+	$(MAKE) test-posix test-newest test-windows SUITE=core
+
 test-windows:
-	PYTHON=$(PYTHON) bash .ci/wine $(CORE) --timeout 600 -o faulthandler_timeout=500 $(ARGS)
+	PYTHON=$(PYTHON) bash .ci/wine $(ELSEWHERE) --timeout 600 -o faulthandler_timeout=500 $(ARGS)
 
 test-posix: .venv-posix/.core
 	.venv-posix/bin/python -c "import os; assert not hasattr(os, 'memfd_create')"
-	.venv-posix/bin/python $(CORE) $(ARGS)
+	.venv-posix/bin/python $(ELSEWHERE) $(ARGS)
 
-test-313: .venv-313/.core
-	.venv-313/bin/python $(CORE) $(ARGS)
+test-newest: .venv-newest/.core
+	.venv-newest/bin/python $(ELSEWHERE) $(ARGS)
 
 soak: .venv-core/.core
 	.venv-core/bin/python -m tests.soak $(ARGS)
@@ -59,8 +66,8 @@ install-core = $(1) -m venv --clear $(@D) && \
 	$(call install-core,$(PYTHON))
 	touch $@
 
-.venv-313/.core: pyproject.toml tests/core-requirements.txt
-	python=$$(bash .ci/find-python 3.13) && $(call install-core,"$$python")
+.venv-newest/.core: pyproject.toml tests/core-requirements.txt
+	python=$$(bash .ci/find-python $(NEWEST)) && $(call install-core,"$$python")
 	touch $@
 
 .venv-posix/.core: pyproject.toml tests/core-requirements.txt

@@ -1,4 +1,4 @@
-"""Every async test runs on two kinds of loop, and every test is checked for leaks."""
+"""Which systems and kinds of loop a test runs on. Every test is checked for leaks."""
 
 import asyncio
 import gc
@@ -24,11 +24,19 @@ _SYSTEMS = {
 
 
 def pytest_addoption(parser):
-    parser.addoption("--one-loop", action="store_true", help="use only asyncio's default loop")
+    parser.addoption(
+        "--both-loops",
+        choices=["none", "marked", "all"],
+        default="marked",
+        help="which async tests also run on the other kind of event loop",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "torch: needs torch, so isn't in the core suite")
+    config.addinivalue_line("markers", "both_loops: depends on the kind of the caller's loop")
+    # Hypothesis looks for what refers to its generator, and can't see objects that are frozen.
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
     for name, (meaning, _) in _SYSTEMS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
 
@@ -39,9 +47,14 @@ def pytest_runtest_setup(item):
             pytest.skip(f"it {meaning}")
 
 
+def _on_both_loops(config, test):
+    choice = config.option.both_loops
+    return choice == "all" or (choice == "marked" and test.get_closest_marker("both_loops"))
+
+
 def pytest_asyncio_loop_factories(config, item):
     factories = {"asyncio": asyncio.new_event_loop}
-    if not config.option.one_loop:
+    if _on_both_loops(config, item):
         factories[other_loop.NAME] = other_loop.new_event_loop
     return factories
 
@@ -50,7 +63,8 @@ def pytest_generate_tests(metafunc):
     """``loop_module`` is for scripts: the module whose ``run`` they call."""
     if "loop_module" in metafunc.fixturenames:
         modules = ["asyncio", pytest.param("tests.other_loop", id=other_loop.NAME)]
-        metafunc.parametrize("loop_module", modules[: 1 if metafunc.config.option.one_loop else 2])
+        both = _on_both_loops(metafunc.config, metafunc.definition)
+        metafunc.parametrize("loop_module", modules if both else modules[:1])
 
 
 def pytest_collection_finish(session):

@@ -47,6 +47,7 @@ def answers(batcher, items):
 
 
 @pytest.mark.parametrize("concurrency", [1, 4])
+@pytest.mark.both_loops
 async def test_each_caller_gets_its_own_row(workers, concurrency):
     threads = set()
 
@@ -63,6 +64,7 @@ async def test_each_caller_gets_its_own_row(workers, concurrency):
     assert len(threads) == 1 and threading.get_ident() not in threads
 
 
+@pytest.mark.both_loops
 async def test_a_lone_request_leaves_and_a_full_batch_does_not_wait(handler, workers):
     async with Batcher(handler, batch_size=4, max_wait=0.001, workers=workers) as batcher:
         assert await batcher.submit(21) == 42
@@ -144,6 +146,7 @@ async def test_a_stuck_transform_times_out_alone(handler, style):
     assert type(rows.pop(2)) is WorkerTimeout and rows == [0, 2, 6, 8, 10]
 
 
+@pytest.mark.both_loops
 async def test_an_async_transform_times_out_without_costing_a_worker(handler, workers):
     async def transform(item):
         await asyncio.sleep(item)
@@ -184,6 +187,7 @@ async def test_transforms_overlap_up_to_the_concurrency(handler, gate):
         (lambda batch: next(iter(())), (WorkerError, RuntimeError)),
     ],
 )
+@pytest.mark.both_loops
 async def test_a_handlers_error_fails_that_batch_alone(bad, expected, is_async):
     def handler(batch):
         return bad(batch) if 2 in batch else batch
@@ -198,6 +202,7 @@ async def test_a_handlers_error_fails_that_batch_alone(bad, expected, is_async):
     assert all(isinstance(row, expected) for row in rows[2:4])
 
 
+@pytest.mark.both_loops
 async def test_a_cancelled_request_costs_nothing_and_overload_is_immediate(handler, gate):
     options = {"transform": gate.note, "max_pending": 3, "max_wait": 0, "workers": 1}
     async with Batcher(handler, batch_size=8, **options) as batcher:
@@ -216,6 +221,7 @@ async def test_a_cancelled_request_costs_nothing_and_overload_is_immediate(handl
     assert gate.notes() == [0, 2, 4]
 
 
+@pytest.mark.both_loops
 async def test_closing_answers_every_accepted_request(handler, workers):
     async with Batcher(handler, batch_size=8, max_wait=1000, workers=workers) as batcher:
         rows = answers(batcher, range(21))
@@ -225,6 +231,7 @@ async def test_closing_answers_every_accepted_request(handler, workers):
         await batcher.submit(1)
 
 
+@pytest.mark.both_loops
 async def test_a_cancelled_close_fails_what_is_left_and_still_releases_everything(handler):
     before = resources.held()
     batcher = await Batcher(handler, batch_size=2, workers=1).__aenter__()

@@ -176,6 +176,7 @@ async def test_saves_at_once_leave_one_of_them_whole(path):
 
 
 @pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.both_loops
 async def test_a_cancelled_save_ends_before_it_raises(path, monkeypatch, fails):
     reached, release = threading.Event(), threading.Event()
 
@@ -233,6 +234,7 @@ def test_running_out_of_room_is_an_error_that_leaves_only_the_old_file(path, tmp
     asyncio.run(assert_holds_only(path, OLD))
 
 
+@pytest.mark.both_loops
 async def test_saves_land_in_order_even_when_every_task_is_cancelled(tmp_path, monkeypatch, gate):
     fsync, path = os.fsync, tmp_path / "state.json"
 

@@ -60,6 +60,7 @@ def test_an_exception_that_would_end_the_loop_is_an_error(kind, mode, stop):
     assert stop.__name__ in text_of(caught.value) and caught.value.sample_index == 3
 
 
+@pytest.mark.both_loops
 async def test_a_sample_that_cancels_its_own_task_is_an_error(workers):
     async def make(index):
         if index == 2:
@@ -179,6 +180,7 @@ def test_ctrl_c_in_a_sample_on_the_callers_thread_loses_nothing():
     assert [batch.tolist() for batch in batches] == [[2, 3], [4, 5]]
 
 
+@pytest.mark.both_loops
 async def test_closing_wakes_a_task_that_waits_for_a_batch(gate):
     async with Loader(Made(4, lambda index: gate.note(index) or gate.wait()), workers=1) as loader:
         waiting = asyncio.create_task(collect(loader))

@@ -32,6 +32,7 @@ every_mode = pytest.mark.parametrize(("kind", "mode"), MODES)
 
 
 @every_mode
+@pytest.mark.both_loops
 async def test_batches_come_whole_and_in_order(kind, mode):
     async with Loader(kind(23, picture), 4, **mode) as loader:
         batches = await collect(loader)
@@ -49,6 +50,7 @@ def test_sync_for_gives_the_same_batches(kind, mode):
 
 
 @every_mode
+@pytest.mark.both_loops
 async def test_sync_for_works_inside_a_running_loop_and_beside_async_for(kind, mode):
     with Loader(kind(4), 2, **mode) as loader:
         for _ in range(2):
@@ -57,6 +59,7 @@ async def test_sync_for_works_inside_a_running_loop_and_beside_async_for(kind, m
         assert loader.epoch == 4
 
 
+@pytest.mark.both_loops
 async def test_a_bare_async_for_cleans_up(workers):
     before = resources.held()
     assert await lists(Loader(range(5), 2, workers=workers)) == [[0, 1], [2, 3], [4]]
@@ -235,6 +238,7 @@ async def test_worker_init_runs_once_in_each_worker_before_its_samples(kind, mod
     assert aloader.worker_info() is None
 
 
+@pytest.mark.both_loops
 async def test_an_async_worker_init_shares_the_samples_loop(workers):
     async def initialise(_):
         aloader.worker_info().dataset.loop = asyncio.get_running_loop()
@@ -288,6 +292,7 @@ async def test_sync_samples_overlap_on_threads(workers, gate):
         assert len(await reading) == 20
 
 
+@pytest.mark.both_loops
 async def test_without_workers_sync_code_runs_off_the_loop_and_async_code_on_it():
     here = threading.get_ident()
 
@@ -348,6 +353,7 @@ async def test_a_slow_consumer_stops_the_workers(gate):
         assert len(gate.notes()) == 4
 
 
+@pytest.mark.both_loops
 async def test_loading_goes_on_while_the_consumer_blocks_the_loop(workers, gate):
     def make(index):
         gate.note(index)
@@ -364,6 +370,7 @@ async def test_loading_goes_on_while_the_consumer_blocks_the_loop(workers, gate)
                 time.sleep(0.001)
 
 
+@pytest.mark.both_loops
 async def test_other_tasks_run_even_when_every_batch_is_ready(gate):
     async with Loader(Made(6, gate.note), prefetch=6, workers=1) as loader:
         batches = aiter(loader)
@@ -376,6 +383,7 @@ async def test_other_tasks_run_even_when_every_batch_is_ready(gate):
 
 
 @every_mode
+@pytest.mark.both_loops
 async def test_cancelling_next_loses_nothing(kind, mode):
     chance, seen, cancelled = random.Random(0), [], 0
     async with Loader(kind(300, picture), 2, **mode) as loader:
@@ -394,6 +402,7 @@ async def test_cancelling_next_loses_nothing(kind, mode):
     assert seen == list(range(300)) and cancelled > 20
 
 
+@pytest.mark.both_loops
 async def test_several_tasks_can_share_one_iterator(workers):
     async with Loader(range(200), workers=workers) as loader:
         batches = aiter(loader)

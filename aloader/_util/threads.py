@@ -40,6 +40,21 @@ def resolve(future: asyncio.Future[Any], result: Any = None) -> None:
         future.set_result(result)
 
 
+def holding(lock: Any, function: Callable[..., T], *args: Any) -> T:
+    """Call ``function`` under a reentrant lock, where the main thread may be the caller.
+
+    ``with lock:`` won't do: from Python 3.14, a Ctrl-C just after its start leaves the lock held.
+    """
+    try:
+        lock.acquire()
+        return function(*args)
+    finally:
+        try:  # noqa: SIM105 - a Ctrl-C could land in the code of `suppress`.
+            lock.release()
+        except RuntimeError:  # The Ctrl-C came while waiting for the lock.
+            pass
+
+
 async def wait_out(
     is_done: Callable[[], bool], wait: Callable[[], Awaitable[object]]
 ) -> asyncio.CancelledError | None:

@@ -25,7 +25,7 @@ _KIND = "DataLoader"
 
 
 class LoaderState:
-    """Its methods are given the ``DataLoader``: to keep it would be to keep its workers alive."""
+    """Each method takes the ``DataLoader``: a reference here would keep its workers alive."""
 
     def __init__(self) -> None:
         self.epoch = self.loads = 0

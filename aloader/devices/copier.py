@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from aloader._util.threads import ThreadPool, call_on, resolve
+from aloader._util.threads import ThreadPool, call_on, holding, resolve
 from aloader.batch import tree
 from aloader.devices.base import STAYS, Device, Event, Stream
 from aloader.errors import LoaderError, deliverable, summary
@@ -121,13 +121,15 @@ class Copier:
 
     def hand_over(self, batch: Any) -> Any:
         """In the consumer's thread: a copied batch, as the consumer is to have it."""
-        with self._handing_over:
-            stream = self._stream
-            if self._released or stream is None:
-                raise Released
-            return tree.map_leaves(
-                lambda leaf: stream.hand_over(leaf.array) if type(leaf) is _Arrived else leaf, batch
-            )
+        return holding(self._handing_over, self._hand_over, batch)
+
+    def _hand_over(self, batch: Any) -> Any:
+        stream = self._stream
+        if self._released or stream is None:
+            raise Released
+        return tree.map_leaves(
+            lambda leaf: stream.hand_over(leaf.array) if type(leaf) is _Arrived else leaf, batch
+        )
 
     async def aclose(self) -> None:
         with self._handing_over:

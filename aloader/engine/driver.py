@@ -20,14 +20,14 @@ from aloader.memory.mapping import Segment
 from aloader.order.feed import Feed, Step
 from aloader.worker.observers import Mark
 
-# A loop rounds its sleeps up to this, so a timer for a deadline itself would always miss it.
+# A loop rounds its sleeps up to this many seconds, so timers are set that much early.
 _TIMER_TICK = 0.001
-# A job that is run again ends its own worker at the timeout, with a stack. Seconds to allow for it.
+# Extra seconds for a retried job, whose worker prints its stack and ends itself at the timeout.
 _GRACE = 1.0
 
 
 class Driver:
-    """The executor's listener."""
+    """It is the ``Listener`` that the executor reports to."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Driver:
             self.advance()
 
     def has_come(self, moment: float) -> bool:
-        """Whether it is time for what must happen by ``moment``. If not, advance when it is."""
+        """Whether ``moment`` has come. If it hasn't, set a timer that calls ``advance`` then."""
         moment -= _TIMER_TICK
         if time.monotonic() >= moment:
             return True
@@ -137,7 +137,7 @@ class Driver:
             self._copier.retire(slab)
 
     def advance(self) -> None:
-        self.will_advance = False  # Before the outbox is counted, so that no take goes unseen.
+        self.will_advance = False  # First, so that a batch taken from now on wakes this loop.
         if self.stopping or not self.running:
             return
         scheduler, outbox, copier = self._scheduler, self.outbox, self._copier
@@ -147,7 +147,7 @@ class Driver:
             else:
                 self._copy(copier, *scheduler.due.popleft())
         waiting = len(outbox.ready)
-        if copier is not None:  # Those that the device has room for don't count against prefetch.
+        if copier is not None:  # Batches on the device don't count against prefetch.
             waiting = max(0, waiting + copier.pending - AHEAD)
         for worker, job_id, step in scheduler.assign(waiting):
             self._executor.run(worker, job_id, step.job)
@@ -190,7 +190,7 @@ class Driver:
             self._stall = None
 
     def _widen(self) -> None:
-        """A worker has idled for longer than it costs to give it room."""
+        """A worker has been idle for longer than a new slab takes to make, so allow one more."""
         self._stall = None
         self._scheduler.widen()
         self.advance()

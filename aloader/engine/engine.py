@@ -34,7 +34,7 @@ _LOOP_DESCRIPTORS = 3
 
 def _new_loop() -> asyncio.AbstractEventLoop:
     try:
-        with contextlib.ExitStack() as stack:  # A loop that is half made complains as it is freed.
+        with contextlib.ExitStack() as stack:  # Check first: a half-made loop prints errors.
             for _ in range(_LOOP_DESCRIPTORS):
                 stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
         return EngineLoop()
@@ -55,7 +55,7 @@ class Engine:
     ) -> None:
         self.executor, self.copier, self.metrics = executor, copier, metrics
         self.warnings: deque[str] = deque()
-        """For the consumer to issue: its filters may turn one into an exception."""
+        """The consumer's thread issues these, since a filter may turn one into an exception."""
         self.inherited = False
         """Whether this is a forked child's copy, which has no thread and owns nothing."""
         self.loop = _new_loop()
@@ -69,7 +69,7 @@ class Engine:
         self._unattended = False
         self._error: Exception | None = None
         self._feed: Feed | None = None
-        self._newest = Outbox()  # The consumer's. The driver has it once it hears of the pass.
+        self._newest = Outbox()  # The latest pass's. The driver gets it a moment later.
         self._closed = Outbox()
         self._reader: ThreadPool | None = None
         self._thread = threading.Thread(target=self._run, name="aloader-engine", daemon=True)
@@ -116,7 +116,7 @@ class Engine:
         call_on(self.loop, self.driver.advance)
 
     def attend(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Before each batch: name the loop that the user's async code in this process runs on."""
+        """Before each batch: say which loop the user's async code in this process is to use."""
         self.executor.attend(loop)
         if self._feed is not None:
             self._feed.attend(loop)
@@ -230,7 +230,7 @@ class Engine:
                 await asyncio.sleep(0)  # Transports finish closing in a callback.
 
     def _unexpected(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        # Only a failed callback is ours for certain: the user's async code may run here too.
+        # The user's async code may run here too, so only a failed callback is surely our error.
         if "handle" not in context or self._error is not None:
             loop.default_exception_handler(context)
             return

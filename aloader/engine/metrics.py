@@ -17,14 +17,14 @@ class Metrics:
         self.trace = trace
         if trace is not None:  # For a loader that has no engine, and is never closed.
             weakref.finalize(self, trace.write, everything=True)
-        # The consumer's. Its times start at the first batch, and leave out those between passes.
+        # Written by the consumer. Times start at the first batch, and omit gaps between passes.
         self.batches = self.samples = self.bad_samples = self.timed_samples = 0
         self.skipped: deque[tuple[Any, str]] = deque(maxlen=MAX_LISTED)
         self.waited = self.consumed = 0.0
         self.starting = 0.0
         """The part of ``waited`` that was for passes' first batches."""
         self.warm = False
-        # The engine's, or the consumer's where it makes the batches itself.
+        # Written by the engine, or by the consumer where it makes the batches itself.
         self.restarts = 0
         self.read = self.transform = self.collate = self.computing = self.copy = 0.0
         self._last_copy = 0.0

@@ -151,7 +151,7 @@ class OnDemandPass:
             None if engine is None else EnginePass(engine, sampler_pass, monitor, check_open, None)
         )
         self._number = sampler_pass.number
-        self._count = sampler_pass.deliveries  # With the batches offered since.
+        self._count = sampler_pass.deliveries  # Batches delivered, or sent to be copied.
         self._step: Step | None = None
         self._due: deque[tuple[Step, Outcome]] = deque()
 
@@ -187,7 +187,7 @@ class OnDemandPass:
         return self._count - self._pass.deliveries
 
     def _make(self) -> bool:
-        """Have a batch due, unless there are no more."""
+        """Make sure that a batch is ready. False if there are no more."""
         while not self._due:
             if self._step is None and not self._pass.exhausted:
                 began = perf_counter()
@@ -199,7 +199,7 @@ class OnDemandPass:
             if lap is not None:
                 self._monitor.metrics.worker_spent(0, lap)
                 self._monitor.metrics.write_trace(everything=False)
-            if result.failure is not None:  # In these two cases the step is still to be made.
+            if result.failure is not None:  # These two errors keep the step for the next call.
                 if is_interruption(result.failure.error):
                     raise result.failure.error
                 if not self._worker.initialised:

@@ -1,8 +1,8 @@
 """What becomes of a job whose worker was lost while running it. A state machine with no I/O.
 
 - The job is run again, alone in its worker, which then announces each sample.
-- Where a worker held a crowd of jobs, that would take them one by one, each for its whole latency.
-  So all but the oldest few are first run again together.
+- If the worker held many jobs, running each alone would take the sum of their latencies. So all but
+  the oldest few are first run again together.
 - If several samples were running at the next loss, they are run one at a time.
 - A sample is blamed once it alone was running at a second timeout, or at deaths in a row. SIGKILL
   needs one more of those, because it is as likely to come from outside.
@@ -47,7 +47,7 @@ class _Case:
     timed_out: bool = False
     serial: bool = False
     failure: Failure | None = None
-    """Of a lane's batch. The lane must still say where it stands, so it is read once more."""
+    """The error of a lane's batch. The job runs once more, only to report the lane's cursor."""
 
 
 class Recovery:
@@ -69,7 +69,7 @@ class Recovery:
         self._cases.pop(job_id, None)
 
     def undone(self, job_id: int, step: Step) -> Step:
-        """Its batch was made but couldn't be had. Alone, no later job can kill its worker first."""
+        """The batch couldn't be read. It runs alone, so that no other job can kill its worker."""
         if (case := self._cases.get(job_id)) is not None:
             case.running.clear()
         return step._replace(alone=True)
@@ -88,7 +88,7 @@ class Recovery:
     ) -> Step | Exception:
         """The step to run in its place, or the error to raise in the place of its batch.
 
-        Its worker held so many ``older`` jobs.
+        ``older`` counts the jobs that its worker was given before this one.
         """
         if self.serving:
             kind = WorkerTimeout if death.timed_out else WorkerDied
@@ -168,7 +168,7 @@ class Recovery:
             case.serial = True  # __getitems__ is then called for each sample.
             return None
         does = "kills its worker"
-        if death.timed_out and mark == READING:  # Of many samples, so it may well be only slow.
+        if death.timed_out and mark == READING:  # It reads many samples, and may be only slow.
             less = "batch_size" if step.lane is None else "batch_size or shuffle_buffer"
             does = (
                 f"took longer than timeout={self._timeout:g} again. If it is only slow, raise "
@@ -195,7 +195,7 @@ class Recovery:
             if len(case.verdicts) < self._max_errors:
                 return None
             error.add_note(f"Its batch alone has more than max_errors={self._max_errors}.")
-        place, is_spare = mark  # Of a spare, only the name is known here.
+        place, is_spare = mark  # A spare's index is known only to the worker.
         index = None if is_spare else step.job.indices[place]
         return Failure(error, f"while making sample {seen.name}", index)
 

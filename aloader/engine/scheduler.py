@@ -5,8 +5,8 @@
 - At most ``workers * depth`` batches are undelivered, so a slow consumer stops the workers.
 - Where samples overlap and order doesn't matter, short jobs may go beyond both limits, until a
   worker holds as many samples as it can run at once.
-- One slow batch can leave the consumer with nothing to take and other workers with nothing to do.
-  Each ``widen`` allows more undelivered batches in that state, up to ``STRETCH`` times as many.
+- One slow batch can leave the consumer waiting and the other workers idle. In that state, each call
+  of ``widen`` raises the limit on undelivered batches, up to ``STRETCH`` times the usual one.
 - Every job of the current pass goes to its feed's ``sift`` exactly once, in order if ``ordered``.
   But once a lane's outcome has ended the pass, the other jobs are dropped: each would read that
   lane again, and fail as slowly.
@@ -42,7 +42,7 @@ class Scheduler:
         self._feed: Feed | None = None
         self._held: dict[int, list[int]] = {}  # By ready worker, oldest first.
         self._next_id = 0
-        self._steps: dict[int, Step] = {}  # The current pass's jobs that haven't fallen due.
+        self._steps: dict[int, Step] = {}  # This pass's jobs that aren't in `due` yet.
         self._next_due = 0
         self._early: dict[int, Any] = {}
         self._again: list[int] = []  # A heap of jobs that wait for a worker.
@@ -54,7 +54,7 @@ class Scheduler:
 
     @property
     def drained(self) -> bool:
-        """Whether every job of the current pass has fallen due."""
+        """Whether every job of the current pass has ended and been put in ``due``."""
         return self._feed is not None and self._feed.exhausted and not self._steps
 
     @property
@@ -112,7 +112,7 @@ class Scheduler:
             self._next_id += 1
 
     def take_back(self, worker: int, job_id: int) -> Step | None:
-        """The job's step, unless its pass was replaced. It is ended as after ``worker_lost``."""
+        """Take a job from its worker. The result is its step, or None if its pass has gone."""
         self._held[worker].remove(job_id)
         del self._sizes[job_id]
         self._alone.discard(worker)

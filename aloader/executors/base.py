@@ -27,7 +27,7 @@ class Death(NamedTuple):
     """Reads like "worker 1 (process 70) was killed by SIGSEGV"."""
     timed_out: bool = False
     by_sigkill: bool = False
-    """And not from the loader."""
+    """Whether it was a SIGKILL that the loader didn't send."""
     last_words: str = ""
     """What ``faulthandler`` wrote."""
 
@@ -37,7 +37,7 @@ class Listener(Protocol):
 
     warn: Callable[[str], None]
     fail: Callable[[Exception], None]
-    """Nothing more can be run."""
+    """Report an error after which no more jobs can be run."""
 
     @property
     def capacity(self) -> int:
@@ -50,7 +50,7 @@ class Listener(Protocol):
     def job_progressed(self, worker: int, job_id: int) -> None: ...
 
     def job_undone(self, worker: int, job_id: int) -> None:
-        """The job must be run again, through no fault of its own."""
+        """The job must be run again, as when its slab couldn't be mapped."""
 
     def sample_entered(self, job_id: int, mark: tuple[int, int], name: str, stack: str) -> None: ...
 
@@ -59,7 +59,7 @@ class Listener(Protocol):
     def worker_spent(self, worker: int, lap: tuple[float, ...]) -> None: ...
 
     def worker_lost(self, worker: int, death: Death | None) -> None:
-        """None if it didn't die, and its jobs are only to be run again."""
+        """``death`` is None if it didn't die, and its jobs only have to be run again."""
 
     def slab_retired(self, slab: Segment) -> None: ...
 

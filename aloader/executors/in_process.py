@@ -33,7 +33,7 @@ _Lap = tuple[float, ...] | None
 
 
 class LocalWorker:
-    """The identity that outlasts executors: ``worker_init`` runs once, whoever comes first."""
+    """This process as a worker. Passes share it, so that ``worker_init`` runs only once."""
 
     def __init__(self, recipe: Recipe) -> None:
         if not (recipe.like_torch or (recipe.batched and is_built_in(recipe.collate))):
@@ -148,7 +148,7 @@ class OneThread(_LocalExecutor):
 
 
 class _LoopSession(LoopTask):
-    """The jobs' time on one loop."""
+    """Runs the jobs for as long as the consumer keeps to one event loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(loop)

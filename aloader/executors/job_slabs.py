@@ -1,4 +1,4 @@
-"""Where a pool's batches lie, from a job's start until the consumer has them.
+"""Which slab each job writes to, from the job's start until the consumer has its batch.
 
 A slab stays with its job until the job's reply or its worker's end, even if no one wants the
 batch any more, so nothing is ever written to a slab that is free or leased.
@@ -19,7 +19,7 @@ from aloader.memory.mapping import Segment
 from aloader.memory.pool import Slab, SlabPool
 from aloader.wire.messages import Done, Drop, Message, Settle
 
-# Seconds for which no new slab is tried, after one couldn't be had.
+# After a slab couldn't be made, the seconds before another is tried.
 _SHORTAGE = 1.0
 _SHORTAGES = shortage.DESCRIPTORS + shortage.MEMORY
 
@@ -53,7 +53,8 @@ class JobSlabs(Protocol):
     def unmapped(self, worker: int, job_id: int, why: str) -> None:
         """Likewise, because its worker couldn't map its slab."""
 
-    def go_short(self, why: str) -> None: ...
+    def go_short(self, why: str) -> None:
+        """A slab couldn't be made, so send batches through the pipes for a while."""
 
     def reclaim(self, worker: int) -> None:
         """Take back what a worker held. It must have been reaped."""
@@ -144,7 +145,7 @@ class SharedSlabs:
             segment = segments.attach(name, size)
         except LoaderError as error:
             self._tell(worker, Drop(slab_id))
-            # A worker that has just died takes its slab with it, whatever the system calls that.
+            # Any other error may only mean that the worker has just died, taking its slab along.
             if getattr(error.__cause__, "errno", None) in _SHORTAGES or slab_id in self._unread:
                 self.go_short(str(error))
                 self._by_pipe.add(slab_id)

@@ -33,7 +33,7 @@ from aloader.wire.messages import (
 from aloader.wire.recipe import Recipe
 from aloader.worker.regroup import Regrouping
 
-# Slabs for the consumer to keep, beyond those that prefetching may fill. After that it gets copies.
+# Slabs that the consumer may hold, beyond those for prefetching. After that it gets copies.
 SPARE_SLABS = 4
 # Seconds for a worker to stop by itself: to finish its batch, or only to run its exit hooks.
 _BUSY_GRACE, _IDLE_GRACE = 0.5, 3.0
@@ -47,7 +47,7 @@ _DIES_AT_START = (
 
 
 class Link(Protocol):
-    """The way to one worker process, for as long as that lives."""
+    """The connection to one worker process."""
 
     number: int
     ready: bool
@@ -160,7 +160,7 @@ class WorkerPool(Executor):
         return self._known[id(kind)]
 
     def _broadcast(self, message: Message) -> None:
-        """For the workers that are ready, and for each one that gets ready later."""
+        """Send it to the workers that are ready, and to each one that gets ready later."""
         self._broadcasts.append(message)
         for worker in self._workers.values():
             if worker.ready:
@@ -289,7 +289,7 @@ class WorkerPool(Executor):
         if worker.ready:
             self._listener.worker_lost(number, death)
             self._listener.advance()
-        else:  # Told once it has been replaced. If it never is, the error says it all.
+        else:  # Reported once its replacement is ready. Otherwise there is an error anyway.
             self._false_starts[number] = death
 
     def _reclaim(self, number: int) -> None:

@@ -1,6 +1,6 @@
 """When to stop replacing a worker. A state machine with no I/O.
 
-Only deaths that no job can answer for are counted here. The others are bounded job by job.
+Only deaths while starting or idle are counted here. Recovery limits the others, job by job.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ _FIRST_STARTS = 3
 """Tries for a worker that has never been ready."""
 _IN_A_ROW = 10
 _LONG_LIFE = 10.0
-"""Seconds after which a worker has shown that it can live."""
+"""A worker that has been ready for this many seconds has started successfully."""
 
 
 class Restarts:

@@ -27,7 +27,7 @@ class Position:
         self.scattered = False
         """Whether batches were delivered out of order, so that no point describes what is left."""
         self.passes = 0
-        """Counts what replaces a running pass."""
+        """Rises with each new pass and each load, so that an older pass can tell."""
         self._chosen: Point | None = None
         self._loaded: Point | None = None
         self._midway = False

@@ -134,7 +134,7 @@ class SamplerPass(Feed):
         self._error, self.exhausted = error, True
 
     def renew(self) -> None:
-        """Go on as a new pass."""
+        """Hand this pass to a new iterator. The old one can no longer be used."""
         self._position.passes += 1
         self.number = self._position.passes
 

@@ -67,7 +67,7 @@ class UserSampler(IndexSampler):
         self._midway = False
         """Whether the source is part of the way through an epoch."""
         self._stands_at: _Note | None = None
-        """The note from between epochs that the source hasn't been drawn from since."""
+        """The note that describes the source as it is now, if it is between epochs."""
 
     def __len__(self) -> int:
         if not hasattr(self._source, "__len__"):
@@ -84,7 +84,7 @@ class UserSampler(IndexSampler):
         self._overrule()
 
     def _overrule(self) -> None:
-        """A choice of epoch just made here is later than any made on the source."""
+        """Ignore the source's own epoch so far: the loader's has just been chosen."""
         self._told = self._user.epoch()
 
     def _ranks_for_pass(self) -> Ranks:

@@ -17,6 +17,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from aloader._util.threads import holding
 from aloader.devices.base import Device, Event, Stream
 
 _CALLS = ("bind", "open_stream", "pin", "copy", "record", "wait", "hand_over", "unpin", "close")
@@ -216,14 +217,16 @@ class _Stream(Stream):
             self.device._called("unpin")
 
     def hand_over(self, device_array: Any) -> Any:
-        with self.device._changed:
-            self.check("hand_over", any_thread=True)
-            if not (isinstance(device_array, _Copy) and device_array.stream is self):
-                self.device._violated("hand_over was given something that this stream didn't copy")
-            if not device_array.arrived:
-                self.device._violated("an array was handed over before its copy had ended")
-            self.device._called("hand_over")
-            return np.ndarray(device_array.shape, device_array.dtype, device_array.content)
+        return holding(self.device._changed, self._hand_over, device_array)
+
+    def _hand_over(self, device_array: Any) -> Any:
+        self.check("hand_over", any_thread=True)
+        if not (isinstance(device_array, _Copy) and device_array.stream is self):
+            self.device._violated("hand_over was given something that this stream didn't copy")
+        if not device_array.arrived:
+            self.device._violated("an array was handed over before its copy had ended")
+        self.device._called("hand_over")
+        return np.ndarray(device_array.shape, device_array.dtype, device_array.content)
 
     def check(self, call: str, *, any_thread: bool = False) -> None:
         if self._released:

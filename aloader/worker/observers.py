@@ -36,7 +36,7 @@ class Retry(NamedTuple):
 
 
 class Observer:
-    """Told what a job is doing. This one does nothing about it."""
+    """Is told what a job is doing. This base class ignores it."""
 
     serial = False
     probing = False
@@ -58,7 +58,7 @@ class Observer:
 
 
 class Heartbeat(Observer):
-    """Starts the job's time again as it gets on: for each sample, or only while it catches up."""
+    """Restarts the job's timeout as it progresses: for ``each`` sample, or while catching up."""
 
     def __init__(
         self, job_id: int, send: Callable[[Message], None], timeout: float | None, each: bool
@@ -79,7 +79,7 @@ class Heartbeat(Observer):
         self._tell(Progress(self._id))
 
     def _tell(self, message: Message) -> None:
-        with contextlib.suppress(BaseException):  # If the parent has gone, reading tells.
+        with contextlib.suppress(BaseException):  # If the parent has gone, the next read shows it.
             self._send(message)
 
 

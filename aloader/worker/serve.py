@@ -51,7 +51,7 @@ _SLAB_UNIT = 64 * 1024
 # A new slab holds a descriptor until the parent has it. When more jobs than this finish at once,
 # the rest go through the pipe, and the pool grows over their next turns.
 _MAX_UNSETTLED = 32
-# A collection takes about as long as it does to copy a shared pickle of this size.
+# Below this size, a garbage collection would take longer than copying the recipe did.
 _WORTH_COLLECTING = 64 << 20
 _NEVER_ASKED = (
     "The IterableDataset never asks get_worker_info(), so each of the {} workers probably gives "
@@ -235,7 +235,7 @@ class JobServer:
             tree, size = run.packed
             indices, cargo = layout.unpack(tree, self._objects, buffer)  # As copies.
             job = job._replace(indices=indices, cargo=cargo)
-            arena.expect(size)  # Cargo that didn't fit came by the pipe. The next one needn't.
+            arena.expect(size)  # Grow the slab, so that the next such cargo avoids the pipe.
         return Assignment(run.id, job, arena, size, self._observer_for(run.id, job))
 
     def _observer_for(self, job_id: int, job: Job) -> Observer | None:

@@ -14,9 +14,9 @@ READ, TRANSFORM, COLLATE = range(3)
 # switch tasks, which slows tiny batches, and only a short run needs its first moments reported.
 # Not on Windows, where so few timed jobs would miss the ticks of that clock.
 _GROWTH, _LONGEST_LAP = 1.0 if sys.platform == "win32" else 1.03, 0.1
-# Timing each transform would slow samples that take less than this,
+# Timing each transform would slow down samples that take less than this many seconds.
 _SLOW_SAMPLE = 20e-6
-# so among those it is done for one job in so many.
+# For such samples, only one job in this many is timed.
 _SAMPLING = 32
 # Windows counts CPU time in these. What a lap has no room for is left to the next ones.
 _TICK = 1 / 64

@@ -20,6 +20,8 @@ from tests.devices.holding import IN_ORDER, Held, opencl_context, remove_the_dra
 from tests.scripts import run_script, started
 from tests.support import Made, assert_whole, eventually, picture, soon
 
+pytestmark = pytest.mark.both_loops
+
 
 @pytest.fixture(scope="module", params=["simulated", "opencl"])
 def kind(request):

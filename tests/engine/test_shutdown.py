@@ -18,6 +18,8 @@ from tests import resources
 from tests.scripts import run_script, started
 from tests.support import Awaited, Gate, Made, collect, eventually, picture, soon
 
+pytestmark = pytest.mark.both_loops
+
 
 def stuck_from(first, gate):
     def make(index):

@@ -40,7 +40,7 @@ class LiveFeed(Feed):
         self._order, self._engine = order, engine
         self._items: deque[tuple[float, Any]] = deque()
         self._space = Waiters()
-        self._since = time.monotonic()  # The source has had the time since then.
+        self._since = time.monotonic()  # When the source was last asked for an item.
         self._cut = sampler_pass.offset
         self._ended = self._stopped = False
         self._error: Exception | None = None
@@ -142,7 +142,7 @@ class LiveFeed(Feed):
         self._items.append((now, item))
         self._engine.metrics.source += now - self._since
         self._since = now
-        # The engine looks again whenever it has cut a batch, so only these two counts are news.
+        # The engine checks again after each batch, so it needs waking only at these two counts.
         count = len(self._items)
         if count == self._size or (count == 1 and self._order.max_wait is not None):
             self._engine.wake()

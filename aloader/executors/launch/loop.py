@@ -29,20 +29,42 @@ if sys.platform == "win32":
             finally:
                 signal.set_wakeup_fd(callers)
 
-elif sys.version_info >= (3, 14):
-    EngineLoop = asyncio.SelectorEventLoop
 else:
 
-    class EngineLoop(asyncio.SelectorEventLoop):
+    class _JoiningLoop(asyncio.SelectorEventLoop):
+        """No thread that waited for one of its children outlasts it."""
+
+        def __init__(self) -> None:
+            super().__init__()
+            self._reapers: set[threading.Thread] = set()
+
+        def _note_reapers(self, *new: threading.Thread) -> None:
+            self._reapers = {*filter(threading.Thread.is_alive, self._reapers), *new}
+
+        def close(self) -> None:
+            while self._reapers:
+                self._reapers.pop().join()
+            super().close()
+
+
+if sys.platform != "win32" and sys.version_info >= (3, 14):
+
+    class EngineLoop(_JoiningLoop):
+        async def subprocess_exec(self, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return await super().subprocess_exec(*args, **kwargs)
+            finally:  # Where there is no pidfd, asyncio waits on threads, and never joins them.
+                threads = getattr(getattr(self, "_watcher", None), "_threads", {})
+                self._note_reapers(*threads.copy().values())
+
+elif sys.platform != "win32":
+
+    class EngineLoop(_JoiningLoop):
         """Waits for its own children, as every loop does from Python 3.14.
 
         Before that a loop asks the process-wide policy for a child watcher, and uvloop's policy
         has none. The internals used here are those of releases that no longer change.
         """
-
-        def __init__(self) -> None:
-            super().__init__()
-            self._reapers: list[threading.Thread] = []
 
         async def _make_subprocess_transport(
             self, *args: Any, extra: Any = None, **kwargs: Any
@@ -59,7 +81,7 @@ else:
                 transport.kill()
                 self._reap(transport)
             else:
-                self._reapers = [*filter(threading.Thread.is_alive, self._reapers), reaper]
+                self._note_reapers(reaper)
             await connected
             return transport
 
@@ -67,8 +89,3 @@ else:
             code = transport.get_extra_info("subprocess").wait()
             with contextlib.suppress(RuntimeError):
                 self.call_soon_threadsafe(transport._process_exited, code)
-
-        def close(self) -> None:
-            while self._reapers:
-                self._reapers.pop().join()
-            super().close()

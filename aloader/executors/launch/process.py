@@ -86,7 +86,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             self.outgoing.clear()
 
     def kill(self, fault: str | None = None) -> None:
-        """``fault`` is what the worker did to deserve it. Nothing more is read from it."""
+        """``fault`` is the reason, for the error. With one, nothing more is read from it."""
         self._fault = self._fault or fault
         if self._transport is not None and not self._exited.done():
             self._lifeline.kill(self._transport)
@@ -194,7 +194,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
 
 
 def _stand_in_for_closed_streams(stack: contextlib.ExitStack) -> None:
-    """Or the reply pipe could take stderr's number here, and be the worker's stderr as well."""
+    """Fill descriptors 0 to 2. Otherwise a pipe could get one, and become the worker's stderr."""
     for number in range(3):
         try:
             os.fstat(number)

@@ -17,6 +17,8 @@ from tests import resources
 from tests.scripts import run_script
 from tests.support import assert_whole, collect, lists, outcomes, picture, soon
 
+pytestmark = pytest.mark.both_loops
+
 
 def generated(items):
     yield from items

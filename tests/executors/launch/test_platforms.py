@@ -72,7 +72,7 @@ async def test_staggered_workers_serve_as_they_come_and_closing_waits_for_none(m
         await soon(lambda: len(resources.children()) == 3)
 
 
-@pytest.mark.parametrize("kind", [stopwatch.Stopwatch, stopwatch.OverlapStopwatch])
+@pytest.mark.parametrize("kind", [stopwatch.Stopwatch, stopwatch.ConcurrentStopwatch])
 @pytest.mark.parametrize("share", [0.1, 1.0])
 def test_jobs_shorter_than_a_tick_of_windowss_cpu_clock_still_show_their_computing(
     kind, share, monkeypatch

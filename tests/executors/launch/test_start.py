@@ -17,6 +17,7 @@ from tests.scripts import ROOT, WITH_A_CONSOLE, run_script
 from tests.support import Awaited, Made, collect, lists, soon
 
 
+@pytest.mark.both_loops
 def test_a_script_with_no_main_guard_runs_once_and_gets_its_own_classes(tmp_path, loop_module):
     source = """
         import collections, dataclasses, enum
@@ -140,6 +141,7 @@ def test_a_parent_without_standard_streams_can_load(tmp_path):
     run_script(tmp_path, source)
 
 
+@pytest.mark.both_loops
 async def test_cancelling_at_any_moment_of_start_up_reaps_every_child():
     async def load():
         async with Loader(range(100), workers=2) as loader:
