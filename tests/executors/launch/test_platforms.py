@@ -18,6 +18,7 @@ from PIL import Image
 from aloader import ImageFolder, Loader, LoaderError, WorkerDied, load_state, save_state
 from aloader.executors.processes import ProcessPool
 from aloader.memory import segments
+from aloader.wire.recipe import SHORTEST_LAP
 from aloader.worker import stopwatch
 from tests import faults, resources
 from tests.memory.test_pool import new_segment
@@ -81,7 +82,7 @@ def test_jobs_shorter_than_a_tick_of_windowss_cpu_clock_still_show_their_computi
     monkeypatch.setattr(stopwatch, "perf_counter", lambda: now)
     if sys.platform != "win32":
         monkeypatch.setattr(stopwatch, "_GROWTH", 1.0)
-    watch = kind(stopwatch.SHORTEST_LAP)
+    watch = kind(SHORTEST_LAP)
     watch._cpu = lambda: int(now * share * 64) / 64
     for _ in range(2000):
         watch.start()
