@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import sys
 import zlib
 from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO
@@ -12,13 +13,8 @@ from aloader.errors import DataError, require
 
 _LIMIT_VARIABLE = "ALOADER_MAX_DECOMPRESSED"
 _DEFAULT_LIMIT = 64 << 30
-_INPUT, _OUTPUT = 1 << 18, 1 << 21
-_ZSTD_BLOCKS = 16  # Each gives at most 128 KiB.
-_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-
-
-class _Damage(Exception):
-    """Its arguments are the offset in the stored file, and what is wrong there."""
+_INPUT, _OUTPUT = 1 << 17, 1 << 21
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
 
 def size_limit() -> int:
@@ -32,17 +28,13 @@ def decompress(
     source: BinaryIO, compression: str, name: str, limit: int
 ) -> Generator[bytes, None, None]:
     size = 0
-    try:
-        for piece in _gzip(source) if compression == "gzip" else _zstd(source):
-            if (size := size + len(piece)) > limit:
-                raise DataError(
-                    f"{name!r} is over {limit:,} bytes when decompressed. If you trust it, "
-                    f"set {_LIMIT_VARIABLE} to a larger number of bytes"
-                )
-            yield piece
-    except _Damage as damage:
-        offset, what = damage.args
-        raise DataError(f"{name!r}, offset {offset}: the {compression} data {what}") from None
+    for piece in _members(source, compression, name):
+        if (size := size + len(piece)) > limit:
+            raise DataError(
+                f"{name!r} is over {limit:,} bytes when decompressed. If you trust it, "
+                f"set {_LIMIT_VARIABLE} to a larger number of bytes"
+            )
+        yield piece
 
 
 class Decompressed(io.RawIOBase):
@@ -81,81 +73,39 @@ class Decompressed(io.RawIOBase):
         super().close()
 
 
-def _gzip(source: BinaryIO) -> Iterator[bytes]:
-    data = source.read(_INPUT)
-    if not b"\x1f\x8b".startswith(data[:2]):
-        raise _not_that(0, data)
+def _members(source: BinaryIO, compression: str, name: str) -> Iterator[bytes]:
+    """The content of each gzip member or zstd frame in turn, in pieces.
+
+    Not ``gzip.open``, which accepts an empty file, and skips zeros where a member has been lost.
+    """
+    if compression == "gzip":
+        new_member, failure = lambda: zlib.decompressobj(wbits=31), zlib.error
+    else:
+        zstd = require(_ZSTD, _ZSTD, "Reading zstd files")
+        window = {zstd.DecompressionParameter.window_log_max: 31}  # As `zstd --long=31` writes.
+        new_member, failure = lambda: zstd.ZstdDecompressor(options=window), zstd.ZstdError
+
+    def bad(offset: int, what: str) -> DataError:
+        return DataError(f"{name!r}, offset {offset}: the {compression} data {what}")
+
+    block = source.read(_INPUT)
     while True:
-        member = zlib.decompressobj(wbits=31)
+        member, data = new_member(), block
         while not member.eof:
-            data = data or source.read(_INPUT)
             try:
-                piece = member.decompress(data, _OUTPUT)
-            except zlib.error as error:
-                raise _damaged(source, data, error) from None
-            if not (data or piece or member.eof):
-                raise _cut(source)
-            data = member.unused_data if member.eof else member.unconsumed_tail
-            yield piece
-        # Tape tools pad with zeros. But zeros before more data are a hole, as of a lost part.
-        start, data = source.tell() - len(data), data or source.read(_INPUT)
-        if not data.startswith(b"\x1f"):
-            head = data
-            while data and not data.strip(b"\0"):
-                data = source.read(_INPUT)
-            if data:
-                raise _not_that(start, head)
+                yield (piece := member.decompress(data, _OUTPUT))
+            except failure as error:
+                what = f"is damaged after here, where the file has {block[:16]!r} ({error})"
+                raise bad(source.tell() - len(block), what) from None
+            data = getattr(member, "unconsumed_tail", b"")  # zstd keeps that input itself.
+            if not (piece or data or member.eof or (data := (block := source.read(_INPUT)))):
+                raise bad(source.tell(), "stops early, so the file is truncated")
+        block = member.unused_data or source.read(_INPUT)
+        if compression == "gzip" and block.startswith(b"\0"):  # Tape tools pad with zeros.
+            start = source.tell() - len(block)
+            while block:
+                if block.strip(b"\0"):
+                    raise bad(start, "has zeros before more data, so a part may have been lost")
+                block = source.read(_INPUT)
+        if not block:
             return
-
-
-def _zstd(source: BinaryIO) -> Iterator[bytes]:
-    """zstandard either doesn't bound its output or doesn't report a cut, so we walk the blocks."""
-    zstandard = require("zstandard", "zstandard", "Reading zstd files")
-    context = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # As `zstd --long=31` writes.
-
-    def take(count: int) -> bytes:
-        if len(data := source.read(count)) != count:
-            raise _cut(source)
-        return data
-
-    magic = take(4)
-    while magic:
-        if len(magic) < 4:
-            raise _cut(source)
-        if magic[0] >> 4 == 5 and magic[1:] == b"\x2a\x4d\x18":  # A skippable frame.
-            left = int.from_bytes(take(4), "little")
-            while left:
-                left -= len(take(min(left, _INPUT)))
-        elif magic == _ZSTD_MAGIC:
-            frame, head, last = context.decompressobj(), magic + take(1), False
-            parts = [head, take(zstandard.frame_header_size(head) - len(head))]
-            while not last:
-                block = int.from_bytes(header := take(3), "little")
-                last, repeated = bool(block & 1), block >> 1 & 3 == 1
-                parts += [header, take(1 if repeated else block >> 3)]
-                if last and head[4] & 4:
-                    parts.append(take(4))  # The checksum.
-                if last or len(parts) >= 2 * _ZSTD_BLOCKS:
-                    data, parts = b"".join(parts), []
-                    try:
-                        yield frame.decompress(data)
-                    except zstandard.ZstdError as error:
-                        raise _damaged(source, data, error) from None
-            if not frame.eof:
-                raise _cut(source)
-        else:
-            raise _not_that(source.tell() - 4, magic + source.read(12))
-        magic = source.read(4)
-
-
-def _damaged(source: BinaryIO, data: bytes, error: Exception) -> _Damage:
-    what = f"is damaged in the next {len(data):,} bytes ({str(error).rpartition(': ')[2]})"
-    return _Damage(source.tell() - len(data), what)
-
-
-def _cut(source: BinaryIO) -> _Damage:
-    return _Damage(source.tell(), "stops early, so the file is truncated")
-
-
-def _not_that(offset: int, data: bytes) -> _Damage:
-    return _Damage(offset, f"should start here, but the file has {data[:16]!r}")

@@ -2,11 +2,15 @@
 
 import os
 import random
+import sys
 import threading
+from importlib import import_module
 from pathlib import Path
 
 from aloader.storage import Storage, find_files
 from tests.support import eventually
+
+zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 QUICK = {"retry_config": {"max_retries": 3, "backoff": {"init_backoff": 0}}}
 """``storage_options`` that try four times, with no pause."""

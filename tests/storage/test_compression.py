@@ -7,7 +7,6 @@ import re
 import tracemalloc
 
 import pytest
-import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,9 +16,10 @@ from aloader.storage import Storage
 from aloader.storage.compression import decompress
 from aloader.storage.remote import CHUNK
 from tests.datasets.formats.tars import everything, samples_for, write_shard
-from tests.storage.support import drafts, entries, file_at, stored_bytes, whole
+from tests.storage.support import drafts, entries, file_at, stored_bytes, whole, zstd
 
-PACKERS = {"gzip": gzip.compress, "zstd": zstandard.ZstdCompressor(write_checksum=True).compress}
+CHECKSUM = zstd.CompressionParameter.checksum_flag
+PACKERS = {"gzip": gzip.compress, "zstd": lambda data: zstd.compress(data, options={CHECKSUM: 1})}
 KINDS = pytest.mark.parametrize("kind", PACKERS)
 TEXT = b"".join(b"line %d\n" % number for number in range(150))
 
@@ -46,13 +46,16 @@ def test_members_are_joined(kind, contents):
 
 @given(_contents, st.booleans(), st.booleans(), st.binary(max_size=9))
 def test_streamed_and_skippable_zstd_frames(content, checksum, long, skipped):
-    options = zstandard.ZstdCompressionParameters(
-        write_checksum=checksum, window_log=28 if long else 10, compression_level=1
-    )
-    packer = zstandard.ZstdCompressor(compression_params=options).compressobj()
+    window = {zstd.CompressionParameter.window_log: 28 if long else 10}
+    packer = zstd.ZstdCompressor(options={CHECKSUM: checksum, **window})
     frame = packer.compress(content) + packer.flush()
     skippable = b"\x5e\x2a\x4d\x18" + len(skipped).to_bytes(4, "little") + skipped
     assert unpacked(skippable + frame + skippable, "zstd") == content
+
+
+def test_a_zstd_window_may_be_as_large_as_long_31_makes_it():
+    header, last_raw_block = b"\x28\xb5\x2f\xfd\0" + bytes([31 - 10 << 3]), b"\x11\0\0hi"
+    assert unpacked(header + last_raw_block, "zstd") == b"hi"
 
 
 @KINDS

@@ -8,7 +8,6 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-import zstandard
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -17,6 +16,7 @@ from aloader.datasets.formats.csv.dataset import Csv
 from aloader.datasets.formats.text import lines
 from aloader.errors import DataError
 from tests.datasets.formats.tables import chunks_of, exactly, saved
+from tests.storage.support import zstd
 
 NAN = math.nan
 CLEAN = "id,name,price\n1,Zoë,1.5\n2,Ann Lee,1234.25\n3,Émile,-3.0\n"
@@ -273,7 +273,7 @@ def test_files_saved_in_different_ways_make_one_dataset(tmp_path):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
     (tmp_path / "b.CSV").write_bytes(SEMICOLONS.encode("cp1252"))
     backwards = "".join("\t".join(line.split(",")[::-1]) + "\n" for line in CLEAN.splitlines())
-    (tmp_path / "c.tsv.zst").write_bytes(zstandard.compress(backwards.encode()))
+    (tmp_path / "c.tsv.zst").write_bytes(zstd.compress(backwards.encode()))
     (tmp_path / "d.csv").write_text("id,name,price\n")
     assert exactly(Csv(tmp_path)) == exactly(ROWS * 3)
 

@@ -3,7 +3,6 @@ import json
 import re
 
 import pytest
-import zstandard
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +12,7 @@ from aloader.datasets.formats.jsonl.dataset import JsonLines
 from aloader.errors import DataError
 from tests.datasets.formats.tables import chunks_of, exactly, saved
 from tests.datasets.formats.test_json_values import awkward_text, values
+from tests.storage.support import zstd
 
 ROWS = [{"id": n, "text": f"Zoë {n}", "tags": [n, n + 1]} for n in range(50)]
 TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -43,7 +43,7 @@ def test_rows_are_those_that_json_wrote(tmp_path, lines, encoding, escaped, fina
 
 def test_files_saved_in_different_ways_make_one_dataset(tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(TEXT.encode("utf-16")))
-    (tmp_path / "b.ndjson.zst").write_bytes(zstandard.compress(TEXT.encode()))
+    (tmp_path / "b.ndjson.zst").write_bytes(zstd.compress(TEXT.encode()))
     (tmp_path / "c.jsonl").write_bytes(b"\n")
     (tmp_path / "d.JSONL").write_bytes(TEXT.encode("cp1252"))
     (tmp_path / "e.jsonl").write_bytes(TEXT.encode("utf-8-sig") * 2)

@@ -9,7 +9,6 @@ import tarfile
 
 import numpy as np
 import pytest
-import zstandard
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -20,9 +19,10 @@ from aloader.datasets.formats import limits
 from aloader.datasets.formats.images.dataset import ImageFolder
 from aloader.datasets.formats.tar.dataset import TarShards
 from tests.datasets.formats.tars import everything, samples_for, tar_bytes, write_shard, write_tar
+from tests.storage.support import zstd
 
 FORMATS = {"ustar": tarfile.USTAR_FORMAT, "gnu": tarfile.GNU_FORMAT, "pax": tarfile.PAX_FORMAT}
-PACKERS = {".tar.gz": gzip.compress, ".TGZ": gzip.compress, ".tar.zst": zstandard.compress}
+PACKERS = {".tar.gz": gzip.compress, ".TGZ": gzip.compress, ".tar.zst": zstd.compress}
 
 
 @pytest.fixture
