@@ -20,7 +20,7 @@ import cloudpickle
 
 from aloader._util.interpreter import Launcher
 from aloader._util.threads import ThreadPool
-from aloader.storage import system, transport
+from aloader.storage import transport
 from aloader.storage.thread_pools import PerProcess
 from aloader.storage.transport import ErrorKind, RequestError
 
@@ -72,7 +72,8 @@ def _note_fork() -> None:
 
 _proxy = PerProcess(_Proxy)
 _inherited_obstore = threading.Event()
-system.after_fork(_note_fork)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_note_fork)
 # A worker may be the first to import this module, after a parent that used obstore by itself.
 _processes = sys.modules.get("multiprocessing")
 if _processes and _processes.parent_process() and _processes.get_start_method() == "fork":

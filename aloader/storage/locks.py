@@ -1,7 +1,7 @@
-"""Locks between threads and processes, which death releases.
+"""File locks between threads and processes. The system releases those of a process that dies.
 
-A lock is a file that its holder removes. So a file that is still there and isn't locked was left
-by a killed process, and taking the lock tidies it away.
+The holder removes the lock file, so they don't pile up. One that is still there and isn't locked
+was left by a killed process, and goes when its lock is next taken.
 """
 
 from __future__ import annotations
@@ -10,44 +10,25 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from aloader.storage import system
-
-_held: set[int] = set()
+from filelock import FileLock, Timeout
 
 
 @contextlib.contextmanager
 def locked(path: str, wait: bool = True) -> Iterator[bool]:
-    """Gives False if the lock is another's and ``wait`` is false."""
-    owner = os.getpid()
-    while True:
-        descriptor, mine = system.open_file(path, os.O_RDWR | os.O_CREAT), False
-        _held.add(descriptor)
-        try:
-            free = system.lock(descriptor, wait)
-            mine = free and _is_at(descriptor, path)
-            if mine or not free:
-                yield mine
-                return
-        finally:
-            if os.getpid() == owner:
-                _held.discard(descriptor)
-                if mine:
-                    system.release(descriptor, path)
-                else:
-                    os.close(descriptor)
-
-
-def _is_at(descriptor: int, path: str) -> bool:
+    """Yields False if someone else holds the lock and ``wait`` is false."""
+    opened: list[int] = []
+    lock = FileLock(path, mode=0o600, blocking=wait, poll_interval=0.01, on_acquired=opened.append)
+    with contextlib.suppress(Timeout):
+        while lock.acquire():
+            # filelock notices a file that the last holder removed, but NFS only renames it.
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(opened[-1]), os.stat(path)):
+                    break
+            lock.release()
     try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except FileNotFoundError:
-        return False
-
-
-def _let_go() -> None:
-    """A forked child's copies would keep the locks of a parent that is killed."""
-    while _held:
-        os.close(_held.pop())
-
-
-system.after_fork(_let_go)
+        yield lock.is_locked
+    finally:
+        if lock.is_locked:  # It isn't in a forked child.
+            with contextlib.suppress(OSError):  # On Windows, ``release`` removes the file.
+                os.unlink(path)
+            lock.release()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from aloader.storage import system
 from aloader.storage.cache import Cache
 from aloader.storage.client import Client
 from aloader.storage.compression import size_limit
-from aloader.storage.locks import locked
 
 
 class Storage:
@@ -37,8 +35,3 @@ class Storage:
         self.cache = Cache(str(self.cache_dir), cache_size)
         self.client = Client(storage_options)
         self.max_decompressed = size_limit()
-
-    def lock(self, path: str | os.PathLike[str]) -> AbstractContextManager[object]:
-        """Exclusive use of ``path``, which itself is neither made nor opened."""
-        os.makedirs(os.path.dirname(path) or ".", 0o700, exist_ok=True)
-        return locked(f"{os.fspath(path)}.lock")

@@ -1,4 +1,4 @@
-"""What differs between operating systems: positioned reads, file locks and the cache's place."""
+"""What differs between operating systems: positioned reads, and pinning an open file."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable
 
 if sys.platform == "win32":
-    import msvcrt
 
     def open_file(path: str, flags: int) -> int:
         for _ in range(20):
@@ -29,22 +28,6 @@ if sys.platform == "win32":
                 return os.read(descriptor, length)
 
         return read
-
-    def lock(descriptor: int, wait: bool) -> bool:
-        while True:
-            with contextlib.suppress(PermissionError):
-                msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-                return True
-            if not wait:
-                return False
-            time.sleep(0.002)  # The waiting mode tries only once a second.
-
-    def release(descriptor: int, path: str) -> None:
-        with contextlib.suppress(OSError):
-            msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
-        os.close(descriptor)
-        with contextlib.suppress(OSError):
-            os.unlink(path)  # It stays if another process has it open.
 
     def pin(descriptor: int) -> None:
         """An open file can't be removed anyway."""
@@ -69,21 +52,6 @@ else:
         """A thread-safe function of a length and an offset."""
         return functools.partial(os.pread, descriptor)
 
-    def lock(descriptor: int, wait: bool) -> bool:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            return False
-        return True
-
-    def release(descriptor: int, path: str) -> None:
-        """Remove, unlock and close a lock file."""
-        with contextlib.suppress(OSError):
-            os.unlink(path)
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may still have a copy.
-        os.close(descriptor)
-
     def pin(descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_SH)
 
@@ -101,8 +69,3 @@ else:
         if sys.platform == "darwin":
             return "~/Library/Caches"
         return os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-
-
-def after_fork(function: Callable[[], object]) -> None:
-    if sys.platform != "win32":
-        os.register_at_fork(after_in_child=function)

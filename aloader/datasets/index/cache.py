@@ -42,7 +42,7 @@ class IndexCache:
 
     def __init__(self, files: Sequence[File], scanner: Scanner, storage: Storage) -> None:
         self.folder = Path(storage.cache_dir, "index")
-        self._files, self._scanner, self._storage = files, scanner, storage
+        self._files, self._scanner = files, scanner
         # URLs that differ only in their queries have one name.
         seen: Counter[str] = Counter()
         key, self._keys = scanner.key(), []
@@ -57,7 +57,7 @@ class IndexCache:
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 os.makedirs(self.folder, 0o700, exist_ok=True)
-                stack.enter_context(self._storage.lock(self.folder / self.key))
+                stack.enter_context(locked(str(self.folder / f"{self.key}.lock")))
                 self._sweep()
             yield
 
