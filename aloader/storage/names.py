@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import math
 import os
 import re
 import unicodedata
+
+import bracex
 
 # Left by archivers and file systems.
 _HIDDEN = frozenset(
@@ -22,7 +22,6 @@ _HIDDEN = frozenset(
 )
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _TARS = {".tgz": "gzip", ".tzst": "zstd"}
-_BRACES = re.compile(r"\{(\d+\.\.\d+|[^{}]*,[^{}]*)\}")
 _MOST_EXPANDED = 1_000_000
 
 
@@ -51,28 +50,9 @@ def sort_key(name: str) -> str:
 
 
 def expand_braces(text: str) -> list[str]:
-    """As a shell does ``{08..11}`` and ``{a,b}``. Any other braces are part of the name."""
-    parts = _BRACES.split(text)
-    if len(parts) == 1:
-        return parts
-    if any(left.count("{") > left.count("}") for left in itertools.accumulate(parts[:-1:2])):
-        raise ValueError("braces can't be nested. Give a list of sources instead")
-    choices = [_choices(part) if n % 2 else [part] for n, part in enumerate(parts)]
-    _check_count(math.prod(map(len, choices)))
-    return ["".join(chosen) for chosen in itertools.product(*choices)]
-
-
-def _choices(inside: str) -> list[str]:
-    if "," in inside:
-        return inside.split(",")
-    ends = inside.split("..")
-    first, last = map(int, ends)
-    _check_count(abs(last - first) + 1)
-    width = max(map(len, ends)) if any(len(end) > 1 and end[0] == "0" for end in ends) else 0
-    step = 1 if first <= last else -1
-    return [str(number).zfill(width) for number in range(first, last + step, step)]
-
-
-def _check_count(count: int) -> None:
-    if count > _MOST_EXPANDED:
-        raise ValueError(f"the braces give {count:,} names, and the limit is {_MOST_EXPANDED:,}")
+    """Expand ``{08..11}`` and ``{a,b}`` as Bash does, but with no meaning for a backslash or $."""
+    try:
+        return bracex.expand(re.sub(r"[\\$]", r"\\\g<0>", text), limit=_MOST_EXPANDED)
+    except bracex.ExpansionLimitException:
+        what = f"the braces give too many names: the limit is {_MOST_EXPANDED:,}"
+        raise ValueError(what) from None

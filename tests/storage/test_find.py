@@ -121,9 +121,8 @@ def test_a_file_that_exists_is_not_a_pattern(tmp_path):
         ([["a.tar"]], TypeError, "not list"),
         ("", FileNotFoundError, "''"),
         ("file://data/a.tar", ValueError, "absolute path"),
-        ("{a,{b,c}}.tar", ValueError, "braces can't be nested"),
         ("{0..9999999999}.tar", ValueError, "the limit is 1,000,000"),
-        ("{0..1000}{0..1000}.tar", ValueError, "1,002,001 names"),
+        ("{0..1000}{0..1000}.tar", ValueError, "the limit is 1,000,000"),
     ],
 )
 def test_a_bad_source_is_explained(source, error, words):
@@ -156,7 +155,7 @@ _numbers = st.builds(lambda n, width: str(n).zfill(width), st.integers(0, 12), s
 _braces = st.one_of(
     st.builds("{{{}..{}}}".format, _numbers, _numbers),
     st.lists(_words, min_size=2, max_size=3).map(lambda words: "{" + ",".join(words) + "}"),
-    st.sampled_from(["{a}", "{1}", "{1.2}"]),
+    st.sampled_from(["{a}", "{1}", "{1.2}", "{a,{b,c}}", "{0..6..3}", "{a..c}"]),
 )
 
 
@@ -165,6 +164,14 @@ _braces = st.one_of(
 def test_braces_expand_as_in_bash(text):
     bash = subprocess.run([shutil.which("bash"), "-c", f"echo {text}"], capture_output=True)
     assert expand_braces(text) == bash.stdout.decode().split()
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["C:\\data\\%s.tar", "\\\\host\\c$%s\\", "a}/%s/{b", "{a/%s", "https://[::1]/%s?a='b,c'"],
+)
+def test_the_text_around_braces_is_kept(form):
+    assert expand_braces(form % "{8..9}") == [form % 8, form % 9]
 
 
 _folders = st.lists(st.sampled_from(["a", "b", "ab", ".a"]), max_size=3)
