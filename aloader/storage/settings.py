@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from platformdirs import PlatformDirs
+
 from aloader._util import checks
-from aloader.storage import system
 from aloader.storage.cache import Cache
 from aloader.storage.client import Client
 from aloader.storage.compression import size_limit
+
+_PLACES = PlatformDirs("aloader", appauthor=False, opinion=False)
 
 
 class Storage:
@@ -24,7 +27,7 @@ class Storage:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if cache_dir is None:
-            cache_dir = os.environ.get("ALOADER_CACHE") or Path(system.user_cache(), "aloader")
+            cache_dir = os.environ.get("ALOADER_CACHE") or _PLACES.user_cache_dir
         if not isinstance(cache_dir, str | os.PathLike):
             raise TypeError(f"cache_dir must be a path, not {type(cache_dir).__name__}")
         if not (folder := os.fsdecode(cache_dir)) or "://" in folder:

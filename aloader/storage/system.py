@@ -38,9 +38,6 @@ if sys.platform == "win32":
     def descriptor_limit() -> int:
         return 2048
 
-    def user_cache() -> str:
-        return os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
-
 else:
     import fcntl
     import resource
@@ -64,8 +61,3 @@ else:
     def descriptor_limit() -> int:
         soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return sys.maxsize if soft == resource.RLIM_INFINITY else soft
-
-    def user_cache() -> str:
-        if sys.platform == "darwin":
-            return "~/Library/Caches"
-        return os.environ.get("XDG_CACHE_HOME") or "~/.cache"
