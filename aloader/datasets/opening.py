@@ -67,7 +67,7 @@ def open_dataset(source: Source, *, format: str | None = None, **options: Any) -
 
     def wanted(suffix: str) -> bool:
         in_folders.add(suffix)
-        # ImageFolder does its own listing, with no File for each of a million images.
+        # Images are left to ImageFolder, which doesn't need a File for each of a million.
         return suffix not in _NEVER_DATA and suffix not in images.EXTENSIONS
 
     try:

@@ -17,7 +17,7 @@ from typing import Any
 from aloader.errors import DataError
 from aloader.storage import names
 from aloader.storage.files import File
-from aloader.storage.listing import LocalFolder, Parts, RemoteFolder
+from aloader.storage.listing import Entries, EntryKind, LocalFolder, Parts, RemoteFolder
 from aloader.storage.local import LocalFile
 from aloader.storage.remote import RemoteFile
 from aloader.storage.settings import Storage
@@ -133,17 +133,24 @@ def _match(
     for_files = (*pattern, "*") if pattern[-1:] == ("**",) else pattern
     for_folders = pattern[:-1] if pattern[-1:] == _FOLDERS else pattern
     if not for_folders or pattern[0] == "**":
-        for parts in folder.everything():
+        for parts in ((*up, name) for up, entries in folder.walk() for name in _files(entries)):
             held = any(_fits(parts[:depth], for_folders) for depth in range(len(parts)))
             if _fits(parts, for_files) or (held and is_wanted(parts[-1])):
                 yield parts, folder.file(parts)
         return
-    files, folders = folder.children()
-    yield from (((name,), folder.file((name,))) for name in files if _fits((name,), for_files))
+    entries, folders = folder.children()
+    for name in _files(entries):
+        if _fits((name,), for_files):
+            yield (name,), folder.file((name,))
     for name in folders:
         if _fits((name,), pattern[:1]):
             for parts, file in _match(folder.folder(name), pattern[1:], is_wanted):
                 yield (name, *parts), file
+
+
+def _files(entries: Entries) -> list[str]:
+    """A broken link counts as a file, so that it is an error if it is wanted."""
+    return [n for n, kind in entries.items() if kind in (EntryKind.FILE, EntryKind.BROKEN_LINK)]
 
 
 def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:

@@ -6,12 +6,11 @@ never left out without a warning.
 
 from __future__ import annotations
 
+import itertools
 import operator
 import os
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -26,8 +25,8 @@ from aloader.media.images import (
     quoted,
     read_image,
 )
-from aloader.storage.listing import Parts, RemoteFolder
-from aloader.storage.names import is_hidden, sort_key
+from aloader.storage.listing import Entries, EntryKind, LocalFolder, Parts, RemoteFolder
+from aloader.storage.names import sort_key
 from aloader.storage.remote import RemoteFile
 from aloader.storage.settings import Storage
 from aloader.storage.thread_pools import side_by_side
@@ -72,22 +71,23 @@ class ImageFolder:
         storage = Storage(cache_dir, cache_size, storage_options)
         if isinstance(place, str):
             os.stat(place)
-            scan = _Scan(place)
-            self._prefix = os.fsencode(os.path.join(place, ""))
+            own_name = os.path.basename(os.path.realpath(place))
+            classes = _classes(place, own_name, LocalFolder(place).walk(), os.sep)
+            files = [*map(os.fsencode, itertools.chain(*classes.values()))]
+            self._prefix, self._objects = os.fsencode(os.path.join(place, "")), None
         else:
             place = place.at(f"{place.path.strip('/')}/".lstrip("/"))
-            scan = _RemoteScan(place, storage)
-            self._prefix = place.name.encode()
-        for message in scan.warnings:
-            warnings.warn(message, stacklevel=2)
-        groups = scan.classes.values()
-        files = [file for files in groups for file in files]
-        self.classes = list(scan.classes)
-        self._files = PackedStrings(files)
-        self._labels = np.arange(len(groups), dtype=np.int32).repeat([*map(len, groups)])
-        self._objects = None
-        if isinstance(place, Url) and isinstance(scan, _RemoteScan):
-            self._objects = _Objects(place, storage, [scan.metas[file] for file in files])
+            if place.web:
+                raise DataError(f"can't list {place.name!r}: a web server has no folders")
+            folder, own_name = RemoteFolder(place, storage), place.name.split("/")[-2]
+            classes = _classes(place.name, own_name, folder.walk(in_parallel=True), "/")
+            keys = [*itertools.chain(*classes.values())]
+            files, self._prefix = [key.encode() for key in keys], place.name.encode()
+            metas = [folder.metas[tuple(key.split("/"))] for key in keys]
+            self._objects = _Objects(place, storage, metas)
+        self.classes, self._files = list(classes), PackedStrings(files)
+        counts = [*map(len, classes.values())]
+        self._labels = np.arange(len(counts), dtype=np.int32).repeat(counts)
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -129,138 +129,49 @@ class ImageFolder:
         return {"image": image, "label": int(self._labels[index])}
 
 
-class _Scan:
-    """One walk of a root folder: each class's files, relative to it, and what to warn about."""
-
-    def __init__(self, root: str) -> None:
-        self._root = root
-        self._unknown: list[str] = []
-        self._loops: list[str] = []
-        self.warnings: list[str] = []
-
-        chain = (self._real_root(),)
-        loose, folders = self._list("", chain)
-        self.classes = {name: list(self._walk(name, (*chain, real))) for name, real in folders}
-        if not any(self.classes.values()):
-            if not loose:
-                raise DataError(self._why_empty())
-            self.classes = {chain[0].name: loose}
-        elif loose:
-            self._warn("left out images that are in no class folder", [*map(os.fsdecode, loose)])
-        if empty := [name for name, files in self.classes.items() if not files]:
-            # Dropping them would give training and validation folders different labels.
-            self._warn("kept the labels of class folders that have no images", empty)
-        if self._unknown:
-            self._warn(f"left out files that aren't named as any of {FORMAT_NAMES}", self._unknown)
-        if self._loops:
-            self._warn("didn't follow links that loop back to a folder above them", self._loops)
-
-    def _real_root(self) -> Path:
-        return Path(os.path.realpath(self._root))
-
-    def _walk(self, folder: str, chain: tuple[Path, ...]) -> Iterator[bytes]:
-        images, folders = self._list(folder, chain)
-        yield from images
-        for name, real in folders:
-            yield from self._walk(os.path.join(folder, name), (*chain, real))
-
-    def _list(
-        self, folder: str, chain: tuple[Path, ...]
-    ) -> tuple[list[bytes], list[tuple[str, Path]]]:
-        """A folder's images, and its sub-folders with their real paths.
-
-        `chain` holds the real path of each folder from the root to this one.
-        """
-        with os.scandir(os.path.join(self._root, folder)) as listing:
-            entries = sorted(listing, key=lambda entry: sort_key(entry.name))
-        prefix = os.path.join(folder, "")
-        images, folders = [], []
-        for entry in entries:
-            name = entry.name
-            if is_hidden(name):
-                continue
-            kind = _kind(name)
-            broken = entry.is_symlink() and not os.path.exists(entry)
-            if not broken and entry.is_dir():
-                real = Path(os.path.realpath(entry))
-                if any(visited.is_relative_to(real) for visited in chain):
-                    self._loops.append(prefix + name)
-                else:
-                    folders.append((name, real))
-            elif kind in EXTENSIONS and (broken or entry.is_file()):
+def _classes(
+    root: str, own_name: str, walk: Iterable[tuple[Parts, Entries]], separator: str
+) -> dict[str, list[str]]:
+    """Each class's images, relative to `root`. A folder's own come before its sub-folders'."""
+    classes: dict[str, list[str]] = {}
+    loose, unknown, loops = list[str](), list[str](), list[str]()
+    for parts, entries in sorted(walk, key=lambda folder: [*map(sort_key, folder[0])]):
+        images = classes.setdefault(parts[0], []) if parts else loose
+        prefix = separator.join((*parts, ""))
+        for name in sorted(entries, key=sort_key):
+            kind, extension = entries[name], name[max(name.rfind("."), 0) :].lower()
+            if kind is EntryKind.LOOP:
+                loops.append(prefix + name)
+            elif extension in EXTENSIONS and kind is not EntryKind.SPECIAL:
                 # A broken link keeps its place, and fails when read like any other bad image.
-                images.append(os.fsencode(prefix + name))
-            elif kind in _COMPANIONS:
-                continue
-            elif broken:
-                raise DataError(
-                    f"{quoted(entry.path)} is a broken link to {quoted(os.readlink(entry))}, "
-                    "which may be a folder of images. Mend the link or remove it"
-                )
-            else:
-                self._unknown.append(prefix + name)
-        return images, folders
-
-    def _warn(self, what: str, names: list[str]) -> None:
-        self.warnings.append(f"ImageFolder({quoted(self._root)}) {what}: {_some(names)}")
-
-    def _why_empty(self) -> str:
-        found = f" Found instead: {_some(self._unknown)}." if self._unknown else ""
-        return (
-            f"{quoted(self._root)} has no images. Expected files such as cat/1.jpg and dog/1.png, "
-            f"in any of {FORMAT_NAMES}.{found}"
-        )
-
-
-class _RemoteScan(_Scan):
-    """The same walk, over the listing of a prefix in a bucket."""
-
-    def __init__(self, url: Url, storage: Storage) -> None:
-        if url.web:
-            raise DataError(f"can't list {url.name!r}: a web server has no folders")
-        self.metas: dict[bytes, Meta] = {}
-        self._files, self._folders = (
-            defaultdict[str, list[str]](list),
-            defaultdict[str, set[str]](set),
-        )
-        root = RemoteFolder(url, storage)
-        loose, classes = root.children()
-        classes = [name for name in classes if not is_hidden(name)]
-        self._folders[""].update(classes)
-        for name in loose:
-            self._add((name,), root.metas[name,])
-
-        def list_class(name: str) -> list[tuple[Parts, Meta]]:
-            folder = root.folder(name)
-            return [((name, *parts), folder.metas[parts]) for parts in folder.everything()]
-
-        for listing in side_by_side(list_class, classes):
-            for parts, meta in listing:
-                self._add(parts, meta)
-        super().__init__(url.name)
-
-    def _add(self, parts: Parts, meta: Meta) -> None:
-        self.metas["/".join(parts).encode()] = meta
-        self._files["/".join(parts[:-1])].append(parts[-1])
-        for depth in range(1, len(parts) - 1):
-            self._folders["/".join(parts[:depth])].add(parts[depth])
-
-    def _real_root(self) -> Path:
-        return Path(self._root.rstrip("/").rpartition("/")[2])
-
-    def _list(
-        self, folder: str, chain: tuple[Path, ...]
-    ) -> tuple[list[bytes], list[tuple[str, Path]]]:
-        folder = folder.replace(os.sep, "/")
-        prefix, images = folder and f"{folder}/", []
-        for name in sorted(self._files[folder], key=sort_key):
-            if is_hidden(name):
-                continue
-            if _kind(name) in EXTENSIONS:
-                images.append((prefix + name).encode())
-            elif _kind(name) not in _COMPANIONS:
-                self._unknown.append(prefix + name)
-        return images, [(name, Path()) for name in sorted(self._folders[folder], key=sort_key)]
+                images.append(prefix + name)
+            elif extension not in _COMPANIONS:
+                if kind is EntryKind.BROKEN_LINK:
+                    link = os.path.join(root, prefix + name)
+                    raise DataError(
+                        f"{quoted(link)} is a broken link to {quoted(os.readlink(link))}, "
+                        "which may be a folder of images. Mend the link or remove it"
+                    )
+                unknown.append(prefix + name)
+    if not any(classes.values()):
+        if not loose:
+            found = f" Found instead: {_some(unknown)}." if unknown else ""
+            raise DataError(
+                f"{quoted(root)} has no images. Expected files such as cat/1.jpg and dog/1.png, "
+                f"in any of {FORMAT_NAMES}.{found}"
+            )
+        classes, loose = {own_name: loose}, []
+    # Dropping empty classes would give training and validation folders different labels.
+    empty = [name for name, images in classes.items() if not images]
+    for what, names in (
+        ("left out images that are in no class folder", loose),
+        ("kept the labels of class folders that have no images", empty),
+        (f"left out files that aren't named as any of {FORMAT_NAMES}", unknown),
+        ("didn't follow links that loop back to a folder above them", loops),
+    ):
+        if names:
+            warnings.warn(f"ImageFolder({quoted(root)}) {what}: {_some(names)}", stacklevel=3)
+    return classes
 
 
 class _Objects:
@@ -276,10 +187,6 @@ class _Objects:
         meta = Meta(int(self._sizes[index]), self._tags[index].decode())
         file = RemoteFile(self._root.at(self._root.path + key.decode()), meta, self._storage)
         return b"".join(map(file.chunk, file.numbers(0, file.size))), file.name
-
-
-def _kind(name: str) -> str:
-    return name[max(name.rfind("."), 0) :].lower()
 
 
 def _some(names: list[str]) -> str:
