@@ -6,7 +6,8 @@ import io
 import os
 import sys
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
+from functools import partial
 from typing import Any, BinaryIO
 
 from aloader.errors import DataError, require
@@ -22,19 +23,6 @@ def size_limit() -> int:
     if not text.isdecimal():
         raise ValueError(f"{_LIMIT_VARIABLE} must be a number of bytes, not {text!r}")
     return int(text)
-
-
-def decompress(
-    source: BinaryIO, compression: str, name: str, limit: int
-) -> Generator[bytes, None, None]:
-    size = 0
-    for piece in _members(source, compression, name):
-        if (size := size + len(piece)) > limit:
-            raise DataError(
-                f"{name!r} is over {limit:,} bytes when decompressed. If you trust it, "
-                f"set {_LIMIT_VARIABLE} to a larger number of bytes"
-            )
-        yield piece
 
 
 class Decompressed(io.RawIOBase):
@@ -73,30 +61,38 @@ class Decompressed(io.RawIOBase):
         super().close()
 
 
-def _members(source: BinaryIO, compression: str, name: str) -> Iterator[bytes]:
+def decompress(
+    source: BinaryIO, compression: str, name: str, limit: int
+) -> Generator[bytes, None, None]:
     """The content of each gzip member or zstd frame in turn, in pieces.
 
     Not ``gzip.open``, which accepts an empty file, and skips zeros where a member has been lost.
     """
     if compression == "gzip":
-        new_member, failure = lambda: zlib.decompressobj(wbits=31), zlib.error
+        new_member, failure = partial(zlib.decompressobj, wbits=31), zlib.error
     else:
         zstd = require(_ZSTD, _ZSTD, "Reading zstd files")
         window = {zstd.DecompressionParameter.window_log_max: 31}  # As `zstd --long=31` writes.
-        new_member, failure = lambda: zstd.ZstdDecompressor(options=window), zstd.ZstdError
+        new_member, failure = partial(zstd.ZstdDecompressor, options=window), zstd.ZstdError
 
     def bad(offset: int, what: str) -> DataError:
         return DataError(f"{name!r}, offset {offset}: the {compression} data {what}")
 
-    block = source.read(_INPUT)
+    block, size = source.read(_INPUT), 0
     while True:
         member, data = new_member(), block
         while not member.eof:
             try:
-                yield (piece := member.decompress(data, _OUTPUT))
+                piece = member.decompress(data, _OUTPUT)
             except failure as error:
                 what = f"is damaged after here, where the file has {block[:16]!r} ({error})"
                 raise bad(source.tell() - len(block), what) from None
+            if (size := size + len(piece)) > limit:
+                raise DataError(
+                    f"{name!r} is over {limit:,} bytes when decompressed. If you trust it, "
+                    f"set {_LIMIT_VARIABLE} to a larger number of bytes"
+                )
+            yield piece
             data = getattr(member, "unconsumed_tail", b"")  # zstd keeps that input itself.
             if not (piece or data or member.eof or (data := (block := source.read(_INPUT)))):
                 raise bad(source.tell(), "stops early, so the file is truncated")
