@@ -16,7 +16,7 @@ from typing import Any
 
 from aloader.storage.remote import CHUNK, RemoteFile
 from aloader.storage.settings import Storage
-from aloader.storage.thread_pools import for_callers
+from aloader.storage.thread_pools import fetch_pool
 from aloader.storage.urls import Url, locate, text_of
 
 _CHUNKS_AT_ONCE = 8
@@ -39,7 +39,7 @@ async def read_bytes(
         DataError: The download kept failing, or the object changed during it.
     """
     place = locate(text_of(path_or_url, "path_or_url"))
-    storage, pool = Storage(cache_dir, cache_size, storage_options), for_callers()
+    storage, pool = Storage(cache_dir, cache_size, storage_options), fetch_pool()
     if isinstance(place, str):
         import aiofiles.os
 

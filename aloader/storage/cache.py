@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
 
 from aloader.storage import system
-from aloader.storage.cache_folder import GRACE, CacheFolder
+from aloader.storage.cache_folder import TOUCH_INTERVAL, CacheFolder
 from aloader.storage.descriptors import Descriptor
 from aloader.storage.locks import locked
 from aloader.storage.thread_pools import PerProcess
@@ -30,8 +30,8 @@ Make = Callable[[BinaryIO], object]
 
 _VERSION = 1
 _COUNT_EVERY = 4 << 20
-_ANEW = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-_REST = 30.0  # Seconds before a cache that failed is tried again, where one can do without it.
+_OVERWRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_RETRY_DELAY = 30.0  # Seconds for which remote reads bypass a cache that failed.
 
 
 class CacheFailure(Exception):
@@ -46,14 +46,14 @@ def key_for(*values: Any) -> str:
     return hashlib.sha256(json.dumps([_VERSION, *values]).encode()).hexdigest()[:40]
 
 
-def horizon_now() -> float:
+def cutoff_now() -> float:
     """For a read-ahead: it must not evict what was in use when it was asked for, or since."""
-    return time.time() - 2 * GRACE
+    return time.time() - 2 * TOUCH_INTERVAL
 
 
 def mark_used(entry: Descriptor) -> None:
     _touch(entry.path)
-    entry.due = time.monotonic() + GRACE
+    entry.touch_at = time.monotonic() + TOUCH_INTERVAL
 
 
 @dataclass
@@ -62,9 +62,9 @@ class _Health:
 
     swept: bool = False
     warned: bool = False
-    resting_until: float = 0.0
+    retry_at: float = 0.0
     full_at: float = 0.0
-    """The horizon of the last read-ahead that found no room."""
+    """The cutoff of the last read-ahead that found no room."""
 
 
 _healths = PerProcess(lambda: defaultdict[str, _Health](_Health))
@@ -100,17 +100,17 @@ class Cache:
         *,
         pin: bool = False,
         expected: int = 0,
-        horizon: float | None = None,
+        cutoff: float | None = None,
         wait: bool = True,
     ) -> Descriptor:
-        """The entry, made if need be. Without a ``horizon``, it may go over the cache's limit."""
+        """The entry, made if need be. Without a ``cutoff``, it may go over the cache's limit."""
         if entry := self.find(key, size, pin):
             return entry
         folder, health = self._folder, self._health
-        if horizon and horizon < health.full_at + GRACE / 4:
+        if cutoff and cutoff < health.full_at + TOUCH_INTERVAL / 4:
             raise Skipped  # It was asked for together with one that didn't fit.
         with contextlib.ExitStack() as stack:
-            with _own_fault():
+            with _cache_errors():
                 folder.prepare(key)
                 if not health.swept:
                     health.swept = True
@@ -119,11 +119,11 @@ class Cache:
                     raise Skipped
             if entry := self.find(key, size, pin):
                 return entry
-            with _own_fault():
-                draft = stack.enter_context(_Draft(folder, key, size or expected, horizon, health))
+            with _cache_errors():
+                draft = stack.enter_context(_Draft(folder, key, size or expected, cutoff, health))
                 draft.claim(size or expected)
             make(cast(BinaryIO, draft))
-            with _own_fault():
+            with _cache_errors():
                 draft.publish(folder.entry(key), note_size=size is None)
                 if not (entry := self.find(key, size, pin)):
                     raise OSError(errno.EIO, "a new entry can't be read back")
@@ -139,12 +139,12 @@ class Cache:
     def takes(self, size: int) -> bool:
         """Whether to store something that could be fetched again instead."""
         limit = self._folder.size
-        return (limit is None or size <= limit) and time.monotonic() > self._health.resting_until
+        return (limit is None or size <= limit) and time.monotonic() > self._health.retry_at
 
     def do_without(self, failure: CacheFailure) -> None:
         health = self._health
         warned, health.warned = health.warned, True
-        health.resting_until = time.monotonic() + _REST
+        health.retry_at = time.monotonic() + _RETRY_DELAY
         if not warned:
             warnings.warn(
                 f"{self._explain(failure)}, so remote data is fetched again each time that it is "
@@ -178,12 +178,12 @@ class _Draft(io.RawIOBase):
     """
 
     def __init__(
-        self, folder: CacheFolder, key: str, expected: int, horizon: float | None, health: _Health
+        self, folder: CacheFolder, key: str, expected: int, cutoff: float | None, health: _Health
     ) -> None:
-        self._folder, self._horizon, self._health = folder, horizon, health
+        self._folder, self._horizon, self._health = folder, cutoff, health
         self._written = self._claimed = 0
         self._path = folder.draft(key, expected)
-        self._descriptor = system.open_file(self._path, _ANEW)
+        self._descriptor = system.open_file(self._path, _OVERWRITE)
 
     def writable(self) -> bool:
         return True
@@ -193,7 +193,7 @@ class _Draft(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         rest = whole = memoryview(data).cast("B")
-        with _own_fault():
+        with _cache_errors():
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
             self._written += len(whole)
@@ -213,7 +213,7 @@ class _Draft(io.RawIOBase):
         self.claim(self._written)
         self._finish()
         if note_size:
-            with open(system.open_file(f"{path}.size", _ANEW), "wb", buffering=0) as file:
+            with open(system.open_file(f"{path}.size", _OVERWRITE), "wb", buffering=0) as file:
                 file.write(b"%d" % self._written)
         os.replace(self._path, path)
 
@@ -230,7 +230,7 @@ class _Draft(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def _own_fault() -> Iterator[None]:
+def _cache_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:

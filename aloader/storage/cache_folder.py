@@ -21,11 +21,11 @@ from collections.abc import Iterator
 from aloader.storage import system
 from aloader.storage.locks import locked
 
-GRACE = 1.0
+TOUCH_INTERVAL = 1.0
 """Seconds by which an entry's time may lag behind its last use."""
 _DEFAULT_SIZE = 100 << 30
 _BLOCK = 4096
-_SHELF = re.compile(r"[0-9a-f]{2}")
+_SUBFOLDER = re.compile(r"[0-9a-f]{2}")
 _ENTRY = re.compile(r"([0-9a-f]{40})(\.size)?")
 _DRAFT = re.compile(r"([0-9a-f]{40})\.(?:lock|(\d+)\.draft)")
 
@@ -45,15 +45,15 @@ class CacheFolder:
         return f"{self._drafts}{os.sep}{key}.{expected}.draft"
 
     def prepare(self, key: str) -> None:
-        shelf = os.path.dirname(self.entry(key))
-        if not (os.path.isdir(shelf) and os.path.isdir(self._drafts)):
-            for folder in (self.folder, self._drafts, self._entries, shelf):
+        subfolder = os.path.dirname(self.entry(key))
+        if not (os.path.isdir(subfolder) and os.path.isdir(self._drafts)):
+            for folder in (self.folder, self._drafts, self._entries, subfolder):
                 os.makedirs(folder, 0o700, exist_ok=True)
 
-    def claim(self, size: int, horizon: float | None) -> bool:
+    def claim(self, size: int, cutoff: float | None) -> bool:
         """Count more of a draft, and evict to make room. False if the cache stays over its limit.
 
-        With a ``horizon``, entries that have been used since that time stay.
+        With a ``cutoff``, entries that have been used since that time stay.
         """
         usage = os.path.join(self.folder, "usage")
         with (
@@ -64,7 +64,7 @@ class CacheFolder:
             counted = int(text) if len(text) == 20 and text.isdigit() else None
             used = _rounded(size) + (counted or 0)
             if counted is None or used > (limit := self._limit(counted)):
-                used, limit = self._evict(horizon)
+                used, limit = self._evict(cutoff)
             file.seek(0)
             file.write(b"%020d" % used)
         return used <= limit
@@ -98,7 +98,7 @@ class CacheFolder:
             return min(_DEFAULT_SIZE, available // 2)
         return min(self.size, available * 9 // 10)
 
-    def _evict(self, horizon: float | None) -> tuple[int, int]:
+    def _evict(self, cutoff: float | None) -> tuple[int, int]:
         # Drafts first: one that becomes an entry meanwhile is then counted twice, and not missed.
         (used, to_come), entries = self.sweep(), list(self._list())
         used += sum(size for _, size, _ in entries)
@@ -107,19 +107,19 @@ class CacheFolder:
         entries.sort()
         # Going further than needed spares the next writers a listing, but not at a recent
         # entry's cost.
-        recent = entries[-1][0] - 2 * GRACE if entries else 0
+        recent = entries[-1][0] - 2 * TOUCH_INTERVAL if entries else 0
         slack = limit // 10 if used > limit else 0
         for time, size, key in entries:
-            if used <= limit - (slack if time < recent else 0) or (horizon and time >= horizon):
+            if used <= limit - (slack if time < recent else 0) or (cutoff and time >= cutoff):
                 break
             if self.remove(key):
                 used -= size
         return used, limit
 
     def _list(self) -> Iterator[tuple[float, int, str]]:
-        for _, shelf in _files(self._entries, _SHELF):
+        for _, subfolder in _files(self._entries, _SUBFOLDER):
             found: dict[str, tuple[float, int]] = {}
-            for name, file in _files(shelf.path, _ENTRY):
+            for name, file in _files(subfolder.path, _ENTRY):
                 with contextlib.suppress(FileNotFoundError):
                     stat, (time, size) = file.stat(), found.get(name[1], (0, 0))
                     found[name[1]] = max(time, stat.st_mtime), size + _rounded(stat.st_size)

@@ -11,7 +11,7 @@ from typing import Any
 from aloader._util.threads import ThreadPool
 from aloader.errors import DataError
 from aloader.storage.cache import Cache, key_for, mark_used
-from aloader.storage.descriptors import Descriptor, Kept
+from aloader.storage.descriptors import Descriptor, OpenFiles
 
 
 def past_the_end(name: str, offset: int, length: int, size: int) -> DataError:
@@ -43,14 +43,14 @@ class Cached:
     version: str
 
     def __init__(self, cache: Cache) -> None:
-        self._cache, self._kept = cache, Kept()
+        self._cache, self._opened = cache, OpenFiles()
 
     def _key(self, tag: Any) -> str:
         return key_for(self.name, self.size, self.version, tag)
 
     def _touch(self, tag: Any) -> bool:
         """Mark an entry as used. False if reading it would have to make it."""
-        if entry := self._kept.get(tag):
+        if entry := self._opened.get(tag):
             mark_used(entry)
             return True
         return self._cache.touch(self._key(tag))
@@ -60,15 +60,15 @@ class Cached:
     ) -> bytes | None:
         """None if ``obtain`` gives that."""
         for _ in range(3):
-            if not (entry := self._kept.get(tag)):
+            if not (entry := self._opened.get(tag)):
                 if not (entry := obtain()):
                     return None
-                self._kept.keep(tag, entry)
-            elif entry.due < time.monotonic():
+                self._opened.keep(tag, entry)
+            elif entry.touch_at < time.monotonic():
                 mark_used(entry)
             if offset + length > entry.stat.st_size:
                 raise past_the_end(self.name, offset, length, entry.stat.st_size)
             if len(data := entry.read(offset, length)) == length:
                 return data
-            self._kept.pop(tag, None)  # It has been cut short since it was opened.
+            self._opened.pop(tag, None)  # It has been cut short since it was opened.
         raise DataError(f"something keeps cutting short the cached copy of {self.name!r}")

@@ -44,7 +44,7 @@ class _Retries:
         config = _mapping("retry_config", config, "max_retries", "retry_timeout", "backoff")
         backoff = _mapping("backoff", config.get("backoff"), "init_backoff", "max_backoff", "base")
         self._most = checks.integer("max_retries", config.get("max_retries", 10), 0)
-        self._patience = _seconds(config, "retry_timeout", 180)
+        self._timeout = _seconds(config, "retry_timeout", 180)
         self._first = _seconds(backoff, "init_backoff", 0.1)
         self._longest = _seconds(backoff, "max_backoff", 15)
         self._base = _seconds(backoff, "base", 2)
@@ -55,8 +55,8 @@ class _Retries:
 
         def wait(failure: RequestError) -> None:
             nonlocal tries, pause, deadline
-            tries, deadline = tries + 1, deadline or time.monotonic() + self._patience
-            if failure.kind not in (ErrorKind.PASSING, ErrorKind.UNREACHABLE):
+            tries, deadline = tries + 1, deadline or time.monotonic() + self._timeout
+            if failure.kind not in (ErrorKind.TRANSIENT, ErrorKind.UNREACHABLE):
                 raise failure
             # A server that has never answered is more likely mistyped than restarting.
             mistyped = (
@@ -119,7 +119,7 @@ class Client:
                             yield piece
                     if done < end - start:
                         raise RequestError(
-                            ErrorKind.PASSING, f"got {position:,} of {end - start:,} bytes"
+                            ErrorKind.TRANSIENT, f"got {position:,} of {end - start:,} bytes"
                         )
                 except RequestError as failure:
                     if failure.status in (412, 416):
@@ -159,7 +159,7 @@ class Client:
             try:
                 meta = self._first(*request)
             except RequestError as failure:
-                if failure.kind in (ErrorKind.PASSING, ErrorKind.UNREACHABLE) or (
+                if failure.kind in (ErrorKind.TRANSIENT, ErrorKind.UNREACHABLE) or (
                     request[0] == "get" and failure.status in (401, 403, 404, 410)
                 ):
                     raise
@@ -176,7 +176,7 @@ class Client:
                 size += len(piece)
                 digest.update(piece)
         if size < announced:
-            raise RequestError(ErrorKind.PASSING, f"got {size:,} of {announced:,} bytes")
+            raise RequestError(ErrorKind.TRANSIENT, f"got {size:,} of {announced:,} bytes")
         return Meta(size, DIGEST + digest.hexdigest())
 
     def _first(self, *request: Any) -> Meta:

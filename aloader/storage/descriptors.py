@@ -1,7 +1,7 @@
 """Open files that are kept for the next read.
 
 A descriptor closes when its last reference goes, so a thread can finish a read while another one
-drops it. Its file's ``Kept`` holds it, and the process limits how many all of those hold. Nothing
+drops it. Each file keeps its own in an ``OpenFiles``, and the process limits their total. Nothing
 here locks, and reads are positioned, so a forked child can go on using what it inherits.
 """
 
@@ -17,13 +17,13 @@ from typing import Any
 
 from aloader.storage import system
 
-_MOST = 1024
+_MAX_OPEN = 1024
 _IDLE = 15.0  # Seconds for which an unused cache entry is held, and so its room if it is evicted.
 _LONGEST_READ = 1 << 30
 
 
 class Descriptor:
-    due = math.inf
+    touch_at = math.inf
     """For a cache entry: when, by the monotonic clock, a read must next mark it as used."""
     number = -1
 
@@ -48,28 +48,29 @@ class Descriptor:
     __del__ = close
 
 
-class Kept(dict[Any, Descriptor]):
+class OpenFiles(dict[Any, Descriptor]):
     """One file's descriptors. A copy starts empty."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kept, ()
+        return OpenFiles, ()
 
     def keep(self, key: Any, descriptor: Descriptor) -> Descriptor:
         self[key] = descriptor
-        _all.add(self, key)
+        _limiter.add(self, key)
         return descriptor
 
 
-class _All:
+class _Limiter:
     """Every kept descriptor. The oldest goes first, which needs no work when one is read."""
 
     def __init__(self) -> None:
-        self._places: deque[tuple[weakref.ref[Kept], Any]] = deque()
-        self._most, self._due = _MOST, 0.0
+        self._places: deque[tuple[weakref.ref[OpenFiles], Any]] = deque()
+        self._most, self._check_at = _MAX_OPEN, 0.0
 
-    def add(self, kept: Kept, key: Any) -> None:
-        if (now := time.monotonic()) > self._due:
-            self._most, self._due = max(8, min(system.descriptor_limit() // 4, _MOST)), now + 1
+    def add(self, kept: OpenFiles, key: Any) -> None:
+        if (now := time.monotonic()) > self._check_at:
+            self._most = max(8, min(system.descriptor_limit() // 4, _MAX_OPEN))
+            self._check_at = now + 1
             self._drop_idle(now - _IDLE)
         self._places.append((weakref.ref(kept), key))
         with contextlib.suppress(IndexError):
@@ -82,10 +83,10 @@ class _All:
             for _ in range(len(self._places)):
                 owner, key = place = self._places.popleft()
                 if (kept := owner()) and (descriptor := kept.get(key)):
-                    if descriptor.due < before:
+                    if descriptor.touch_at < before:
                         kept.pop(key, None)
                     else:
                         self._places.append(place)
 
 
-_all = _All()
+_limiter = _Limiter()

@@ -14,14 +14,14 @@ from typing import Any, BinaryIO
 
 from aloader.errors import DataError
 from aloader.storage import names
-from aloader.storage.cache import horizon_now
+from aloader.storage.cache import cutoff_now
 from aloader.storage.cached_file import Cached, in_background
 from aloader.storage.compression import Decompressed, decompress
 from aloader.storage.descriptors import Descriptor
 from aloader.storage.local import LocalFile
 from aloader.storage.remote import RemoteFile
 from aloader.storage.settings import Storage
-from aloader.storage.thread_pools import for_later
+from aloader.storage.thread_pools import read_ahead_pool
 
 _CONTENT = "content"
 
@@ -59,8 +59,8 @@ class File(Cached):
             raise DataError(f"{self.name!r} has no {length:,} bytes at offset {offset:,}")
         if not self.compression:
             return self._stored.read(offset, length)
-        entry = self._kept.get(_CONTENT)
-        if entry and offset + length <= entry.stat.st_size and time.monotonic() < entry.due:
+        entry = self._opened.get(_CONTENT)
+        if entry and offset + length <= entry.stat.st_size and time.monotonic() < entry.touch_at:
             data = entry.read_some(length, offset)
             if len(data) == length:
                 return data
@@ -76,13 +76,13 @@ class File(Cached):
         if not self.compression:
             self._stored.read_ahead(offset, length)
         elif not self._touch(_CONTENT):
-            in_background(for_later(), self._prepare, offset + length, horizon_now())
+            in_background(read_ahead_pool(), self._prepare, offset + length, cutoff_now())
 
     def local_path(self) -> str:
         """The whole content as a local file. Open it at once: in time it may be evicted."""
         if not self.compression:
             return self._stored.local_path()
-        return self._kept.keep("pin", self._content(pin=True)).path
+        return self._opened.keep("pin", self._content(pin=True)).path
 
     def sibling(self, name: str) -> File | None:
         stored = self._stored.sibling(name)
@@ -105,21 +105,21 @@ class File(Cached):
         assert self.compression is not None
         return decompress(source, self.compression, self.name, self._storage.max_decompressed)
 
-    def _content(self, horizon: float | None = None, **how: Any) -> Descriptor:
+    def _content(self, cutoff: float | None = None, **how: Any) -> Descriptor:
         made = False
 
         def make(out: BinaryIO) -> None:
             nonlocal made
-            with self._stored.open(horizon) as source:
+            with self._stored.open(cutoff) as source:
                 out.writelines(self._decompress(source))
             made = True
 
         self._stored.check()
         with self._cache.needed_for(self.name):
-            entry = self._cache.obtain(self._key(_CONTENT), make, horizon=horizon, **how)
+            entry = self._cache.obtain(self._key(_CONTENT), make, cutoff=cutoff, **how)
         if made:
             self._stored.discard()
         return entry
 
-    def _prepare(self, expected: int, horizon: float) -> None:
-        self._content(horizon, expected=expected, wait=False)
+    def _prepare(self, expected: int, cutoff: float) -> None:
+        self._content(cutoff, expected=expected, wait=False)

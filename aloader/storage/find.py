@@ -21,7 +21,7 @@ from aloader.storage.listing import Entries, EntryKind, LocalFolder, Parts, Remo
 from aloader.storage.local import LocalFile
 from aloader.storage.remote import RemoteFile
 from aloader.storage.settings import Storage
-from aloader.storage.thread_pools import side_by_side
+from aloader.storage.thread_pools import thread_map
 from aloader.storage.urls import Url, locate, text_of
 
 _Wanted = Callable[[str], object]
@@ -45,7 +45,7 @@ def find_files(source: Any, storage: Storage, wanted: _Wanted) -> list[File]:
         return _local(place, text.endswith(("/", os.sep)), wanted)
 
     several = sum(isinstance(place, Url) for place, _ in places) > 1
-    found = side_by_side(find, places) if several else map(find, places)
+    found = thread_map(find, places) if several else map(find, places)
     return [File(stored, storage) for files in found for stored in files]
 
 

@@ -11,7 +11,7 @@ from aloader.storage.local import LocalFile
 from aloader.storage.names import is_hidden
 from aloader.storage.remote import RemoteFile
 from aloader.storage.settings import Storage
-from aloader.storage.thread_pools import side_by_side
+from aloader.storage.thread_pools import thread_map
 from aloader.storage.transport import Meta
 from aloader.storage.urls import Url
 
@@ -84,7 +84,7 @@ class RemoteFolder:
         """As for a local folder, from one listing, or from one for each of its own folders."""
         files, names = self._list(deep=not in_parallel)
         folders = {name: self.folder(name) for name in names if not is_hidden(name)}
-        listings = side_by_side(lambda folder: folder._list(deep=True)[0], folders.values())
+        listings = thread_map(lambda folder: folder._list(deep=True)[0], folders.values())
         for name, below in zip(folders, listings, strict=True):
             files |= {(name, *parts): meta for parts, meta in below.items()}
         self.metas |= files

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from aloader.errors import DataError
 from aloader.storage.cached_file import past_the_end
 from aloader.storage.client import changed
-from aloader.storage.descriptors import Descriptor, Kept
+from aloader.storage.descriptors import Descriptor, OpenFiles
 
 
 class LocalFile:
@@ -26,29 +26,29 @@ class LocalFile:
             raise DataError(f"{path!r} is a pipe or a device, so it can't be read by offset")
         self.name, self.size, self._time = path, status.st_size, status.st_mtime_ns
         self.version = str(self._time)
-        self._kept = Kept()
+        self._opened = OpenFiles()
 
     def read(self, offset: int, length: int) -> bytes:
         if offset + length > self.size:
             raise past_the_end(self.name, offset, length, self.size)
         try:
-            file = self._kept.get(0) or self._kept.keep(0, Descriptor(self.name))
+            file = self._opened.get(0) or self._opened.keep(0, Descriptor(self.name))
             if len(data := file.read_some(length, offset)) != length:
                 data = file.read(offset, length)
             now = os.fstat(file.number)
         except OSError as error:
             raise self._unreadable(error) from error
         if now.st_mtime_ns != self._time or now.st_size != self.size or len(data) != length:
-            self._kept.clear()
+            self._opened.clear()
             raise changed(self.name)
         if not now.st_nlink:  # It has been replaced or removed.
-            self._kept.clear()
+            self._opened.clear()
             self.check()
         return data
 
     def read_many(self, offsets: Sequence[int], lengths: Sequence[int]) -> list[bytes]:
         """``read`` for each range. The last one's check of the file covers them all."""
-        if len(offsets) > 1 and (file := self._kept.get(0)):
+        if len(offsets) > 1 and (file := self._opened.get(0)):
             with contextlib.suppress(OSError):
                 found = [*map(file.read_some, lengths[:-1], offsets)]
                 found.append(self.read(offsets[-1], lengths[-1]))
@@ -56,7 +56,7 @@ class LocalFile:
                     return found
         return [*map(self.read, offsets, lengths)]
 
-    def open(self, horizon: float | None = None) -> BinaryIO:
+    def open(self, cutoff: float | None = None) -> BinaryIO:
         self.check()
         with self._reading():
             return io.BufferedReader(_Checked(self), 1 << 16)

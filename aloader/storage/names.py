@@ -22,7 +22,7 @@ _HIDDEN = frozenset(
 )
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _TARS = {".tgz": "gzip", ".tzst": "zstd"}
-_MOST_EXPANDED = 1_000_000
+_MAX_EXPANDED = 1_000_000
 
 
 def kind(name: str) -> tuple[str, str | None]:
@@ -52,7 +52,7 @@ def sort_key(name: str) -> str:
 def expand_braces(text: str) -> list[str]:
     """Expand ``{08..11}`` and ``{a,b}`` as Bash does, but with no meaning for a backslash or $."""
     try:
-        return bracex.expand(re.sub(r"[\\$]", r"\\\g<0>", text), limit=_MOST_EXPANDED)
+        return bracex.expand(re.sub(r"[\\$]", r"\\\g<0>", text), limit=_MAX_EXPANDED)
     except bracex.ExpansionLimitException:
-        what = f"the braces give too many names: the limit is {_MOST_EXPANDED:,}"
+        what = f"the braces give too many names: the limit is {_MAX_EXPANDED:,}"
         raise ValueError(what) from None

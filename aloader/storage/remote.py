@@ -13,12 +13,12 @@ import time
 from concurrent.futures import Future
 from typing import Any, BinaryIO
 
-from aloader.storage.cache import CacheFailure, Skipped, horizon_now, key_for
+from aloader.storage.cache import CacheFailure, Skipped, cutoff_now, key_for
 from aloader.storage.cached_file import Cached, in_background, past_the_end
 from aloader.storage.client import DIGEST, NoRanges
 from aloader.storage.descriptors import Descriptor
 from aloader.storage.settings import Storage
-from aloader.storage.thread_pools import for_callers, for_later
+from aloader.storage.thread_pools import fetch_pool, read_ahead_pool
 from aloader.storage.transport import Meta
 from aloader.storage.urls import Url
 
@@ -39,49 +39,49 @@ class RemoteFile(Cached):
 
     def read(self, offset: int, length: int) -> bytes:
         number, start = divmod(offset, CHUNK)
-        entry = self._kept.get(number)
-        if entry and start + length <= CHUNK and time.monotonic() < entry.due:
+        entry = self._opened.get(number)
+        if entry and start + length <= CHUNK and time.monotonic() < entry.touch_at:
             data = entry.read_some(length, start)
             if len(data) == length:
                 return data
         if offset + length > self.size:
             raise past_the_end(self.name, offset, length, self.size)
         pieces, numbers = [], self.numbers(offset, length)
-        with contextlib.closing(_Lead(self, numbers.stop, None)) as lead:
+        with contextlib.closing(_Prefetcher(self, numbers.stop, None)) as prefetcher:
             for number in numbers:
-                lead.reach(number)
+                prefetcher.advance(number)
                 start, end = self._span(number)
                 pieces.append(self._part(number, max(start, offset), min(end, offset + length)))
         return b"".join(pieces)
 
-    def chunk(self, number: int, horizon: float | None = None) -> bytes:
+    def chunk(self, number: int, cutoff: float | None = None) -> bytes:
         """One whole chunk, for which no descriptor is kept."""
         start, end = self._span(number)
         if self._in_parts:
             try:
-                entry = self._entry(number, horizon)
+                entry = self._entry(number, cutoff)
                 if entry and len(data := entry.read(0, end - start)) == end - start:
                     return data
                 if self._in_parts:
                     return self._fetch(start, end)
             except NoRanges:
                 self._in_parts = False
-        return self._from_whole(start, end, horizon)
+        return self._from_whole(start, end, cutoff)
 
     def numbers(self, offset: int, length: int) -> range:
         """The chunks that hold a range."""
         end = min(offset + length, self.size)
         return range(offset // CHUNK, -(-end // CHUNK)) if offset < end else range(0)
 
-    def open(self, horizon: float | None = None) -> BinaryIO:
-        return io.BufferedReader(_Stream(self, horizon), 1 << 16)
+    def open(self, cutoff: float | None = None) -> BinaryIO:
+        return io.BufferedReader(_Stream(self, cutoff), 1 << 16)
 
     def read_ahead(self, offset: int, length: int) -> None:
-        horizon = horizon_now()
+        cutoff = cutoff_now()
         if not self._has_whole():
             for number in self.numbers(offset, length):
                 if not self._touch(number):
-                    in_background(for_later(), self._prefetch, number, horizon)
+                    in_background(read_ahead_pool(), self._prefetch, number, cutoff)
 
     def local_path(self) -> str:
         with self._cache.needed_for(self.name):
@@ -90,7 +90,7 @@ class RemoteFile(Cached):
             else:
                 entry = self._cache.obtain(self._key(_WHOLE), self._assemble, self.size, pin=True)
                 self._discard_chunks()
-        return self._kept.keep("pin", entry).path
+        return self._opened.keep("pin", entry).path
 
     def check(self) -> None:
         """Asking the server at each read would undo the cache. Every download is checked."""
@@ -98,7 +98,7 @@ class RemoteFile(Cached):
     def discard(self) -> None:
         """Give up the room, now that the content is in another entry."""
         self._discard_chunks()
-        self._kept.pop(_WHOLE, None)
+        self._opened.pop(_WHOLE, None)
         self._cache.discard(self._key(_WHOLE))
 
     def sibling(self, name: str) -> RemoteFile | None:
@@ -137,7 +137,7 @@ class RemoteFile(Cached):
                 self._in_parts = False
         return self._from_whole(start, end)
 
-    def _entry(self, number: int, horizon: float | None = None) -> Descriptor | None:
+    def _entry(self, number: int, cutoff: float | None = None) -> Descriptor | None:
         """None if the cache won't have that chunk, or has the whole object instead."""
         start, end = self._span(number)
         if entry := self._cache.find(self._key(number), end - start):
@@ -146,11 +146,11 @@ class RemoteFile(Cached):
             self._in_parts = False
         elif self._cache.takes(end - start):
             try:
-                return self._obtain(number, horizon=horizon)
+                return self._obtain(number, cutoff=cutoff)
             except Skipped:
                 pass
             except CacheFailure as failure:
-                if horizon is None:
+                if cutoff is None:
                     self._cache.do_without(failure)
         return None
 
@@ -164,25 +164,25 @@ class RemoteFile(Cached):
         key = self._key(_WHOLE if number is None else number)
         return self._cache.obtain(key, download, end - start, **how)
 
-    def _from_whole(self, start: int, end: int, horizon: float | None = None) -> bytes:
+    def _from_whole(self, start: int, end: int, cutoff: float | None = None) -> bytes:
         def obtain() -> Descriptor:
             with self._cache.needed_for(self.name):
-                return self._obtain(None, horizon=horizon)
+                return self._obtain(None, cutoff=cutoff)
 
         return self._read_entry(_WHOLE, obtain, start, end - start) or b""
 
-    def _prefetch(self, number: int, horizon: float) -> None:
+    def _prefetch(self, number: int, cutoff: float) -> None:
         if self._has_whole():
             return
         if self._in_parts:
             start, end = self._span(number)
             try:
                 if self._cache.takes(end - start) and not self._touch(number):
-                    self._obtain(number, horizon=horizon, wait=False)
+                    self._obtain(number, cutoff=cutoff, wait=False)
                 return
             except NoRanges:
                 self._in_parts = False
-        self._obtain(None, horizon=horizon, wait=False)
+        self._obtain(None, cutoff=cutoff, wait=False)
 
     def _assemble(self, out: BinaryIO) -> None:
         """From the chunks that are cached, and one request for each run of the others."""
@@ -198,23 +198,23 @@ class RemoteFile(Cached):
 
     def _discard_chunks(self) -> None:
         for number in self.numbers(0, self.size):
-            self._kept.pop(number, None)
+            self._opened.pop(number, None)
             self._cache.discard(self._key(number))
 
 
-class _Lead:
+class _Prefetcher:
     """Keeps the next few chunks on their way, for a reader that goes through them in order."""
 
-    def __init__(self, file: RemoteFile, stop: int, horizon: float | None) -> None:
-        self._file, self._stop, self._horizon = file, stop, horizon
+    def __init__(self, file: RemoteFile, stop: int, cutoff: float | None) -> None:
+        self._file, self._stop, self._horizon = file, stop, cutoff
         self._asked: dict[int, Future[None]] = {}
 
-    def reach(self, number: int) -> None:
+    def advance(self, number: int) -> None:
         file = self._file
         for later in range(number + 1, min(number + 1 + _AHEAD, self._stop)):
             if file._in_parts and later not in self._asked and not file._touch(later):
-                horizon = self._horizon or horizon_now()
-                self._asked[later] = in_background(for_callers(), file._prefetch, later, horizon)
+                cutoff = self._horizon or cutoff_now()
+                self._asked[later] = in_background(fetch_pool(), file._prefetch, later, cutoff)
         if asked := self._asked.pop(number, None):
             asked.cancel()
 
@@ -224,9 +224,9 @@ class _Lead:
 
 
 class _Stream(io.RawIOBase):
-    def __init__(self, file: RemoteFile, horizon: float | None) -> None:
-        self._file, self._horizon = file, horizon
-        self._lead = _Lead(file, file.numbers(0, file.size).stop, horizon)
+    def __init__(self, file: RemoteFile, cutoff: float | None) -> None:
+        self._file, self._horizon = file, cutoff
+        self._prefetcher = _Prefetcher(file, file.numbers(0, file.size).stop, cutoff)
         self._position, self._number, self._chunk = 0, -2, memoryview(b"")
 
     def readable(self) -> bool:
@@ -247,7 +247,7 @@ class _Stream(io.RawIOBase):
         number, start = divmod(self._position, CHUNK)
         if number != self._number:
             if number == self._number + 1:  # Not at once: many scans read only a header.
-                self._lead.reach(number)
+                self._prefetcher.advance(number)
             self._chunk = memoryview(self._file.chunk(number, self._horizon))
             self._number = number
         piece = self._chunk[start : start + len(buffer)]
@@ -256,5 +256,5 @@ class _Stream(io.RawIOBase):
         return len(piece)
 
     def close(self) -> None:
-        self._lead.close()
+        self._prefetcher.close()
         super().close()

@@ -27,12 +27,12 @@ class PerProcess(Generic[T]):
             return self._values.setdefault(os.getpid(), self._make())
 
 
-for_callers = PerProcess(lambda: ThreadPool(128, "aloader-fetch", elastic=True))
+fetch_pool = PerProcess(lambda: ThreadPool(128, "aloader-fetch", elastic=True))
 """For what someone is waiting for. A call here must never wait for another one here."""
-for_later = PerProcess(lambda: ThreadPool(8, "aloader-read-ahead", elastic=True))
+read_ahead_pool = PerProcess(lambda: ThreadPool(8, "aloader-read-ahead", elastic=True))
 
 
-def side_by_side(function: Callable[[Any], T], items: Iterable[Any], most: int = 64) -> list[T]:
+def thread_map(function: Callable[[Any], T], items: Iterable[Any], most: int = 64) -> list[T]:
     """The results in order, or the error of the first item that has one."""
     results: list[T] = []
     running: deque[Future[T]] = deque()
@@ -40,7 +40,7 @@ def side_by_side(function: Callable[[Any], T], items: Iterable[Any], most: int =
         for item in items:
             if len(running) == most:
                 results.append(running.popleft().result())
-            running.append(for_callers().submit(function, item))
+            running.append(fetch_pool().submit(function, item))
         while running:
             results.append(running.popleft().result())
         return results

@@ -23,13 +23,13 @@ from aloader.storage.thread_pools import PerProcess
 from aloader.storage.urls import Url
 
 _PIECE = 256 << 10  # Small enough to be written out while it is still in cache.
-_MOST_STORES = 64
+_MAX_STORES = 64
 _VARIABLES = ("AWS_", "AZURE_", "GOOGLE_")  # obstore takes options from these too.
 _STALL = 30  # Seconds. A whole request has no limit to speak of, since objects can be huge.
 
 
 class ErrorKind(enum.Enum):
-    PASSING = enum.auto()
+    TRANSIENT = enum.auto()
     UNREACHABLE = enum.auto()
     FINAL = enum.auto()
     NO_RANGES = enum.auto()
@@ -42,7 +42,7 @@ _NO_CREDENTIALS = (
 )
 _BAD_HEADER = "a credential or header has a character that HTTP forbids, such as a line break"
 # obstore has one type for nearly all errors, so they are told apart by their text.
-_TROUBLES = (
+_KNOWN_ERRORS = (
     ("RangeNotSupported|NotPartial", ErrorKind.NO_RANGES, "the server doesn't send parts of files"),
     ("MissingContentLength", ErrorKind.NO_LENGTH, "the server gave no length"),
     (
@@ -60,8 +60,12 @@ _TROUBLES = (
     ),
     ("Connection ?[Rr]efused", ErrorKind.UNREACHABLE, "the connection was refused"),
     ("dns error|^URLError", ErrorKind.UNREACHABLE, "the host wasn't found"),
-    ("TimedOut|timed out", ErrorKind.PASSING, "the request timed out"),
-    ("HttpError|^(Incomplete|Connection|Remote|SSL)", ErrorKind.PASSING, "the connection was lost"),
+    ("TimedOut|timed out", ErrorKind.TRANSIENT, "the request timed out"),
+    (
+        "HttpError|^(Incomplete|Connection|Remote|SSL)",
+        ErrorKind.TRANSIENT,
+        "the connection was lost",
+    ),
 )
 
 
@@ -198,7 +202,7 @@ def _store(url: Url, options: StoreOptions, retries: int = 0) -> tuple[Any, str]
     lock, stores = _stores()
     with lock:
         store = stores[key] = stores.pop(key, None) or _new_store(root, options, retries)
-        if len(stores) > _MOST_STORES:
+        if len(stores) > _MAX_STORES:
             del stores[next(iter(stores))]
     return store, path
 
@@ -230,10 +234,10 @@ def _failure(error: BaseException, url: Url, options: StoreOptions) -> RequestEr
     text = f"{type(error).__name__}: {error}"
     if refusal := re.search(r"status code: (\d{3})|status: (\d{3})", text):
         return _refusal(int(refusal[1] or refusal[2]), text)
-    for pattern, kind, words in _TROUBLES:
+    for pattern, kind, words in _KNOWN_ERRORS:
         if re.search(pattern, text):
             return RequestError(kind, words)
-    return RequestError(ErrorKind.FINAL, _censored(text, url, options))
+    return RequestError(ErrorKind.FINAL, _redacted(text, url, options))
 
 
 def _refusal(status: int, text: str) -> RequestError:
@@ -241,12 +245,12 @@ def _refusal(status: int, text: str) -> RequestError:
 
     code = re.search(r"<Code>([A-Za-z]{1,40})</Code>", text)
     words = f"the server answered {status} {responses.get(status, '')}".rstrip()
-    passing = status in (408, 429) or (status >= 500 and status != 501)
-    kind = ErrorKind.PASSING if passing else ErrorKind.FINAL
+    transient = status in (408, 429) or (status >= 500 and status != 501)
+    kind = ErrorKind.TRANSIENT if transient else ErrorKind.FINAL
     return RequestError(kind, f"{words} ({code[1]})" if code else words, status)
 
 
-def _censored(text: str, url: Url, options: StoreOptions) -> str:
+def _redacted(text: str, url: Url, options: StoreOptions) -> str:
     """An error that we don't know, such as a bad option's, without anything that was given."""
     secrets = [url.query, url.login, *_strings(options.values)]
     secrets += [value for name, value in os.environ.items() if name.startswith(_VARIABLES)]

@@ -157,21 +157,21 @@ def test_a_harmed_cache_is_filled_again(tmp_path, web, served, cache_dir, harm, 
 
 def test_few_descriptors_are_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(system, "descriptor_limit", lambda: 40)
-    monkeypatch.setattr(descriptors, "_all", descriptors._All())
+    monkeypatch.setattr(descriptors, "_limiter", descriptors._Limiter())
     data = [noise(tmp_path / f"{number:02}.tar", 10) for number in range(30)]
     files = files_of(tmp_path)
     assert [file.read(0, 10) for file in files * 2] == data * 2
-    assert sum(len(file._stored._kept) for file in files) == 10
+    assert sum(len(file._stored._opened) for file in files) == 10
 
 
 def test_the_room_of_an_evicted_entry_is_given_back_when_it_is_idle(web, served, monkeypatch):
-    monkeypatch.setattr(descriptors, "_all", descriptors._All())
+    monkeypatch.setattr(descriptors, "_limiter", descriptors._Limiter())
     first, second = files_of(web.url + "/{0..1}.bin", cache_size=SIZE)
     first.read(0, 1)
     later = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 20)
     monkeypatch.setattr(descriptors, "time", later)
     second.read(0, 1)
-    assert (len(first._stored._kept), len(second._stored._kept)) == (0, 1)
+    assert (len(first._stored._opened), len(second._stored._opened)) == (0, 1)
 
 
 def test_without_a_usable_folder_remote_files_are_read_with_one_warning(tmp_path, web, served):
@@ -310,7 +310,7 @@ def test_a_read_ahead_brings_just_its_range(tmp_path, web):
 
 
 def test_a_read_ahead_evicts_only_what_is_not_in_use(web, served, cache_dir, monkeypatch):
-    monkeypatch.setattr("aloader.storage.cache.GRACE", 600)
+    monkeypatch.setattr("aloader.storage.cache.TOUCH_INTERVAL", 600)
     files = files_of(web.url + "/{0..9}.bin", cache_size=3 * SIZE)
     whole(files[0]), whole(files[1])
     age(cache_dir)

@@ -28,7 +28,7 @@ from aloader.storage import File, Storage, find_files
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 BLOCK_BYTES = 32 << 20  # The order for a seed depends on it, so it can never change.
-_FEWEST = 16  # Fewer samples are quicker to read singly.
+_MIN_BATCH = 16  # Fewer samples are quicker to read singly.
 
 
 class FileOptions(TypedDict, total=False):
@@ -128,7 +128,7 @@ class IndexedFiles(abc.ABC):
 
     def _aloader_batch(self, indices: Sequence[int]) -> Sequence[Any] | None:
         """See ``batch_reader_of``. Whatever goes wrong here, reading singly names the sample."""
-        if type(self).__getitem__ is IndexedFiles.__getitem__ and len(indices) >= _FEWEST:
+        if type(self).__getitem__ is IndexedFiles.__getitem__ and len(indices) >= _MIN_BATCH:
             with contextlib.suppress(Exception):
                 positions = np.array([*map(operator.index, indices)], np.int64)
                 if 0 <= positions.min() <= positions.max() < len(self):

@@ -25,7 +25,7 @@ from aloader.errors import DataError
 MAGIC = b"aloadix1"
 CHECKS = "checks"
 """The array of a saved part that holds checksums of the content. See ``saved_index``."""
-_FORGOTTEN = ""
+_DISCARDED = ""
 _TAIL = 12
 _STEP = 1 << 20
 
@@ -62,7 +62,7 @@ def write_part(
                 summary: Summary = end.value
                 break
             if piece.restart:
-                runs = [(_FORGOTTEN, sum(count for _, count in runs))]
+                runs = [(_DISCARDED, sum(count for _, count in runs))]
             for name, items in piece.arrays.items():
                 if data := np.asarray(items, dtypes[name]).tobytes():
                     runs.append((name, len(data)))
@@ -104,7 +104,7 @@ class Part:
                 start = stream.seek(size - _TAIL - length)
                 footer = json.loads(stream.read(length))
             samples, content, facts = footer["summary"]
-            dtypes = dtypes_of(scanner) | {_FORGOTTEN: np.dtype("u1")}
+            dtypes = dtypes_of(scanner) | {_DISCARDED: np.dtype("u1")}
             runs = [(name, int(count)) for name, count in footer["runs"]]
             if (
                 footer["scanner"] != scanner.key()
@@ -133,7 +133,7 @@ class Part:
                     raise Unusable
                 stream.seek(len(MAGIC))
                 for name, count in self.runs:
-                    if name == _FORGOTTEN:
+                    if name == _DISCARDED:
                         stream.seek(count, os.SEEK_CUR)
                     else:
                         yield from ((name, data) for data in _steps(stream, count))

@@ -30,7 +30,7 @@ from aloader.storage import File
 
 SUFFIX = ".aloader"
 _MAGIC = b"aloadsv1"
-_LEAST_STRIDE, _MOST_STRIDE = 1 << 12, 1 << 20
+_MIN_STRIDE, _MAX_STRIDE = 1 << 12, 1 << 20
 _PROBED_WHOLE = 1 << 20
 _PROBES = 8
 
@@ -86,7 +86,7 @@ def packed(parts: dict[str, bytes]) -> bytes:
 def stride_for(part: Part) -> int:
     """About a quarter of a sample, so that checking adds little to a read or to the index."""
     quarter = part.summary.size // max(part.summary.samples, 1) // 4
-    return min(1 << max(quarter, _LEAST_STRIDE).bit_length() - 1, _MOST_STRIDE)
+    return min(1 << max(quarter, _MIN_STRIDE).bit_length() - 1, _MAX_STRIDE)
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Checksums(Scanner):
         checksum = position = 0
         yield Piece(0, {CHECKS: [0]})
         with file.open() as stream:
-            while data := memoryview(stream.read(_MOST_STRIDE)):
+            while data := memoryview(stream.read(_MAX_STRIDE)):
                 running = [
                     checksum := zlib.crc32(data[start : start + self.stride], checksum)
                     for start in range(0, len(data), self.stride)
@@ -149,7 +149,7 @@ def _probes(file: File, content: int) -> Iterator[tuple[int, int]]:
     if content <= _PROBED_WHOLE:
         yield 0, content
     elif file.compression:
-        yield 0, _LEAST_STRIDE
+        yield 0, _MIN_STRIDE
     else:
-        last = content - _LEAST_STRIDE
-        yield from ((last * probe // (_PROBES - 1), _LEAST_STRIDE) for probe in range(_PROBES))
+        last = content - _MIN_STRIDE
+        yield from ((last * probe // (_PROBES - 1), _MIN_STRIDE) for probe in range(_PROBES))

@@ -31,7 +31,7 @@ from aloader.datasets.index.scanner import Scanner
 from aloader.errors import DataError
 from aloader.storage import File
 
-_MOST_MAPPINGS = 32  # Each holds a descriptor.
+_MAX_MAPPINGS = 32  # Each holds a descriptor.
 _SMALL_ROW = 4096
 _HEADERS = 1 << 16
 
@@ -61,7 +61,7 @@ class ArrayRows(IndexedFiles):
                     f"over the limit of {limits.MAX_RECORD_BYTES:,}"
                 )
         # With more, mappings would come and go all the time, which costs more than plain reads.
-        self._maps_all = len(self._files) * len(first) <= _MOST_MAPPINGS
+        self._maps_all = len(self._files) * len(first) <= _MAX_MAPPINGS
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_mappings": {}}
@@ -118,7 +118,7 @@ class ArrayRows(IndexedFiles):
             else:
                 array = _map(file, file.local_path(), column)
             # No lock, so that a fork can't inherit one. A thread keeps the array that it is using.
-            for key in list(mappings)[: 1 - _MOST_MAPPINGS]:
+            for key in list(mappings)[: 1 - _MAX_MAPPINGS]:
                 mappings.pop(key, None)
             mappings[number, field.name] = array
         return array

@@ -29,7 +29,7 @@ from aloader.storage.listing import Entries, EntryKind, LocalFolder, Parts, Remo
 from aloader.storage.names import sort_key
 from aloader.storage.remote import RemoteFile
 from aloader.storage.settings import Storage
-from aloader.storage.thread_pools import side_by_side
+from aloader.storage.thread_pools import thread_map
 from aloader.storage.transport import Meta
 from aloader.storage.urls import Url, locate, text_of
 
@@ -113,7 +113,7 @@ class ImageFolder:
     def _fetch_together(self, indices: Iterable[SupportsIndex]) -> list[dict[str, Any]]:
         objects, numbers = self._objects, [*map(self._checked, indices)]
         assert objects is not None
-        fetched = side_by_side(lambda index: objects.fetch(index, self._files[index]), numbers)
+        fetched = thread_map(lambda index: objects.fetch(index, self._files[index]), numbers)
         return [
             self._sample(index, decode_image(data, name, self._size))
             for index, (data, name) in zip(numbers, fetched, strict=True)

@@ -71,8 +71,8 @@ class Parquet(IndexedFiles):
         # Two windows, which a batch can straddle, and more for orders that ignore the window.
         stored = sum(each.size for each in self._index.summaries)
         spare = min(_MAPPED_GROUPS, _MAPPED_BYTES * len(self._ends) // stored)
-        self._groups = _Recent(max(2 * (self._blocks.window or 1), spare))
-        self._footers = _Recent(4)
+        self._groups = _RecentCache(max(2 * (self._blocks.window or 1), spare))
+        self._footers = _RecentCache(4)
 
     def _sample(self, number: int, row: int) -> dict[str, Any]:
         ends, starts = self._ends.data, self._index.starts["ends"]
@@ -166,14 +166,14 @@ class Parquet(IndexedFiles):
         row_groups.write_runs(row_groups.decode(reader, group, names, where), out)
 
 
-class _Recent(dict[int, Any]):
+class _RecentCache(dict[int, Any]):
     """The last few things that this process made. It has no lock, so a fork can't find one held."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Recent, (self._capacity,)
+        return _RecentCache, (self._capacity,)
 
     def keep(self, key: int, value: Any) -> Any:
         self[key] = value

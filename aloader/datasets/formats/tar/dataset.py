@@ -21,7 +21,7 @@ from aloader.datasets.formats.text.lines import TextLines
 from aloader.errors import DataError
 from aloader.media import images
 
-_MOST_GAP = 64 << 10
+_MAX_GAP = 64 << 10
 
 
 class TarShards(IndexedFiles):
@@ -68,7 +68,7 @@ class TarShards(IndexedFiles):
         # Headers are read too, so that the check of a borrowed index covers the names.
         start, end = offsets[0] - BLOCK, offsets[-1] + sizes[-1]
         sample: dict[str, Any] = {"__key__": key}
-        if end - start <= total + _MOST_GAP and offsets == sorted(offsets):
+        if end - start <= total + _MAX_GAP and offsets == sorted(offsets):
             data = self._read(number, start, end - start)
             for name, offset, size in zip(names, offsets, sizes, strict=True):
                 sample[name] = data[offset - start : offset - start + size]

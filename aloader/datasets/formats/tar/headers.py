@@ -21,7 +21,7 @@ _REGULAR = b"0\x007"
 _WITHOUT_DATA = b"123456"
 _DESCRIBE_NEXT = b"xXLK"
 _SKIPPED = b"gVD"  # A comment for the whole archive, a volume's label, a folder's listing.
-_MOST_PADDING = (1 << 20) + 2 * BLOCK
+_MAX_PADDING = (1 << 20) + 2 * BLOCK
 _SIGNATURES = {
     b"\x1f\x8b": "gzip. Give it a name that ends in .tar.gz",
     b"\x28\xb5\x2f\xfd": "zstd. Give it a name that ends in .tar.zst",
@@ -135,7 +135,7 @@ class HeaderReader:
             raise self.error(start - BLOCK, what)
 
     def _check_end(self, at: int) -> None:
-        rest = self._stream.read(_MOST_PADDING)
+        rest = self._stream.read(_MAX_PADDING)
         if data := rest.lstrip(b"\0"):
             raise self.error(
                 at,
@@ -143,7 +143,7 @@ class HeaderReader:
                 f"{at + BLOCK + len(rest) - len(data)}. It is damaged, or is several archives "
                 "joined with cat, which `tar --concatenate` does properly",
             )
-        if len(rest) == _MOST_PADDING:
+        if len(rest) == _MAX_PADDING:
             what = "more than 1 MiB of zeros follow the last member, as in an unfinished download"
             raise self.error(at, what)
         self.position = at + BLOCK + len(rest)

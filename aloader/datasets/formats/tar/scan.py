@@ -35,7 +35,7 @@ _Sample = tuple[bytes, dict[bytes, Member]]
 _IGNORED = re.compile(rb"(?:^|/)(?:\.(?!\.?/)|__MACOSX/)|^__[^/]*__(?:$|/)")
 _PIECE_MEMBERS = 4096
 _PIECE_BYTES = 16 << 20
-_MOST_LINKS = 32
+_MAX_LINKS = 32
 
 
 class _NotInOrder(Exception):
@@ -155,7 +155,7 @@ def _gathered(reader: HeaderReader, members: list[Member]) -> Iterator[_Sample]:
 
 def _followed(reader: HeaderReader, link: Member, by_name: dict[bytes, Member]) -> Member:
     member: Member | None = link
-    for _ in range(_MOST_LINKS):
+    for _ in range(_MAX_LINKS):
         if member is not None and member.target is None:
             return member
         if member is None or member.target is None or member.kind == HARD_LINK:
