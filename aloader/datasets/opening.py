@@ -39,7 +39,7 @@ _NEVER_DATA = frozenset(
     | {".cff", ".html", ".ipynb", ".md", ".pdf", ".py", ".rst", ".sh", ".txt"}
     | {".db", ".ini", ".toml", ".yaml", ".yml"}
 )
-# Names of files that describe data, whatever their types. Alone, they are the data.
+# Names of metadata files, of any type. They count as data only if there is nothing else.
 _DESCRIBES = re.compile(
     r"(readme|licen[cs]e|notice|citation|changelog)(\..*)?"
     r"|_(success|metadata|common_metadata|committed_.*|started_.*)"
@@ -96,7 +96,7 @@ def open_dataset(source: Source, *, format: str | None = None, **options: Any) -
 
 
 def _without_companions(groups: dict[str, list[File]]) -> dict[str, list[File]]:
-    """A type is dropped whole or not at all, so no name can take a file out of a dataset."""
+    """Drop each type whose files are all companions. A type is never dropped in part."""
     shards = {_stem(file) for file in groups.get("tar", ())}
 
     def is_companion(file: File) -> bool:

@@ -156,7 +156,7 @@ def _check_png(data: bytes) -> None:
 def _to_array(image: Image, size: Size | None) -> NDArray[np.uint8]:
     pillow, _ = _pillow()
     if image.format not in ("JPEG", "MPO"):
-        # Only JPEG gains from waiting. Loading turns a TIFF upright and clears its tag,
+        # Only JPEG gains from loading late. Loading turns a TIFF upright and clears its tag,
         # and finds a PNG's tag when that follows the pixels.
         image.load()
     orientation = _orientation(image)
@@ -205,7 +205,7 @@ def _resample(image: Image, size: tuple[int, int], box: tuple[float, ...]) -> Im
     pillow, _ = _pillow()
     if (fast := _fast_resizer()) is None:
         return image.resize(size, pillow.Resampling.BILINEAR, box)  # type: ignore[arg-type]
-    # Through bytes, since its own way to Pillow's pixels relies on how they lie in memory.
+    # Copy through bytes, since the resizer's own access relies on Pillow's memory layout.
     raw = "L" if image.mode == "L" else "RGBX"
     kind = fast.PixelType.U8 if raw == "L" else fast.PixelType.U8x4
     left, top, right, bottom = box
@@ -222,7 +222,7 @@ def _resample(image: Image, size: tuple[int, int], box: tuple[float, ...]) -> Im
 
 @functools.cache
 def _fast_resizer() -> Any:
-    """It has Pillow's filter, with SIMD. Their pixels differ by rounding."""
+    """cykooz.resizer has Pillow's filter, with SIMD. Their pixels differ only by rounding."""
     try:
         return importlib.import_module("cykooz_resizer")
     except ImportError:

@@ -35,11 +35,11 @@ _RETRY_DELAY = 30.0  # Seconds for which remote reads bypass a cache that failed
 
 
 class CacheFailure(Exception):
-    """Holds the ``OSError``, and isn't one, to tell it from a failure to read the source."""
+    """Wraps an ``OSError`` from the cache, so that it isn't taken for one from the source."""
 
 
 class Skipped(Exception):
-    """An entry that nobody needs yet wasn't made: there is no room, or another is making it."""
+    """A read-ahead didn't make its entry: there is no room, or someone else is making it."""
 
 
 def key_for(*values: Any) -> str:
@@ -47,7 +47,7 @@ def key_for(*values: Any) -> str:
 
 
 def cutoff_now() -> float:
-    """For a read-ahead: it must not evict what was in use when it was asked for, or since."""
+    """The cutoff for a read-ahead that starts now. It may not evict entries used after that."""
     return time.time() - 2 * TOUCH_INTERVAL
 
 
@@ -75,7 +75,7 @@ class Cache:
         self._folder = CacheFolder(folder, size)
 
     def find(self, key: str, size: int | None = None, pin: bool = False) -> Descriptor | None:
-        """The entry, if it is whole. A pinned one keeps its path until it is closed."""
+        """The entry, if it is whole. A pinned one isn't evicted until it is closed."""
         path = self._folder.entry(key)
         try:
             entry = Descriptor(path)
@@ -103,12 +103,12 @@ class Cache:
         cutoff: float | None = None,
         wait: bool = True,
     ) -> Descriptor:
-        """The entry, made if need be. Without a ``cutoff``, it may go over the cache's limit."""
+        """Find the entry or make it. Without a ``cutoff``, it may take the cache over its limit."""
         if entry := self.find(key, size, pin):
             return entry
         folder, health = self._folder, self._health
         if cutoff and cutoff < health.full_at + TOUCH_INTERVAL / 4:
-            raise Skipped  # It was asked for together with one that didn't fit.
+            raise Skipped  # A read-ahead from about the same time has found no room.
         with contextlib.ExitStack() as stack:
             with _cache_errors():
                 folder.prepare(key)
@@ -172,7 +172,7 @@ class Cache:
 
 
 class _Draft(io.RawIOBase):
-    """An entry in the making, which claims room as it grows.
+    """An entry that is being written. It claims room in the cache as it grows.
 
     It has no buffer and cleans up only in ``__exit__``, so a forked child's copy does nothing.
     """

@@ -4,7 +4,7 @@
     entries/ab/ab….size    its length, where readers can't know that
     drafts/ab….lock        held by whoever makes that entry
     drafts/ab….N.draft     what has been written, of the N bytes that are expected
-    usage                  the bytes of all these, or more
+    usage                  an upper bound on the bytes of all these files
 
 Writers add to ``usage``, and only one that takes it over the limit lists the folder. Files with
 other names are never removed.
@@ -22,7 +22,7 @@ from aloader.storage import system
 from aloader.storage.locks import locked
 
 TOUCH_INTERVAL = 1.0
-"""Seconds by which an entry's time may lag behind its last use."""
+"""Seconds between updates of the modification time of an entry that is in use."""
 _DEFAULT_SIZE = 100 << 30
 _BLOCK = 4096
 _SUBFOLDER = re.compile(r"[0-9a-f]{2}")
@@ -51,7 +51,7 @@ class CacheFolder:
                 os.makedirs(folder, 0o700, exist_ok=True)
 
     def claim(self, size: int, cutoff: float | None) -> bool:
-        """Count more of a draft, and evict to make room. False if the cache stays over its limit.
+        """Add ``size`` to the usage, and evict to make room. False if it stays over the limit.
 
         With a ``cutoff``, entries that have been used since that time stay.
         """
@@ -80,7 +80,7 @@ class CacheFolder:
         return False
 
     def sweep(self) -> tuple[int, int]:
-        """Remove what killed processes left. Returns live drafts' bytes, written and to come."""
+        """Remove killed processes' drafts. Returns the others' bytes: written, and still due."""
         written = to_come = 0
         for name, file in _files(self._drafts, _DRAFT):
             with contextlib.suppress(OSError), locked(self.lock(name[1]), wait=False) as dead:
@@ -105,8 +105,7 @@ class CacheFolder:
         limit = self._limit(used)  # What is still to come is part of the disk's free room.
         used += to_come
         entries.sort()
-        # Going further than needed spares the next writers a listing, but not at a recent
-        # entry's cost.
+        # Free an extra tenth, from old entries only, so the next writers needn't list the folder.
         recent = entries[-1][0] - 2 * TOUCH_INTERVAL if entries else 0
         slack = limit // 10 if used > limit else 0
         for time, size, key in entries:

@@ -19,7 +19,7 @@ def past_the_end(name: str, offset: int, length: int, size: int) -> DataError:
 
 
 def in_background(pool: ThreadPool, method: Callable[..., object], *args: Any) -> Future[None]:
-    """Call it, unless its object has been dropped. Errors are for the read that needs the data."""
+    """Call a method if its object still exists. Errors are ignored: a later read meets them."""
     reference = weakref.WeakMethod(method)
 
     def call() -> None:
@@ -36,7 +36,7 @@ def in_background(pool: ThreadPool, method: Callable[..., object], *args: Any) -
 
 
 class Cached:
-    """A file whose bytes are in entries, each known to it by a tag."""
+    """A file that is read from cache entries. A tag, such as a chunk's number, names each one."""
 
     name: str
     size: int
@@ -49,7 +49,7 @@ class Cached:
         return key_for(self.name, self.size, self.version, tag)
 
     def _touch(self, tag: Any) -> bool:
-        """Mark an entry as used. False if reading it would have to make it."""
+        """Mark an entry as used. False if it is neither open nor in the cache."""
         if entry := self._opened.get(tag):
             mark_used(entry)
             return True
@@ -58,7 +58,7 @@ class Cached:
     def _read_entry(
         self, tag: Any, obtain: Callable[[], Descriptor | None], offset: int, length: int
     ) -> bytes | None:
-        """None if ``obtain`` gives that."""
+        """A range of an entry, which ``obtain`` opens if need be. None if that returns None."""
         for _ in range(3):
             if not (entry := self._opened.get(tag)):
                 if not (entry := obtain()):

@@ -99,7 +99,7 @@ class Client:
             self._retried(lambda: self._first("put", url, data))
 
     def pieces(self, url: Url, meta: Meta, start: int, end: int) -> Iterator[bytes]:
-        """That range. Only its end shows that all of it is right."""
+        """Yield a range in pieces. They can be trusted only once the generator has ended."""
         if start == end:
             return
         span = None if end - start == meta.size else (start, end)
@@ -153,7 +153,7 @@ class Client:
         return next(body := self._perform("get unmeasured", url)), body
 
     def _probe(self, url: Url) -> Meta:
-        """A signed URL allows only GET, and a simple server may say nothing of a file at all."""
+        """Find a web file's size and version: by HEAD, else a one-byte GET, else a download."""
         announced = 0
         for request in (("head", url), ("get", url, (0, 1), "")):
             try:

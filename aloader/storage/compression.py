@@ -1,4 +1,4 @@
-"""gzip and zstd as streams, in bounded memory. One that stops early never passes for whole."""
+"""Decompressing gzip and zstd in bounded memory. A truncated file is always an error."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def size_limit() -> int:
 
 
 class Decompressed(io.RawIOBase):
-    """Closing it closes ``source``."""
+    """A stream of the pieces that ``decompress`` yields. Closing it closes ``source``."""
 
     def __init__(self, source: BinaryIO, pieces: Generator[bytes, None, None]) -> None:
         self._source, self._pieces = source, pieces
@@ -41,7 +41,7 @@ class Decompressed(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if self._error:
-            raise self._error  # The generator has ended, which would pass for the file's end.
+            raise self._error  # Or the finished generator would look like the end of the file.
         try:
             while not self._rest:
                 self._rest = memoryview(next(self._pieces))

@@ -18,7 +18,7 @@ from typing import Any
 from aloader.storage import system
 
 _MAX_OPEN = 1024
-_IDLE = 15.0  # Seconds for which an unused cache entry is held, and so its room if it is evicted.
+_IDLE = 15.0  # Seconds that an unused entry stays open. Until then, evicting it frees no space.
 _LONGEST_READ = 1 << 30
 
 
@@ -33,14 +33,14 @@ class Descriptor:
         self.stat = os.fstat(self.number)
 
     def read(self, offset: int, length: int) -> bytes:
-        """Short only if the file is."""
+        """Returns fewer bytes only if the file ends first."""
         pieces, end = [], min(offset + length, self.stat.st_size)
         while offset < end and (piece := self.read_some(min(end - offset, _LONGEST_READ), offset)):
             pieces.append(piece)
             offset += len(piece)
         return b"".join(pieces)
 
-    def close(self, close: Any = os.close) -> None:  # At exit, ``os`` may go first.
+    def close(self, close: Any = os.close) -> None:  # At exit, ``os`` may be gone already.
         number, self.number = self.number, -1
         if number >= 0:
             close(number)
@@ -61,7 +61,7 @@ class OpenFiles(dict[Any, Descriptor]):
 
 
 class _Limiter:
-    """Every kept descriptor. The oldest goes first, which needs no work when one is read."""
+    """Limits a process's open descriptors. It drops the oldest, so reads need no bookkeeping."""
 
     def __init__(self) -> None:
         self._places: deque[tuple[weakref.ref[OpenFiles], Any]] = deque()

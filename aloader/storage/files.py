@@ -54,7 +54,7 @@ class File(Cached):
         return io.BufferedReader(Decompressed(source, self._decompress(source)), 1 << 16)
 
     def read(self, offset: int, length: int) -> bytes:
-        """Exactly that range."""
+        """Exactly that range of the content, or a ``DataError``."""
         if offset < 0 or length < 0:
             raise DataError(f"{self.name!r} has no {length:,} bytes at offset {offset:,}")
         if not self.compression:
@@ -89,12 +89,12 @@ class File(Cached):
         return File(stored, self._storage) if stored else None
 
     def put_sibling(self, name: str, data: bytes) -> None:
-        """Readers see the old file or the new one."""
+        """Write a file in the same folder, atomically."""
         self._stored.put_sibling(name, data)
 
     @contextlib.contextmanager
     def derived(self, tag: str, make: Callable[[BinaryIO], object]) -> Iterator[str]:
-        """The path of an entry that ``make`` writes once for all processes, kept meanwhile."""
+        """Yields the path of a pinned cache entry, which ``make`` writes once for all processes."""
         self._stored.check()
         with self._cache.needed_for(self.name):
             entry = self._cache.obtain(self._key(["derived", tag]), make, pin=True)

@@ -157,7 +157,7 @@ def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     if not (parts and pattern):
         return not parts and set(pattern) <= {"**"}
     name, wild = parts[0], pattern[0]
-    # A saved index lies among the files that it describes, and must not join them.
+    # A saved index lies among the files that it describes, and isn't one of them.
     passed_over = name.endswith(_SAVED_INDEX) or (names.is_hidden(name) and wild[:1] != ".")
     if passed_over and name != wild:
         return False

@@ -81,7 +81,7 @@ if _processes and _processes.parent_process() and _processes.get_start_method() 
 
 
 def perform(*request: Any) -> Generator[Any, None, None]:
-    """``transport.perform``, wherever it can run."""
+    """``transport.perform``, through the proxy if this process inherited obstore by a fork."""
     return _by_proxy(request) if _inherited_obstore.is_set() else transport.perform(*request)
 
 

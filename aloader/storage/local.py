@@ -72,10 +72,10 @@ class LocalFile:
         return self.name
 
     def read_ahead(self, offset: int, length: int) -> None:
-        """The system does that."""
+        """The operating system reads ahead in local files."""
 
     def discard(self) -> None:
-        """It has nothing in the cache."""
+        """A local file has no stored bytes in the cache."""
 
     def sibling(self, name: str) -> LocalFile | None:
         path = os.path.join(os.path.dirname(self.name), name)

@@ -1,4 +1,4 @@
-"""What names say: a file's kind, whether it is hidden, its place in the order, and brace ranges."""
+"""File names: their suffixes, which are hidden, how they sort, and brace expansion."""
 
 from __future__ import annotations
 

@@ -93,10 +93,10 @@ class RemoteFile(Cached):
         return self._opened.keep("pin", entry).path
 
     def check(self) -> None:
-        """Asking the server at each read would undo the cache. Every download is checked."""
+        """Does nothing: each download checks the version, and a cached read needs no request."""
 
     def discard(self) -> None:
-        """Give up the room, now that the content is in another entry."""
+        """Remove the stored bytes from the cache, once the decompressed content is there."""
         self._discard_chunks()
         self._opened.pop(_WHOLE, None)
         self._cache.discard(self._key(_WHOLE))
@@ -105,7 +105,7 @@ class RemoteFile(Cached):
         url = self._url.beside(name)
         try:
             return RemoteFile(url, self._storage.client.stat(url), self._storage)
-        except (FileNotFoundError, PermissionError):  # A signature is for one object.
+        except (FileNotFoundError, PermissionError):  # A signed URL reaches only one object.
             return None
 
     def put_sibling(self, name: str, data: bytes) -> None:
@@ -138,7 +138,7 @@ class RemoteFile(Cached):
         return self._from_whole(start, end)
 
     def _entry(self, number: int, cutoff: float | None = None) -> Descriptor | None:
-        """None if the cache won't have that chunk, or has the whole object instead."""
+        """A chunk's entry. None if the cache can't take it, or has the whole object instead."""
         start, end = self._span(number)
         if entry := self._cache.find(self._key(number), end - start):
             return entry
@@ -185,7 +185,7 @@ class RemoteFile(Cached):
         self._obtain(None, cutoff=cutoff, wait=False)
 
     def _assemble(self, out: BinaryIO) -> None:
-        """From the chunks that are cached, and one request for each run of the others."""
+        """Write the whole object from the cached chunks, with one request for each gap."""
         client, position = self._storage.client, 0
         for number in self.numbers(0, self.size):
             start, end = self._span(number)
@@ -203,7 +203,7 @@ class RemoteFile(Cached):
 
 
 class _Prefetcher:
-    """Keeps the next few chunks on their way, for a reader that goes through them in order."""
+    """Downloads the next few chunks in the background, for a reader that goes in order."""
 
     def __init__(self, file: RemoteFile, stop: int, cutoff: float | None) -> None:
         self._file, self._stop, self._horizon = file, stop, cutoff
@@ -246,7 +246,7 @@ class _Stream(io.RawIOBase):
             return 0
         number, start = divmod(self._position, CHUNK)
         if number != self._number:
-            if number == self._number + 1:  # Not at once: many scans read only a header.
+            if number == self._number + 1:  # From the second chunk on: many scans read only one.
                 self._prefetcher.advance(number)
             self._chunk = memoryview(self._file.chunk(number, self._horizon))
             self._number = number

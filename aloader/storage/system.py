@@ -30,7 +30,7 @@ if sys.platform == "win32":
         return read
 
     def pin(descriptor: int) -> None:
-        """An open file can't be removed anyway."""
+        """Windows never removes an open file."""
 
     def remove_unless_pinned(path: str) -> None:
         os.unlink(path)
@@ -50,7 +50,7 @@ else:
         return functools.partial(os.pread, descriptor)
 
     def pin(descriptor: int) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)  # Until it is closed.
 
     def remove_unless_pinned(path: str) -> None:
         """Raises an ``OSError`` if the file stays."""

@@ -28,7 +28,7 @@ class PerProcess(Generic[T]):
 
 
 fetch_pool = PerProcess(lambda: ThreadPool(128, "aloader-fetch", elastic=True))
-"""For what someone is waiting for. A call here must never wait for another one here."""
+"""For requests that a caller is waiting on. A task in this pool must not wait for another in it."""
 read_ahead_pool = PerProcess(lambda: ThreadPool(8, "aloader-read-ahead", elastic=True))
 
 

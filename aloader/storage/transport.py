@@ -22,10 +22,10 @@ from aloader.errors import require
 from aloader.storage.thread_pools import PerProcess
 from aloader.storage.urls import Url
 
-_PIECE = 256 << 10  # Small enough to be written out while it is still in cache.
+_PIECE = 256 << 10  # Small enough to be written out while it is still in the CPU's cache.
 _MAX_STORES = 64
 _VARIABLES = ("AWS_", "AZURE_", "GOOGLE_")  # obstore takes options from these too.
-_STALL = 30  # Seconds. A whole request has no limit to speak of, since objects can be huge.
+_STALL = 30  # Seconds of silence. A whole request may take a day, since objects can be huge.
 
 
 class ErrorKind(enum.Enum):
@@ -90,7 +90,7 @@ class Meta(NamedTuple):
     """What a server says of an object."""
 
     size: int
-    """-1 if it doesn't."""
+    """-1 if the server gives none."""
     tag: str
     """The ETag without its quotes, else the time of the last change after "@", else ""."""
 
@@ -129,7 +129,7 @@ def _get(url: Url, options: StoreOptions, span: tuple[int, int] | None, tag: str
 
 
 def _get_unmeasured(url: Url, options: StoreOptions) -> Iterator[Any]:
-    """The same for a response with no Content-Length, which obstore refuses."""
+    """``_get`` for a response with no Content-Length, which obstore refuses."""
     import urllib.error
     import urllib.request
 
@@ -146,8 +146,8 @@ def _get_unmeasured(url: Url, options: StoreOptions) -> Iterator[Any]:
 
 
 def _list(url: Url, options: StoreOptions, deep: bool) -> Iterator[tuple[str, Meta | None]]:
-    """Keys, and None for the folders among them."""
-    # Starting a long listing again for one bad page could go on for ever.
+    """Each key with its ``Meta``, or with None if it is a folder."""
+    # obstore retries each page here, since restarting a long listing might never finish.
     store, path = _store(url, options, retries=3)
     if deep:
         yield from ((item["path"], _meta(item)) for page in store.list(path) for item in page)
@@ -190,7 +190,7 @@ _stores = PerProcess(lambda: (threading.Lock(), dict[Any, Any]()))
 
 
 def _store(url: Url, options: StoreOptions, retries: int = 0) -> tuple[Any, str]:
-    """A store and the path in it. Stores are dear to make, and hold the open connections."""
+    """A store and the path in it. Stores are reused, for their open connections."""
     root, path = url.at(""), url.path
     if url.web:
         # obstore encodes a path in its own way, and a signature covers the exact spelling.
@@ -251,7 +251,7 @@ def _refusal(status: int, text: str) -> RequestError:
 
 
 def _redacted(text: str, url: Url, options: StoreOptions) -> str:
-    """An error that we don't know, such as a bad option's, without anything that was given."""
+    """The text of an unrecognised error, without URLs, options or anything else that is secret."""
     secrets = [url.query, url.login, *_strings(options.values)]
     secrets += [value for name, value in os.environ.items() if name.startswith(_VARIABLES)]
     for secret in sorted(secrets, key=len, reverse=True):

@@ -26,7 +26,7 @@ _UNESCAPED = "/%!$&'()*+,;=:@[]|^"
 class Url:
     scheme: str
     host: str
-    """Or the bucket."""
+    """The host and port, or the bucket."""
     path: str
     """Without the first slash. Percent-encoded for the web, and the key itself in a bucket."""
     login: str = dataclasses.field(default="", repr=False)
@@ -46,7 +46,7 @@ class Url:
 
     @property
     def selectors(self) -> list[str]:
-        """What may choose the content, apart from the name. Signing again doesn't change it."""
+        """The user name and the query's parameters, less those that only sign the request."""
         parts = [self.login.partition(":")[0], *self.query.split("&")]
         return [part for part in parts if part and not _SIGNING.fullmatch(part.partition("=")[0])]
 
@@ -98,7 +98,7 @@ def locate(text: str) -> Url | str:
 
 
 def _absolute(path: str) -> str:
-    """With no "..", so that ranks in different working directories agree on a file's name."""
+    """An absolute path with no "..", so ranks in different folders agree on a file's name."""
     if up := re.match(r"(?s)(.*/)?\.\.(?=/|$)", path):  # "link/.." isn't the link's own folder.
         path = os.path.join(os.path.realpath(up[0]), path[up.end() :].lstrip("/"))
     return path and os.path.abspath(path)  # "" isn't the working directory.

@@ -42,7 +42,7 @@ class FileOptions(TypedDict, total=False):
 
 
 class Found(NamedTuple):
-    """A source that has been listed already. It stands in for it, so that it isn't listed twice."""
+    """The files of a source. Pass it in place of the source, so that it isn't listed twice."""
 
     files: list[File]
     storage: Storage
@@ -67,7 +67,7 @@ class IndexedFiles(abc.ABC):
     _suffixes: ClassVar[frozenset[str]]
     """The files of a folder that are this format's, such as ``".tar"``."""
     _always_windowed: ClassVar[bool] = False
-    """True if even a plain local file is dear to read out of order."""
+    """True if even a plain local file is slow to read out of order."""
 
     def __init__(self, source: Source | Found, scanner: Scanner, options: FileOptions) -> None:
         for name in options.keys() - FileOptions.__annotations__.keys():
@@ -127,7 +127,7 @@ class IndexedFiles(abc.ABC):
         return number, position - firsts[number]
 
     def _aloader_batch(self, indices: Sequence[int]) -> Sequence[Any] | None:
-        """See ``batch_reader_of``. Whatever goes wrong here, reading singly names the sample."""
+        """See ``batch_reader_of``. None on any error: reading one by one then names the sample."""
         if type(self).__getitem__ is IndexedFiles.__getitem__ and len(indices) >= _MIN_BATCH:
             with contextlib.suppress(Exception):
                 positions = np.array([*map(operator.index, indices)], np.int64)
@@ -136,7 +136,7 @@ class IndexedFiles(abc.ABC):
         return None
 
     def _samples(self, positions: np.ndarray) -> Sequence[Any] | None:
-        """``_sample`` for each, in a format where that is quicker."""
+        """Many samples at once, or None if the format has no quicker way than ``_sample``."""
         return None
 
     def _read_many(
@@ -147,7 +147,7 @@ class IndexedFiles(abc.ABC):
         return self._files[number].read_many(offsets, lengths)
 
     def _read(self, number: int, offset: int, length: int) -> bytes:
-        """``File.read``, which also checks the bytes if the index was made from another copy."""
+        """``File.read``, with a check of the bytes if the file's part came from a saved index."""
         if number in self._index.borrowed:
             return self._index.read_checked(number, self._files[number], offset, length)
         return self._files[number].read(offset, length)

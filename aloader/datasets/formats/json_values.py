@@ -29,7 +29,7 @@ def parse_json(data: bytes) -> Any:
 def parse_quickly(data: bytes) -> Any:
     """What ``json.loads`` gives for UTF-8 whose nesting has been checked."""
     if (decode := _msgspec()) is not None:
-        with contextlib.suppress(ValueError):  # It refuses NaN, 1e999 and half a surrogate pair.
+        with contextlib.suppress(ValueError):  # msgspec refuses NaN, 1e999 and lone surrogates.
             return decode(data)
     return json.loads(data.decode())
 

@@ -1,4 +1,4 @@
-"""How large the things in a file may be, so that a bad file is an error and not a full memory."""
+"""Limits on what a file may hold, so that a bad file gives an error and doesn't exhaust memory."""
 
 MAX_RECORD_BYTES = 1 << 30
 """One sample as it is stored: a line, a row, or the members of a tar that share a key."""

@@ -48,7 +48,7 @@ class Index:
             for number, part in enumerate(parts)
             if "origin" in part.stamp
         }
-        """The files whose parts were made from other copies, and so need ``read_checked``."""
+        """The files whose parts came from a saved index. Read them with ``read_checked``."""
         self._folder = cache.folder
         self.arrays: dict[str, np.ndarray] = {}
         self.starts: dict[str, list[int]] = {}
@@ -149,7 +149,7 @@ def _parts(
 
     def make(at: int, scan: Callable[[Scanner], Scan]) -> None:
         number, part = numbers[at], None
-        # A local file that has been seen to change is scanned, rather than doubted at each read.
+        # A local file that has changed since its last scan is scanned again, not borrowed.
         if at in saved and (files[number].remote or not cache.was_scanned(number)):
             part = _borrow(files[number], saved[at], scanner, cache)
         if part:
@@ -170,7 +170,7 @@ def _parts(
 
 
 def _borrow(file: File, saved: SavedIndex, scanner: Scanner, cache: IndexCache) -> Part | None:
-    # One refutation covers the whole folder, or each changed file would cost a failed run.
+    # One mismatch rules out the whole saved index, or each changed file would fail a run.
     origin = digest(saved.file.name, saved.file.size, saved.file.version)
     if cache.is_refuted(origin):
         return None
@@ -192,7 +192,7 @@ def _laid_out(parts: Sequence[Part], places: dict[str, int]) -> Iterator[tuple[i
 def _mapped(
     parts: Sequence[Part], places: dict[str, int], size: int, cache: IndexCache
 ) -> np.ndarray | None:
-    """The whole index as one file. Workers open it by its name, which so depends on its content."""
+    """The whole index as one mapped file. Workers open it by name, so that has its checksum."""
     path = cache.folder / f"{cache.key}-{digest([part.checksum.hex() for part in parts])}.whole"
     with contextlib.suppress(Unwritable, OSError):
         if not _holds(path, parts, places, size):

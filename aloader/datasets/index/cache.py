@@ -1,7 +1,7 @@
 """Where parts are kept between runs: ``index`` in the cache folder.
 
-Every file there appears whole, by a rename, and is checked before use. The folder is only a
-saving: whatever can't be written there stays in memory.
+Every file there appears whole, by a rename, and is checked before use. The folder only saves
+time: whatever can't be written there stays in memory.
 
 A draft is named after its dataset, and is written under that dataset's lock. So a draft whose lock
 is free was left by a killed process, and the next scan of any dataset removes it.
@@ -30,7 +30,7 @@ _LEFT_OVER = re.compile(r"([0-9a-f]{32})\.(?:lock|([0-9a-f]{32})\.draft)")
 
 
 class Unwritable(Exception):
-    """Not an ``OSError``, to tell it from a failure to read the data."""
+    """The cache can't be written. Not an ``OSError``, which means that the data can't be read."""
 
 
 def digest(*values: Any) -> str:
@@ -63,7 +63,7 @@ class IndexCache:
 
     @contextlib.contextmanager
     def replacing(self, path: Path) -> Iterator[Callable[[bytes], None]]:
-        """A function to write with, under ``lock``. The file gets its name if all goes well."""
+        """Yields a function that writes a draft, renamed to ``path`` on success. Hold ``lock``."""
         draft = path.with_name(f"{self.key}.{uuid.uuid4().hex}.draft")
 
         def attempt(action: Callable[..., Any], *arguments: Any) -> Any:
@@ -128,5 +128,5 @@ class IndexCache:
 
 
 def refutation(folder: Path, origin: str) -> Path:
-    """An empty file that says a read has shown this saved index to be out of date."""
+    """The path of the marker file that is made when a read finds a saved index out of date."""
     return folder / f"{origin}.refuted"

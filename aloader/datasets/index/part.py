@@ -24,7 +24,7 @@ from aloader.errors import DataError
 
 MAGIC = b"aloadix1"
 CHECKS = "checks"
-"""The array of a saved part that holds checksums of the content. See ``saved_index``."""
+"""The array of a saved part that holds checksums of the content. See ``saved.py``."""
 _DISCARDED = ""
 _TAIL = 12
 _STEP = 1 << 20
@@ -87,7 +87,7 @@ class Part:
 
     @classmethod
     def check(cls, source: str | bytes, scanner: Scanner) -> Part:
-        """Raises ``Unusable`` unless it is whole and was made by such a scanner."""
+        """Raises ``Unusable`` unless it is whole and was made by a scanner with the same key."""
         try:
             with _open(source) as stream:
                 size = stream.seek(0, os.SEEK_END)
@@ -118,7 +118,7 @@ class Part:
             raise Unusable from error
 
     def replay(self, scanner: Scanner) -> Scan:
-        """The scan that made this part."""
+        """Yield the part's arrays again, as the scan that made it did."""
         dtypes = dtypes_of(scanner)
         for name, data in self.read():
             yield Piece(0, {name: np.frombuffer(data, dtypes[name])})

@@ -41,7 +41,7 @@ def saved_name(scanner: Scanner) -> str:
 
 
 def by_folder(files: Sequence[File]) -> list[list[int]]:
-    """The files' numbers."""
+    """The numbers of the files, grouped by folder."""
     folders = defaultdict(list)
     for number, file in enumerate(files):
         folders[os.path.dirname(file.name)].append(number)
@@ -117,13 +117,13 @@ def widened(offset: int, length: int, stride: int, content: int) -> tuple[int, i
 
 
 def agrees(data: bytes, start: int, stride: int, checks: np.ndarray, first: int = 0) -> bool:
-    """For a widened range, of a file whose checksums begin at ``checks[first]``."""
+    """Whether a widened range matches its file's checksums, which start at ``checks[first]``."""
     before, after = first + start // stride, first - (start + len(data)) // -stride
     return bool(zlib.crc32(data, checks.item(before)) == checks.item(after))
 
 
 def seems_to_fit(part: Part, file: File) -> bool:
-    """As far as can be told without reading much of the file."""
+    """Whether the part matches the file, judging by its size and a few probes."""
     stride, content = part.stamp.get("stride"), part.stamp.get("content")
     if not (isinstance(stride, int) and isinstance(content, int) and stride > 0):
         return False

@@ -60,7 +60,7 @@ class ScanProcess:
         return (yield from scanner.scan(file))
 
     def kill(self) -> None:
-        """From any thread."""
+        """Safe to call from any thread."""
         if process := self._process:
             process.kill()
 

@@ -50,11 +50,11 @@ class Scanner(abc.ABC):
     version: ClassVar[int]
     """Raise it whenever the same file would be scanned differently."""
     arrays: ClassVar[Mapping[str, str]]
-    """Each array's dtype, such as ``"<i8"``. Their lengths are the format's own business."""
+    """Each array's dtype, such as ``"<i8"``. The arrays may differ in length."""
 
     @abc.abstractmethod
     def scan(self, file: File) -> Scan:
-        """Yield the arrays in pieces. Yield often, even nothing: only then can it be stopped."""
+        """Yield the arrays in pieces. Yield often, even empty ones: a scan can stop only there."""
 
     def key(self) -> str:
         """Equal for scanners that make the same index."""

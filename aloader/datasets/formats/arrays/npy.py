@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 
 
 def read_header(read: Callable[[int], bytes]) -> tuple[str, int]:
-    """The header's text, and the offset of the data. Raises ``ValueError``, as all here do."""
+    """The header's text, and the offset of the data. Raises ``ValueError`` if it is bad."""
     start = read(8)
     if not start.startswith(_MAGIC) or len(start) < 8:
         raise ValueError(f"it is not in NumPy's .npy format. It starts with {start!r}")
@@ -54,7 +54,7 @@ def layout_of(header: str) -> Layout:
         shape, fortran = tuple(fields["shape"]), fields["fortran_order"]
         if dtype.shape or not all(type(side) is int and side >= 0 for side in shape):
             raise ValueError
-    except Exception:  # Its parsers raise many types on damaged input.
+    except Exception:  # NumPy's parsers raise many types on damaged input.
         raise ValueError(f"its header is damaged: {header[:100]!r}") from None
     if dtype.hasobject:
         raise ValueError(
@@ -65,7 +65,7 @@ def layout_of(header: str) -> Layout:
 
 
 def check_size(layout: Layout, size: int) -> None:
-    """``size`` bytes follow the header."""
+    """Raises ``ValueError`` unless the ``size`` bytes after the header are just the array."""
     if size != layout.nbytes:
         cause = "It is truncated" if size < layout.nbytes else "Save one array in each file"
         raise ValueError(

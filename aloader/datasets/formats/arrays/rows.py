@@ -1,4 +1,4 @@
-"""Reading rows of the arrays that ``array_scan`` found, for ``Arrays`` and ``Tokens``.
+"""Reading rows of the arrays that ``scan.py`` found, for ``Arrays`` and ``Tokens``.
 
 A row is always a copy, so it is writable and outlives its file. Local files are mapped. Touching a
 mapped page that a file has lost kills the process, so the file is checked before each copy.
@@ -60,7 +60,7 @@ class ArrayRows(IndexedFiles):
                     f"a row of {file.name!r} has {size:,} bytes, "
                     f"over the limit of {limits.MAX_RECORD_BYTES:,}"
                 )
-        # With more, mappings would come and go all the time, which costs more than plain reads.
+        # With more arrays than mappings, remapping all the time would cost more than plain reads.
         self._maps_all = len(self._files) * len(first) <= _MAX_MAPPINGS
 
     def __getstate__(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class ArrayRows(IndexedFiles):
     def __getitems__(self) -> Callable[[Iterable[SupportsIndex]], list[Any]] | None:
         """Small rows share one check of their file. Large ones are staged faster one by one."""
         small = sum(column.row_bytes for column in self._columns[0]) <= _SMALL_ROW
-        plain = type(self).__getitem__ is IndexedFiles.__getitem__  # Or a subclass has its own.
+        plain = type(self).__getitem__ is IndexedFiles.__getitem__  # Not overridden.
         return self._together if small and plain else None
 
     def _sample(self, number: int, row: int) -> Any:
@@ -124,7 +124,7 @@ class ArrayRows(IndexedFiles):
         return array
 
     def _spans(self, number: int) -> Iterator[Span]:
-        """In rows, since the arrays of a ``.npz`` file lie apart."""
+        """Offsets and lengths count rows, since the arrays of a ``.npz`` file aren't one range."""
         samples, size, _ = self._index.summaries[number]
         count = 1 if self._is_one_piece(number) else max(1, size // BLOCK_BYTES)
         for block in range(count):
@@ -155,7 +155,7 @@ def _column(facts: list[Any]) -> _Column:
 
 
 def _kinds(columns: list[_Column]) -> dict[str | None, Any]:
-    """Strings may differ in width, since NumPy fits that to each file's longest."""
+    """What must agree between files. String widths needn't: NumPy fits them to each file."""
     return {
         field.name: (row.dtype.kind if row.dtype.kind in "SU" else row.dtype, row.shape)
         for field, _, row, _ in columns

@@ -29,7 +29,7 @@ class Field(NamedTuple):
     """Its name in a ``.npz`` file."""
     header: str
     offset: int
-    """Of its data: in the file, or in the member if that is compressed."""
+    """Where its data starts: in the file, or in the member if that is compressed."""
     member: str | None = None
     """The member of the archive, if it is compressed."""
 
@@ -155,7 +155,7 @@ def _measure(stream: BinaryIO) -> Generator[Piece, None, int]:
 
 
 def _check_directory(stream: BinaryIO, archive: zipfile.ZipFile) -> None:
-    """``zipfile`` stops without a word where a damaged entry runs over those after it."""
+    """``zipfile`` silently drops the entries that a damaged one runs over, so check for that."""
     stream.seek(-22 - len(archive.comment), 2)
     if int.from_bytes(stream.read(12)[10:], "little") not in (len(archive.infolist()), 0xFFFF):
         raise ValueError("its list of arrays is damaged")

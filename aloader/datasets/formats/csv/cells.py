@@ -67,7 +67,7 @@ _NUMBERS = {mark: _number_pattern(mark) for mark in GROUPING}
 
 
 def kind_of(shape: str, mark: str) -> CellKind:
-    """An integer's size aside, since only its value tells that."""
+    """The kind of a cell of that shape. Never ``LONG`` or ``HUGE``, which depend on the value."""
     if not shape:
         return CellKind.EMPTY
     if found := len(shape) <= _LONGEST_NUMBER and _NUMBERS[mark].fullmatch(shape):
@@ -96,7 +96,7 @@ def shapes_of(cells: Sequence[str]) -> list[str]:
 
 
 def is_number(cell: str) -> bool:
-    """Whether it is digits that make a number under either decimal mark."""
+    """Whether the cell is a number in digits, with either decimal mark."""
     (shape,) = shapes_of([cell.strip(PADDING)])
     return any(pattern.fullmatch(shape) for pattern in _NUMBERS.values())
 

@@ -39,7 +39,7 @@ class Column(NamedTuple):
     file: str
     name: str
     kinds: Mapping[str, Kinds]
-    """Under each decimal mark."""
+    """The kinds of its cells, for each decimal mark."""
 
     def at(self, seen: Seen) -> str:
         return f"{self.file!r}, line {seen.line}: column {self.name!r} has {seen.value!r}"

@@ -1,7 +1,7 @@
 """Guessing a CSV file's delimiter and the line of its header, from its first lines.
 
 Only lines that can't be rows of the table are passed over as titles. Where two readings fit
-equally well, that is an error. The scan then holds the whole file to the guess.
+equally well, that is an error. The scan then checks the whole file against the guess.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Given(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """The first lines under one delimiter."""
+    """The first lines, as one delimiter splits them."""
 
     delimiter: str
     start: int
@@ -114,7 +114,7 @@ def _choose(sample: list[str], given: Given, name: str, first: int) -> _Reading:
 
 
 def _rank(reading: _Reading) -> tuple[int, int, int]:
-    """Lower is better. Counting rows comes second: a wrong delimiter splits quoted line breaks."""
+    """Lower is better. An even table beats more rows, which a wrong delimiter can make up."""
     rows = reading.rows[:-1] if len(reading.rows) > 2 else reading.rows  # The last may be cut.
     if not reading.titled and all(len(cells) == len(rows[0]) for cells in rows):
         return 0, 0, 0
@@ -122,7 +122,7 @@ def _rank(reading: _Reading) -> tuple[int, int, int]:
 
 
 def _read(sample: list[str], delimiter: str, given: Given) -> _Reading:
-    # Spaces are skipped so that a quote after one counts, in case the file is spaced.
+    # Spaces are skipped so that a quote after one counts, in case delimiters have spaces.
     reader = Dialect(delimiter, given.quoted, delimiter != " ").reader(sample, strict=False)
     starts, rows = [0], []
     for cells in reader:
@@ -134,7 +134,7 @@ def _read(sample: list[str], delimiter: str, given: Given) -> _Reading:
     titles = [cells for cells in rows[:top] if not is_blank(cells)]
     bare = sum(len(cells) == 1 and not cells[0].startswith("#") for cells in titles)
     if bare >= fitting > 0 or (bare and 2 * fitting <= len(table)):
-        return _read(sample, delimiter, given._replace(header=1))  # Too little of a table.
+        return _read(sample, delimiter, given._replace(header=1))  # Too few rows for a table.
     return _Reading(
         delimiter, starts[top], table, fitting, bool(titles), bool(bare and rows[top - 1])
     )

@@ -102,7 +102,7 @@ class ImageFolder:
 
     @property
     def __getitems__(self) -> Callable[[Iterable[SupportsIndex]], list[dict[str, Any]]] | None:
-        """None for local images, which are staged faster one by one, and for a subclass's own."""
+        """None for local images, which are faster one by one, or if `__getitem__` is overridden."""
         plain = type(self).__getitem__ is ImageFolder.__getitem__
         return self._fetch_together if self._objects and plain else None
 

@@ -69,7 +69,7 @@ class JsonLines(TextRows):
         return [{name: record.get(name) for name in columns} for record in records]
 
     def _check_columns(self) -> None:
-        """Keys may be optional, so files disagree only if one always has a key and one never."""
+        """Keys may be optional, so it is an error only if one file always has a key, one never."""
         pairs = zip(self._files, self._index.summaries, strict=True)
         tables = [(file, summary.facts) for file, summary in pairs if summary.samples]
         if any(facts["keys"] is None for _, facts in tables):

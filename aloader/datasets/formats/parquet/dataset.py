@@ -68,7 +68,7 @@ class Parquet(IndexedFiles):
         self._partitions = partition_values(self._files)
         self._columns = self._choose(chosen)
         self._ends = self._index.arrays["ends"]
-        # Two windows, which a batch can straddle, and more for orders that ignore the window.
+        # Map two windows, since a batch can span both, and more for orders that ignore windows.
         stored = sum(each.size for each in self._index.summaries)
         spare = min(_MAPPED_GROUPS, _MAPPED_BYTES * len(self._ends) // stored)
         self._groups = _RecentCache(max(2 * (self._blocks.window or 1), spare))
@@ -167,7 +167,7 @@ class Parquet(IndexedFiles):
 
 
 class _RecentCache(dict[int, Any]):
-    """The last few things that this process made. It has no lock, so a fork can't find one held."""
+    """A process's last few values. It has no lock, so a forked child can't inherit a held one."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

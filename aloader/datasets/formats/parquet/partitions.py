@@ -21,7 +21,7 @@ _NOT_ROWS = frozenset({"_temporary", _LOG})
 
 
 def table_files(files: Sequence[File]) -> list[File]:
-    """Without those of unfinished jobs and of logs."""
+    """The files, without those that belong to unfinished jobs or to logs."""
     kept = [file for file in files if _NOT_ROWS.isdisjoint(_folders(file))]
     if not kept:
         raise DataError(f"{files[0].name!r} belongs to an unfinished job or a log, not to a table")

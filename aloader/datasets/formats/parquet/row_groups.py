@@ -68,7 +68,7 @@ def damage_named(where: str) -> Iterator[None]:
         yield
     except (pyarrow().ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
-            raise  # The system's fault. pyarrow's own OSErrors, for bad data, have no number.
+            raise  # A system error. pyarrow's own OSErrors, for bad data, have no errno.
         raise DataError(f"{where} can't be read as Parquet: {str(error).strip()}") from None
 
 

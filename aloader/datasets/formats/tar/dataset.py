@@ -116,7 +116,7 @@ def _text(data: bytes) -> str:
     try:
         return data.removeprefix(codecs.BOM_UTF8).decode()
     except UnicodeDecodeError:
-        with contextlib.suppress(DataError):  # Its advice is about options that tables have.
+        with contextlib.suppress(DataError):  # Its message suggests options of tables only.
             chunks = TextLines(io.BytesIO(data), "", None)
             return "".join(line for chunk in chunks for line in chunk.lines)
         raise

@@ -33,7 +33,7 @@ _SIGNATURES = {
 class Member(NamedTuple):
     name: bytes
     offset: int
-    """Of its data. Its header is the block before."""
+    """Where its data starts. Its header is the block before."""
     size: int
     kind: int
     target: bytes | None

@@ -81,7 +81,7 @@ def _split(name: bytes) -> tuple[bytes, bytes] | None:
 
 
 def _runs(reader: HeaderReader, members: Iterable[Member]) -> Iterator[_Sample]:
-    """Neighbours that share a key."""
+    """Group consecutive members that share a key."""
     key, member = None, None
     fields: dict[bytes, Member] = {}
     for member in members:

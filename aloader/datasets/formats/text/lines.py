@@ -112,7 +112,7 @@ class TextLines:
             ) from None
 
     def _decode_guessing(self, data: bytes) -> str:
-        """Windows-1252 decodes nearly anything, so a file with any UTF-8 in it is never that."""
+        """Decode as UTF-8, else Windows-1252. That fits nearly anything, so UTF-8 rules it out."""
         if self.encoding == "utf-8":
             try:
                 text = data.decode()

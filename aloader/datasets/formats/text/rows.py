@@ -46,7 +46,7 @@ class TextRows(IndexedFiles):
         return [*map(rows.__getitem__, order.argsort().tolist())]
 
     def _changed(self, number: int, row: int, error: Exception) -> DataError:
-        """The scan has parsed every row, so one that fails now isn't the row that it saw."""
+        """The scan parsed every row, so a row that fails now means that the file has changed."""
         return DataError(
             f"{self._files[number].name!r}, offset {self._offset(number, row)}: "
             f"the row has changed since the file was indexed ({summary(error)})"
