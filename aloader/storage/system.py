@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
 
-if sys.platform == "win32":
 
-    def open_file(path: str, flags: int) -> int:
-        for _ in range(20):
-            with contextlib.suppress(PermissionError):  # Another process may be removing it.
-                return os.open(path, flags | os.O_BINARY, 0o600)
-            time.sleep(0.005)
-        return os.open(path, flags | os.O_BINARY, 0o600)
+def open_file(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_BINARY", 0), 0o600)
+
+
+if sys.platform == "win32":
 
     def reader(descriptor: int) -> Callable[[int, int], bytes]:
         turn = threading.Lock()
@@ -41,9 +37,6 @@ if sys.platform == "win32":
 else:
     import fcntl
     import resource
-
-    def open_file(path: str, flags: int) -> int:
-        return os.open(path, flags, 0o600)
 
     def reader(descriptor: int) -> Callable[[int, int], bytes]:
         """A thread-safe function of a length and an offset."""
