@@ -8,7 +8,7 @@ import io
 import os
 import stat
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 from aloader.errors import DataError
@@ -58,12 +58,16 @@ class LocalFile:
 
     def open(self, cutoff: float | None = None) -> BinaryIO:
         self.check()
-        with self._reading():
+        try:
             return io.BufferedReader(_Checked(self), 1 << 16)
+        except OSError as error:
+            raise self._unreadable(error) from error
 
     def check(self, descriptor: int | None = None) -> None:
-        with self._reading():
+        try:
             now = os.stat(self.name if descriptor is None else descriptor)
+        except OSError as error:
+            raise self._unreadable(error) from error
         if (now.st_mtime_ns, now.st_size) != (self._time, self.size):
             raise changed(self.name)
 
@@ -95,13 +99,6 @@ class LocalFile:
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(draft)
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise self._unreadable(error) from error
 
     def _unreadable(self, error: OSError) -> DataError:
         return DataError(f"can't read {self.name!r}: {error.strerror}")
