@@ -73,7 +73,8 @@ class ImageFolder:
             os.stat(place)
             own_name = os.path.basename(os.path.realpath(place))
             classes = _classes(place, own_name, LocalFolder(place).walk(), os.sep)
-            files = [*map(os.fsencode, itertools.chain(*classes.values()))]
+            # One call of fsencode for them all, which is quicker than one for each.
+            files = os.fsencode("\0".join(itertools.chain(*classes.values()))).split(b"\0")
             self._prefix, self._objects = os.fsencode(os.path.join(place, "")), None
         else:
             place = place.at(f"{place.path.strip('/')}/".lstrip("/"))
