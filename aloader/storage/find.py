@@ -17,7 +17,7 @@ from typing import Any
 from aloader.errors import DataError
 from aloader.storage import names
 from aloader.storage.files import File
-from aloader.storage.listing import Entries, EntryKind, LocalFolder, Parts, RemoteFolder
+from aloader.storage.listing import FILES, Entries, LocalFolder, Parts, RemoteFolder
 from aloader.storage.local import LocalFile
 from aloader.storage.remote import RemoteFile
 from aloader.storage.settings import Storage
@@ -149,8 +149,7 @@ def _match(
 
 
 def _files(entries: Entries) -> list[str]:
-    """A broken link counts as a file, so that it is an error if it is wanted."""
-    return [n for n, kind in entries.items() if kind in (EntryKind.FILE, EntryKind.BROKEN_LINK)]
+    return [name for name, kind in entries.items() if kind in FILES]
 
 
 def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:

@@ -25,6 +25,8 @@ class EntryKind(enum.Enum):
     LOOP = enum.auto()  # A link to a folder above, which a walk doesn't follow.
 
 
+FILES = EntryKind.FILE, EntryKind.BROKEN_LINK
+"""A broken link counts as a file, so that reading it is an error."""
 Entries = dict[str, EntryKind]
 """What a folder holds besides folders, by name."""
 

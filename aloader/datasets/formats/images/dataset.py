@@ -25,7 +25,7 @@ from aloader.media.images import (
     quoted,
     read_image,
 )
-from aloader.storage.listing import Entries, EntryKind, LocalFolder, Parts, RemoteFolder
+from aloader.storage.listing import FILES, Entries, EntryKind, LocalFolder, Parts, RemoteFolder
 from aloader.storage.names import sort_key
 from aloader.storage.remote import RemoteFile
 from aloader.storage.settings import Storage
@@ -141,11 +141,11 @@ def _classes(
         prefix = separator.join((*parts, ""))
         for name in sorted(entries, key=sort_key):
             kind, extension = entries[name], name[max(name.rfind("."), 0) :].lower()
-            if kind is EntryKind.LOOP:
-                loops.append(prefix + name)
-            elif extension in EXTENSIONS and kind is not EntryKind.SPECIAL:
+            if extension in EXTENSIONS and kind in FILES:
                 # A broken link keeps its place, and fails when read like any other bad image.
                 images.append(prefix + name)
+            elif kind is EntryKind.LOOP:
+                loops.append(prefix + name)
             elif extension not in _COMPANIONS:
                 if kind is EntryKind.BROKEN_LINK:
                     link = os.path.join(root, prefix + name)
