@@ -8,102 +8,68 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from aloader.errors import (
-    CollateError,
-    DataError,
-    LoaderError,
-    Overloaded,
-    StateError,
-    WorkerDied,
-    WorkerError,
-    WorkerTimeout,
-)
-
 if TYPE_CHECKING:
-    from aloader.batch.collation import collate, pad_collate
-    from aloader.batcher import Batcher
-    from aloader.checkpoint import load_state, save_state
+    from aloader.batch.collation import collate as collate, pad_collate as pad_collate
+    from aloader.batcher import Batcher as Batcher
+    from aloader.checkpoint import load_state as load_state, save_state as save_state
     from aloader.compat.data_loader import DataLoader as DataLoader
-    from aloader.context import rng, worker_info
-    from aloader.datasets.formats.arrays.dataset import Arrays
-    from aloader.datasets.formats.arrays.tokens import Tokens
-    from aloader.datasets.formats.csv.dataset import Csv
-    from aloader.datasets.formats.images.dataset import ImageFolder
-    from aloader.datasets.formats.jsonl.dataset import JsonLines
-    from aloader.datasets.formats.parquet.dataset import Parquet
-    from aloader.datasets.formats.tar.dataset import TarShards
-    from aloader.datasets.mix import mix
-    from aloader.datasets.opening import open_dataset
-    from aloader.datasets.sources import Shards
-    from aloader.executors.ray.settings import RayWorkers
-    from aloader.loader import Loader
-    from aloader.order.batch_sampler import BatchSampler
-    from aloader.order.token_batches import TokenBatches
-    from aloader.stats import Stats
-    from aloader.storage.async_read import read_bytes
+    from aloader.context import rng as rng, worker_info as worker_info
+    from aloader.datasets.formats.arrays.dataset import Arrays as Arrays
+    from aloader.datasets.formats.arrays.tokens import Tokens as Tokens
+    from aloader.datasets.formats.csv.dataset import Csv as Csv
+    from aloader.datasets.formats.images.dataset import ImageFolder as ImageFolder
+    from aloader.datasets.formats.jsonl.dataset import JsonLines as JsonLines
+    from aloader.datasets.formats.parquet.dataset import Parquet as Parquet
+    from aloader.datasets.formats.tar.dataset import TarShards as TarShards
+    from aloader.datasets.mix import mix as mix
+    from aloader.datasets.opening import open_dataset as open_dataset
+    from aloader.datasets.sources import Shards as Shards
+    from aloader.errors import (
+        CollateError as CollateError,
+        DataError as DataError,
+        LoaderError as LoaderError,
+        Overloaded as Overloaded,
+        StateError as StateError,
+        WorkerDied as WorkerDied,
+        WorkerError as WorkerError,
+        WorkerTimeout as WorkerTimeout,
+    )
+    from aloader.executors.ray.settings import RayWorkers as RayWorkers
+    from aloader.loader import Loader as Loader
+    from aloader.order.batch_sampler import BatchSampler as BatchSampler
+    from aloader.order.token_batches import TokenBatches as TokenBatches
+    from aloader.stats import Stats as Stats
+    from aloader.storage.async_read import read_bytes as read_bytes
 
-__all__ = [
-    "Arrays",
-    "BatchSampler",
-    "Batcher",
-    "CollateError",
-    "Csv",
-    "DataError",
-    "ImageFolder",
-    "JsonLines",
-    "Loader",
-    "LoaderError",
-    "Overloaded",
-    "Parquet",
-    "RayWorkers",
-    "Shards",
-    "StateError",
-    "Stats",
-    "TarShards",
-    "TokenBatches",
-    "Tokens",
-    "WorkerDied",
-    "WorkerError",
+_NAMES = {
+    "batch.collation": "collate pad_collate",
+    "batcher": "Batcher",
+    "checkpoint": "load_state save_state",
+    "compat.data_loader": "DataLoader",
+    "context": "rng worker_info",
+    "datasets.formats.arrays.dataset": "Arrays",
+    "datasets.formats.arrays.tokens": "Tokens",
+    "datasets.formats.csv.dataset": "Csv",
+    "datasets.formats.images.dataset": "ImageFolder",
+    "datasets.formats.jsonl.dataset": "JsonLines",
+    "datasets.formats.parquet.dataset": "Parquet",
+    "datasets.formats.tar.dataset": "TarShards",
+    "datasets.mix": "mix",
+    "datasets.opening": "open_dataset",
+    "datasets.sources": "Shards",
+    "errors": "CollateError DataError LoaderError Overloaded StateError WorkerDied WorkerError "
     "WorkerTimeout",
-    "collate",
-    "load_state",
-    "mix",
-    "open_dataset",
-    "pad_collate",
-    "read_bytes",
-    "rng",
-    "save_state",
-    "worker_info",
-]
-
-_HOMES = {
-    "Arrays": "datasets.formats.arrays.dataset",
-    "BatchSampler": "order.batch_sampler",
-    "Batcher": "batcher",
-    "Csv": "datasets.formats.csv.dataset",
-    "DataLoader": "compat.data_loader",  # Not in __all__, so that `import *` needs no torch.
-    "ImageFolder": "datasets.formats.images.dataset",
-    "JsonLines": "datasets.formats.jsonl.dataset",
-    "Loader": "loader",
-    "Parquet": "datasets.formats.parquet.dataset",
-    "RayWorkers": "executors.ray.settings",
-    "Shards": "datasets.sources",
-    "Stats": "stats",
-    "TarShards": "datasets.formats.tar.dataset",
-    "TokenBatches": "order.token_batches",
-    "Tokens": "datasets.formats.arrays.tokens",
-    "collate": "batch.collation",
-    "load_state": "checkpoint",
-    "mix": "datasets.mix",
-    "open_dataset": "datasets.opening",
-    "pad_collate": "batch.collation",
-    "read_bytes": "storage.async_read",
-    "rng": "context",
-    "save_state": "checkpoint",
-    "worker_info": "context",
+    "executors.ray.settings": "RayWorkers",
+    "loader": "Loader",
+    "order.batch_sampler": "BatchSampler",
+    "order.token_batches": "TokenBatches",
+    "stats": "Stats",
+    "storage.async_read": "read_bytes",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
 if not TYPE_CHECKING:  # Hidden, so that type checkers still catch a misspelt name.
+    __all__ = sorted(_HOMES.keys() - {"DataLoader"})  # So that `import *` needs no torch.
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:

@@ -14,8 +14,7 @@ import threading
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 from aloader import Loader, StateError, load_state, save_state
 from tests.optional import torch, with_torch

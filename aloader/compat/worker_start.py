@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import collate as torch_collate
-from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data._utils import collate as torch_collate, worker as torch_worker
 
 from aloader import context
 from aloader.compat.collation import adopt_registry

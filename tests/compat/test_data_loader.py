@@ -15,8 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, given, settings, strategies as st
 from torch.utils import data
 from torch.utils.data._utils.collate import default_collate_fn_map
 

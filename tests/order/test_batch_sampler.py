@@ -5,8 +5,7 @@ import pickle
 from collections import Counter
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from aloader import BatchSampler, LoaderError
 from tests.optional import torch

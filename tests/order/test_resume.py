@@ -6,8 +6,7 @@ import itertools
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from aloader import Loader, LoaderError, StateError, TokenBatches
 from tests.optional import torch, with_torch

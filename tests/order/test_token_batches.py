@@ -6,8 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from aloader import Loader, StateError, TokenBatches, pad_collate
 from tests.optional import torch, with_torch

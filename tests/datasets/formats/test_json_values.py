@@ -1,8 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from aloader.datasets.formats.json_values import parse_json
 from aloader.datasets.formats.limits import MAX_NESTING

@@ -3,8 +3,7 @@ import json
 import re
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 import aloader
 from aloader.datasets.formats.jsonl import dataset as jsonl

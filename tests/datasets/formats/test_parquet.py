@@ -12,12 +12,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 import aloader
-from aloader.datasets.formats.parquet import dataset as parquet
-from aloader.datasets.formats.parquet import row_groups
+from aloader.datasets.formats.parquet import dataset as parquet, row_groups
 from aloader.datasets.formats.parquet.arrow_values import getter
 from aloader.datasets.formats.parquet.dataset import Parquet
 from aloader.errors import DataError

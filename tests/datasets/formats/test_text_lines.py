@@ -2,8 +2,7 @@ import io
 import itertools
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from aloader.datasets.formats.text import lines as text_lines
 from aloader.datasets.formats.text.lines import TextLines, check_encoding
