@@ -29,7 +29,7 @@ def imported_by(module):
 def test_each_part_imports_only_what_it_may():
     page = (ROOT / "docs/architecture.md").read_text()
     named = re.compile(r"`([\w./]+)`").findall
-    open_to_all = named(re.search(r"(?s)\n\n([^|]*) are open to all", page)[1])
+    open_to_all = named(re.search(r"(?s)\n\n([^|]*)\sare open to all", page)[1])
     allowed = {
         part: [part, *named(others)]
         for part, others in re.findall(r"^\| `([\w/]+/)` \|.*\|(.*)\|$", page, re.M)

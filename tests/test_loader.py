@@ -442,7 +442,7 @@ def test_a_bad_argument_is_refused_by_name(options, error):
 def test_importing_the_package_is_light_and_so_are_its_workers(tmp_path):
     source = """
         import subprocess
-        heavy = {"torch", "PIL", "uvloop", "aiofiles"}
+        heavy = {"torch", "PIL", "uvloop", "aiofiles", "filelock", "bracex", "platformdirs"}
         probe = "import aloader, sys; print('numpy' in sys.modules or 'asyncio' in sys.modules)"
         subprocess.run([sys.executable, "-c", probe])
 

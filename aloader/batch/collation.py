@@ -17,7 +17,7 @@ import numpy as np
 
 from aloader.batch import stacking, tensors, tree
 from aloader.batch.stacking import Misfit, Space, differing
-from aloader.datasets.protocol import Rows
+from aloader.datasets.columns import Columns
 from aloader.errors import CollateError
 
 _PYTHON_NUMBERS = frozenset({bool, int, float})
@@ -78,7 +78,7 @@ class Collator:
         if len(samples) == 0:
             raise CollateError("there are no samples to collate")
         try:
-            if type(samples) is Rows:
+            if type(samples) is Columns:
                 return self._fields({}, samples.columns.items(), space)
             return self._field(samples, space)
         except Misfit as misfit:
@@ -89,7 +89,9 @@ class Collator:
             message = f"can't collate sample{misfit.path}: {found}. {misfit.advice}"
             raise CollateError(message.rstrip()) from None
 
-    def _field(self, values: Sequence[Any], space: Space) -> Any:
+    def _field(self, values: Any, space: Space) -> Any:
+        if type(values) is np.ndarray and not self.lengths:  # A column, which is stacked already.
+            return values
         types = set(map(type, values))
         if types <= _PYTHON_NUMBERS:
             return stacking.stack_numbers(values, types)
@@ -120,7 +122,7 @@ class Collator:
     def _containers(self, values: Sequence[Any], types: set[type], space: Space) -> Any:
         return self._fields(values[0], _columns(values, types), space)
 
-    def _fields(self, like: Any, columns: Iterable[tuple[Any, Sequence[Any]]], space: Space) -> Any:
+    def _fields(self, like: Any, columns: Iterable[tuple[Any, Any]], space: Space) -> Any:
         batch = {}
         for key, column in columns:
             try:

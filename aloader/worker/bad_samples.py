@@ -9,7 +9,10 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from aloader.context import Cursor, Job
+from aloader.datasets.protocol import Out
 from aloader.errors import LoaderError, is_interruption
 from aloader.order.permutation import derive_key
 from aloader.wire.failures import Failure, name_samples
@@ -83,6 +86,30 @@ class BadSamples:
             place if place in filled else good[self._draw(place, 0) % len(good)]
             for place in range(self.size)
         ]
+
+    async def read_batch(
+        self,
+        read: Callable[[tuple[np.ndarray, Out]], Awaitable[Any]],
+        out: Out,
+        cursor: Cursor,
+        start_again: Callable[[], None],
+    ) -> Any:
+        """What ``read_batch`` gives. After None, reading the samples singly names the bad one."""
+        indices = np.array(self.job.indices)
+        if indices.dtype.kind != "i" or indices.ndim != 1:
+            return None
+        if not 0 <= indices.min() <= indices.max() < len(self._recipe.dataset):
+            return None
+        try:
+            return await read((indices.astype(np.int64, copy=False), out))
+        except BaseException as error:
+            # After an outage the retries have been waited out, and once is enough.
+            outage = isinstance(error, (ConnectionError, TimeoutError))
+            if is_interruption(error) or (outage and self._recipe.on_error == "raise"):
+                return self.give_up(0, Failure(error, f"while reading {name_samples(self.job)}"))
+        start_again()
+        cursor.generators.clear()
+        return None
 
     async def read_many(
         self,

@@ -14,12 +14,15 @@ from time import perf_counter
 from types import CoroutineType
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from aloader import context
 from aloader.batch.collation import Collator, collate
 from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.context import Cursor, Job, WorkerInfo
-from aloader.datasets.protocol import batch_reader_of
+from aloader.datasets.columns import Columns
+from aloader.datasets.protocol import Indexed, Out, batch_reader_of
 from aloader.datasets.sources import SourceKind, reading_awaits
 from aloader.wire.failures import Failure, name_samples
 from aloader.wire.recipe import Recipe, is_built_in
@@ -83,7 +86,7 @@ class JobReader:
         self._getitems = recipe.read_many and awaitable(recipe.read_many)
         # Threads were asked for because reads wait, and the batch reader would wait for each.
         read_batch = None if recipe.on_threads else batch_reader_of(recipe.dataset)
-        self._read_batch = read_batch and awaitable(read_batch)
+        self._read_batch = read_batch and awaitable(lambda given: read_batch(*given))
         self.reads_batches = bool(lanes or self._getitems or self._read_batch)
         """Whether a job starts with ``read_batch``. If not, all its places are to be made."""
 
@@ -101,8 +104,8 @@ class JobReader:
     def begin(self, job: Job, arena: Arena, observer: Observer | None) -> Work:
         if job.ahead and job.ahead != self._announced:
             self._announced = job.ahead
-            if (read_ahead := getattr(self._recipe.dataset, "_read_ahead", None)) is not None:
-                read_ahead(job.ahead)
+            if isinstance(self._recipe.dataset, Indexed):
+                self._recipe.dataset.read_ahead(job.ahead)
         if self._lanes is None:  # A lane seeds each of its reads itself.
             self._seed(job)
         bad_samples = BadSamples(self._recipe, job, observer)
@@ -119,9 +122,12 @@ class JobReader:
             reading = work.bad_samples.read_many(self._getitems, cursor, again, self._going_on)
             work.fetched, is_ready = await reading, recipe.takes_any_batch
         elif self._read_batch is not None and job.retry is None:  # A retry watches each sample.
-            work.fetched = await self._read_batch(job.indices) or None
             plain = recipe.transform is None and is_built_in(recipe.collate)
-            is_ready = plain and work.fetched is not None
+            # A user's function never sees the slab, since it could keep a part of it.
+            out = Out(range(len(job.indices)), work.arena.allocate if plain else np.empty)
+            again = functools.partial(self._seed, job)
+            work.fetched = await work.bad_samples.read_batch(self._read_batch, out, cursor, again)
+            is_ready = plain and type(work.fetched) in (Columns, list)
         self._stopwatch.ended(READ, began)
         if is_ready or work.bad_samples.hopeless:
             work.builder.samples = work.fetched

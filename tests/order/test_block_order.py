@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, strategies as st
 
 from aloader import Loader, StateError
-from aloader.datasets.protocol import Blocks, default_window
+from aloader.datasets.protocol import Blocks, Indexed, default_window
 from tests.resuming import assert_resumes, with_draw
 
 
-class Stored:
+class Stored(Indexed):
     def __init__(self, sizes, window=4):
         self._blocks = Blocks(np.cumsum(sizes, dtype=np.int64), window)
         self.announced = []
@@ -22,7 +22,10 @@ class Stored:
     def __getitem__(self, index):
         return index
 
-    def _read_ahead(self, numbers):
+    def blocks(self):
+        return self._blocks
+
+    def read_ahead(self, numbers):
         self.announced.append(numbers)
 
     def block_of(self, indices):

@@ -8,17 +8,16 @@ from __future__ import annotations
 
 import abc
 import bisect
-import contextlib
 import functools
 import itertools
-import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeAlias, TypedDict
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
 from aloader._util import checks
+from aloader.datasets.dataset import Dataset
 from aloader.datasets.index.build import open_index, save_index
 from aloader.datasets.index.scanner import Scanner
 from aloader.datasets.protocol import Blocks, default_window
@@ -28,7 +27,6 @@ from aloader.storage import File, Storage, find_files
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 BLOCK_BYTES = 32 << 20  # The order for a seed depends on it, so it can never change.
-_MIN_BATCH = 16  # Fewer samples are quicker to read singly.
 
 
 class FileOptions(TypedDict, total=False):
@@ -57,7 +55,7 @@ class Span(NamedTuple):
     length: int
 
 
-class IndexedFiles(abc.ABC):
+class IndexedFiles(Dataset):
     """The samples of some files, in the files' order.
 
     After ``__init__``, a subclass has ``_files``, ``_storage`` and ``_index``, whose
@@ -111,33 +109,16 @@ class IndexedFiles(abc.ABC):
     def __len__(self) -> int:
         return self._firsts[-1]
 
-    def __getitem__(self, index: SupportsIndex) -> Any:
+    def read_sample(self, index: int) -> Any:
         return self._sample(*self._locate(index))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._where()}: {len(self):,} samples>"
 
-    def _locate(self, index: SupportsIndex) -> tuple[int, int]:
+    def _locate(self, index: int) -> tuple[int, int]:
         """The number of the file that holds a sample, and the sample's row in it."""
-        index, firsts = operator.index(index), self._firsts
-        position = index + firsts[-1] if index < 0 else index
-        if not 0 <= position < firsts[-1]:
-            raise IndexError(f"index {index} is out of range for {firsts[-1]} samples")
-        number = bisect.bisect_right(firsts, position) - 1
-        return number, position - firsts[number]
-
-    def _aloader_batch(self, indices: Sequence[int]) -> Sequence[Any] | None:
-        """See ``batch_reader_of``. None on any error: reading one by one then names the sample."""
-        if type(self).__getitem__ is IndexedFiles.__getitem__ and len(indices) >= _MIN_BATCH:
-            with contextlib.suppress(Exception):
-                positions = np.array([*map(operator.index, indices)], np.int64)
-                if 0 <= positions.min() <= positions.max() < len(self):
-                    return self._samples(positions)
-        return None
-
-    def _samples(self, positions: np.ndarray) -> Sequence[Any] | None:
-        """Many samples at once, or None if the format has no quicker way than ``_sample``."""
-        return None
+        number = bisect.bisect_right(self._firsts, index) - 1
+        return number, index - self._firsts[number]
 
     def _read_many(
         self, number: int, offsets: Sequence[int], lengths: Sequence[int]
@@ -173,8 +154,7 @@ class IndexedFiles(abc.ABC):
                     rows.append((self._firsts[number] + end, number, offset, length))
         return np.array(rows[1:], np.int64)
 
-    @property
-    def _blocks(self) -> Blocks:
+    def blocks(self) -> Blocks:
         ends, window = self._block_table[:, 0].copy(), self._window
         if window is None and self._is_dear():
             window = default_window(len(ends), sum(s.size for s in self._index.summaries))
@@ -183,7 +163,7 @@ class IndexedFiles(abc.ABC):
     def _is_dear(self) -> bool:
         return self._always_windowed or any(f.remote or f.compression for f in self._files)
 
-    def _read_ahead(self, numbers: Iterable[int]) -> None:
+    def read_ahead(self, numbers: Sequence[int]) -> None:
         for block in numbers:
             self._fetch(*self._block_table[block, 1:].tolist())
 

@@ -18,6 +18,7 @@ from aloader.datasets.formats import limits
 from aloader.datasets.formats.arrays import rows as array_rows
 from aloader.datasets.formats.arrays.dataset import Arrays
 from aloader.datasets.formats.arrays.tokens import Tokens
+from aloader.datasets.protocol import Out
 from tests.datasets.formats.tars import everything
 
 X, Y = np.arange(60, dtype=np.float32).reshape(10, 2, 3), np.arange(10)
@@ -45,7 +46,7 @@ def test_rows_equal_numpys_by_every_path(tmp_path, array, order, save):
     save(path, np.asarray(array, order=order))
     dataset = Arrays(path)
     for dataset._maps_all in (True, False):
-        for rows in (everything(dataset), dataset._together(range(len(array)))):
+        for rows in (everything(dataset), dataset.read_batch(every, Out(every))):
             rows = rows if save is np.save else [row["arr_0"] for row in rows]
             assert described(rows) == described(array)
             assert all(row.flags.writeable for row in rows if isinstance(row, np.ndarray))
@@ -67,7 +68,7 @@ def test_files_are_joined_and_threads_can_share_the_dataset(tmp_path, count):
     dataset, order = Arrays(tmp_path), np.random.default_rng(0).permutation(100)
     with ThreadPoolExecutor(4) as pool:
         np.testing.assert_equal([*pool.map(dataset.__getitem__, order)], [*whole[order]])
-    np.testing.assert_equal(dataset.__getitems__([*order, -1]), [*whole[order], whole[-1]])
+    np.testing.assert_equal(dataset.read_batch(np.array(order), Out(order)), [*whole[order]])
     assert len(dataset._mappings) <= 32 + 4
 
 
@@ -76,8 +77,7 @@ def test_a_row_is_a_copy_and_a_pickle_holds_no_data(tmp_path):
     dataset = Arrays(tmp_path)
     dataset[0][:] = 5
     kept = dataset[0]
-    assert dataset.__getitems__ is None
-    assert dataset._aloader_batch(range(100)) is None  # Large rows are staged one by one.
+    assert dataset.read_batch(np.arange(2), Out(range(2))) is None  # Those are staged singly.
     assert len(pickle.dumps(dataset)) < 10_000
     os.truncate(tmp_path / "a.npy", 0)
     assert (kept == 1).all()
@@ -112,7 +112,7 @@ def test_columns_choose_among_an_archives_arrays(tmp_path, save):
         Arrays(tmp_path, columns=["z"])
     dataset = Arrays(tmp_path, columns=["x", "y"])
     np.testing.assert_equal(everything(dataset), ROWS * 2)
-    assert (dataset._blocks.window is None) == (save is np.savez)
+    assert (dataset.blocks().window is None) == (save is np.savez)
 
 
 @pytest.mark.parametrize(
@@ -201,9 +201,9 @@ def test_a_large_file_has_blocks_of_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(array_rows, "BLOCK_BYTES", 100)
     np.savez(path := tmp_path / "a.npz", x=X, y=Y)
     dataset, asked = Arrays(path), []
-    assert dataset._blocks.ends.tolist() == [3, 6, 10]
+    assert dataset.blocks().ends.tolist() == [3, 6, 10]
     monkeypatch.setattr(type(dataset._files[0]), "read_ahead", lambda _, *span: asked.append(span))
-    dataset._read_ahead([1])
+    dataset.read_ahead([1])
     assert [path.read_bytes()[at : at + n] for at, n in asked] == [
         X[3:6].tobytes(),
         Y[3:6].tobytes(),

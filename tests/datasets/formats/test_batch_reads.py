@@ -11,6 +11,7 @@ from hypothesis import example, given, strategies as st
 import aloader
 from aloader.datasets.formats import json_values
 from aloader.datasets.formats.parquet import row_groups
+from aloader.datasets.protocol import Out
 from tests.batch.test_collation import described
 
 ROWS = [{"n": n, "text": "café " * n or None, "list": [n] * (n % 3), "x": n / 7} for n in range(90)]
@@ -45,7 +46,8 @@ def test_a_batch_equals_its_rows(tmp_path, monkeypatch, format, encoding, column
     random, pad = np.random.default_rng(0), aloader.pad_collate(lengths=True)
     for size in [16, 17, 200] * 3:
         indices = random.integers(0, 90, size).tolist()
-        singly, together = [dataset[i] for i in indices], dataset._aloader_batch(indices)
+        singly = [dataset[i] for i in indices]
+        together = dataset.read_batch(np.array(indices), Out(range(size)))
         assert described(pad(together)) == described(pad(singly))
         assert described(list(together)) == described(singly)
 
@@ -96,8 +98,8 @@ async def _same(sample):
 @pytest.mark.parametrize("transform", [None, _same], ids=["serial", "concurrent"])
 async def test_async_for_reads_whole_batches_with_any_executor(tmp_path, workers, transform):
     class Together(aloader.JsonLines):
-        def _samples(self, positions):
-            return [{"n": n, "together": True} for n in positions.tolist()]
+        def read_batch(self, indices, out):
+            return [{"n": n, "together": True} for n in indices.tolist()]
 
     dataset = Together(write(tmp_path, "jsonl"))
     async with aloader.Loader(dataset, 30, workers=workers, transform=transform) as loader:

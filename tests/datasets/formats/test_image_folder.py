@@ -79,7 +79,7 @@ def test_indices_work_as_in_a_list(tmp_path):
     images = ImageFolder(tmp_path)
     assert [images[index]["label"] for index in (-1, -3, np.uint8(1))] == [2, 0, 1]
     for index in (3, -4):
-        with pytest.raises(IndexError, match=f"index {index} is out of range for 3 images"):
+        with pytest.raises(IndexError, match=f"index {index} is out of range for 3 samples"):
             images[index]
     for index in (1.0, "1", slice(2)):
         with pytest.raises(TypeError):

@@ -201,7 +201,7 @@ def test_each_row_group_is_decoded_once_in_any_order_and_few_stay_mapped(numbere
         row_groups, "decode", lambda *args: decoded.append(args[1]) or decode(*args)
     )
     dataset, order = Parquet(numbered), random.Random(0).sample(range(400), 400)
-    assert dataset._blocks.ends.tolist() == list(range(10, 401, 10))
+    assert dataset.blocks().ends.tolist() == list(range(10, 401, 10))
     with ThreadPoolExecutor(4) as pool:
         assert [row["id"] for row in pool.map(dataset.__getitem__, order)] == order
     assert len(dataset._groups) <= 16
@@ -220,7 +220,7 @@ def test_only_the_chosen_columns_are_read_and_read_ahead(tmp_path, monkeypatch):
     monkeypatch.setattr(
         File, "read", lambda file, at, n: reads.update(range(at, at + n)) or read(file, at, n)
     )
-    dataset._read_ahead([0, 1])
+    dataset.read_ahead([0, 1])
     assert exactly([dataset[50]]) == exactly([{"e": 50, "a": 50, "b": {"c": 1, "d": 2}}])
     assert reads == ahead
     assert 0 < len(reads) < 2000
@@ -231,7 +231,7 @@ def test_other_columns_of_a_remote_file_are_not_downloaded(tmp_path, web):
     columns = {"id": range(40), "blob": blobs}
     path = write(tmp_path / "a.parquet", columns, row_group_size=20, write_statistics=False)
     dataset = Parquet(f"{web.url}/a.parquet", columns=["id"])
-    dataset._read_ahead(range(2))
+    dataset.read_ahead(range(2))
     assert [row["id"] for row in dataset] == list(range(40))
     assert web.bytes_sent <= 3 * CHUNK < path.stat().st_size / 3  # Each row group, and the footer.
 
@@ -296,7 +296,7 @@ def test_an_empty_row_group_is_no_block(tmp_path):
             writer.write_table(part)
     dataset = Parquet(tmp_path)
     assert [row["x"] for row in dataset] == [1, 2, 1, 2]
-    assert dataset._blocks.ends.tolist() == [2, 4]
+    assert dataset.blocks().ends.tolist() == [2, 4]
 
 
 def test_the_stored_forms_keep_their_meaning(tmp_path):

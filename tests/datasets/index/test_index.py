@@ -320,18 +320,18 @@ def test_without_tqdm_there_is_no_bar(data, monkeypatch):
 
 
 def test_blocks_and_windows(data, web, monkeypatch):
-    ends, window = TarShards(data)._blocks
+    ends, window = TarShards(data).blocks()
     assert (ends.tolist(), ends.dtype, window) == ([10, 20, 30], np.int64, None)
-    assert TarShards(data, window=2)._blocks.window == 2
-    assert TarShards(web.url + "/data/{0..2}.tar")._blocks.window == 8
+    assert TarShards(data, window=2).blocks().window == 2
+    assert TarShards(web.url + "/data/{0..2}.tar").blocks().window == 8
 
     assert base.BLOCK_BYTES == 32 << 20
     monkeypatch.setattr(base, "BLOCK_BYTES", 10_000)
     (data / "2.tar.gz").write_bytes(gzip.compress((data / "2.tar").read_bytes()))
     dataset, asked = TarShards([data / "0.tar", data / "2.tar.gz"]), []
-    assert (dataset._blocks.ends.tolist(), dataset._blocks.window) == ([5, 10, 20], 8)
+    assert (dataset.blocks().ends.tolist(), dataset.blocks().window) == ([5, 10, 20], 8)
     monkeypatch.setattr(dataset, "_fetch", lambda *span: asked.append(span))
-    dataset._read_ahead([2, 0, 1])
+    dataset.read_ahead([2, 0, 1])
     assert asked == [(1, 0, 30720), (0, 0, 10240), (0, 10240, 20480)]
 
 

@@ -11,8 +11,8 @@ import mmap
 import shutil
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO, NamedTuple, SupportsIndex
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from aloader.datasets.formats.base import (
     Span,
 )
 from aloader.datasets.index.scanner import Scanner
+from aloader.datasets.protocol import Out
 from aloader.errors import DataError
 from aloader.storage import File
 
@@ -66,18 +67,14 @@ class ArrayRows(IndexedFiles):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_mappings": {}}
 
-    @property
-    def __getitems__(self) -> Callable[[Iterable[SupportsIndex]], list[Any]] | None:
-        """Small rows share one check of their file. Large ones are staged faster one by one."""
-        small = sum(column.row_bytes for column in self._columns[0]) <= _SMALL_ROW
-        plain = type(self).__getitem__ is IndexedFiles.__getitem__  # Not overridden.
-        return self._together if small and plain else None
-
     def _sample(self, number: int, row: int) -> Any:
         return self._rows(number, [row])[0]
 
-    def _together(self, indices: Iterable[SupportsIndex]) -> list[Any]:
-        places = [*map(self._locate, indices)]
+    def read_batch(self, indices: np.ndarray, out: Out) -> list[Any] | None:
+        """Small rows share one check of their file. Large ones are staged faster one by one."""
+        if sum(column.row_bytes for column in self._columns[0]) > _SMALL_ROW:
+            return None
+        places = [*map(self._locate, indices.tolist())]
         rows = defaultdict(list)
         for number, row in places:
             rows[number].append(row)

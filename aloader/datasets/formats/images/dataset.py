@@ -7,15 +7,16 @@ never left out without a warning.
 from __future__ import annotations
 
 import itertools
-import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, SupportsIndex
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
+from aloader.datasets.dataset import Dataset
 from aloader.datasets.formats.images.strings import PackedStrings
+from aloader.datasets.protocol import Out
 from aloader.errors import DataError
 from aloader.media.images import (
     EXTENSIONS,
@@ -41,7 +42,7 @@ _COMPANIONS = frozenset(
 )
 
 
-class ImageFolder:
+class ImageFolder(Dataset):
     """The images under `root`, which has one sub-folder per class.
 
     A sample is `{"image": array, "label": int}`. The array is upright RGB, `uint8`, of shape
@@ -93,38 +94,27 @@ class ImageFolder:
     def __len__(self) -> int:
         return len(self._labels)
 
-    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
-        index = self._checked(index)
+    def read_sample(self, index: int) -> dict[str, Any]:
         if self._objects:
             image = decode_image(*self._objects.fetch(index, self._files[index]), self._size)
         else:
             image = read_image(self._prefix + self._files[index], self._size)
         return self._sample(index, image)
 
-    @property
-    def __getitems__(self) -> Callable[[Iterable[SupportsIndex]], list[dict[str, Any]]] | None:
-        """None for local images, which are faster one by one, or if `__getitem__` is overridden."""
-        plain = type(self).__getitem__ is ImageFolder.__getitem__
-        return self._fetch_together if self._objects and plain else None
-
     def __repr__(self) -> str:
         root = os.path.dirname(os.fsdecode(self._prefix))
         return f"<ImageFolder {quoted(root)}: {len(self)} images, {len(self.classes)} classes>"
 
-    def _fetch_together(self, indices: Iterable[SupportsIndex]) -> list[dict[str, Any]]:
-        objects, numbers = self._objects, [*map(self._checked, indices)]
-        assert objects is not None
+    def read_batch(self, indices: np.ndarray, out: Out) -> list[dict[str, Any]] | None:
+        """A bucket's images are fetched side by side. Local ones are faster one by one."""
+        if (objects := self._objects) is None:
+            return None
+        numbers = indices.tolist()
         fetched = thread_map(lambda index: objects.fetch(index, self._files[index]), numbers)
         return [
             self._sample(index, decode_image(data, name, self._size))
             for index, (data, name) in zip(numbers, fetched, strict=True)
         ]
-
-    def _checked(self, index: SupportsIndex) -> int:
-        index = operator.index(index)
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"index {index} is out of range for {len(self)} images")
-        return index
 
     def _sample(self, index: int, image: np.ndarray) -> dict[str, Any]:
         return {"image": image, "label": int(self._labels[index])}

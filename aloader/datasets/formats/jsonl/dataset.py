@@ -19,6 +19,7 @@ from aloader.datasets.formats.json_values import check_nesting, parse_quickly
 from aloader.datasets.formats.text.lines import TextLines, check_encoding
 from aloader.datasets.formats.text.rows import TextRows, TextScanner
 from aloader.datasets.index.scanner import Piece, Scan, Summary
+from aloader.datasets.protocol import Out
 from aloader.errors import DataError
 from aloader.storage import File
 
@@ -59,10 +60,10 @@ class JsonLines(TextRows):
             return record
         return {name: record.get(name) for name in self._columns}
 
-    def _samples(self, positions: np.ndarray) -> list[dict[str, Any]] | None:
+    def read_batch(self, indices: np.ndarray, out: Out) -> list[dict[str, Any]] | None:
         # One parse costs less than many, and its rows share their keys.
-        records: list[dict[str, Any]] = parse_quickly(b"[%b]" % b",".join(self._stored(positions)))
-        if len(records) != len(positions):
+        records: list[dict[str, Any]] = parse_quickly(b"[%b]" % b",".join(self._stored(indices)))
+        if len(records) != len(indices):
             return None
         if (columns := self._columns) is None:
             return records

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Unpack
 
 import numpy as np
 
+from aloader.datasets.columns import Columns
 from aloader.datasets.formats.base import (
     FileOptions,
     Found,
@@ -30,7 +31,7 @@ from aloader.datasets.formats.parquet.arrow_values import pyarrow
 from aloader.datasets.formats.parquet.partitions import partition_values, table_files
 from aloader.datasets.formats.parquet.row_groups import MappedGroup
 from aloader.datasets.formats.parquet.scan import ParquetScanner, agree
-from aloader.datasets.protocol import Rows
+from aloader.datasets.protocol import Out
 from aloader.errors import DataError, summary
 from aloader.storage import find_files
 
@@ -71,7 +72,7 @@ class Parquet(IndexedFiles):
         # Map two windows, since a batch can span both, and more for orders that ignore windows.
         stored = sum(each.size for each in self._index.summaries)
         spare = min(_MAPPED_GROUPS, _MAPPED_BYTES * len(self._ends) // stored)
-        self._groups = _RecentCache(max(2 * (self._blocks.window or 1), spare))
+        self._groups = _RecentCache(max(2 * (self.blocks().window or 1), spare))
         self._footers = _RecentCache(4)
 
     def _sample(self, number: int, row: int) -> dict[str, Any]:
@@ -89,10 +90,10 @@ class Parquet(IndexedFiles):
         sample = self._partitions[number] | sample
         return {name: sample[name] for name in self._columns}
 
-    def _samples(self, positions: np.ndarray) -> Rows:
+    def read_batch(self, indices: np.ndarray, out: Out) -> Columns:
         blocks = self._block_table
-        order = positions.argsort()
-        rising, columns = positions[order], {name: list[Any]() for name in self._columns}
+        order = indices.argsort()
+        rising, columns = indices[order], {name: list[Any]() for name in self._columns}
         for block, start, stop in runs_of(blocks[:, 0].searchsorted(rising, "right")):
             _, number, group, _ = blocks[block].tolist()
             first = blocks.item(block - 1, 0) if block else 0
@@ -101,7 +102,7 @@ class Parquet(IndexedFiles):
                 if name in columns:
                     columns[name] += [value] * (stop - len(columns[name]))
         back = order.argsort().tolist()
-        return Rows({name: [*map(got.__getitem__, back)] for name, got in columns.items()})
+        return Columns({name: [*map(got.__getitem__, back)] for name, got in columns.items()})
 
     def _group(self, number: int, group: int) -> MappedGroup:
         at = self._index.starts["ends"][number] + group
