@@ -1,5 +1,5 @@
 PYTHON ?= python3
-TORCH := torch==2.13.0
+TORCH := torch==2.14.1 torchvision==0.29.1
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4
 # What runs on the other systems and Pythons: the tests of what differs there, or `core`.
 SUITE ?= differences
