@@ -9,7 +9,10 @@ import time
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+import aloader
 from aloader import Batcher, LoaderError, Overloaded, WorkerDied, WorkerError, WorkerTimeout
 from aloader.batch.rows import split_rows
 from aloader.testing import SimulatedDevice
@@ -345,3 +348,68 @@ async def test_a_failed_copy_is_tried_again_for_each_request(handler):
     async with Batcher(handler, batch_size=3, max_wait=1000, device=device, workers=0) as batcher:
         first, *rest = await answers(batcher, range(3))
     assert (type(first), rest) == (MemoryError, [2, 4])
+
+
+SCALARS = st.none() | st.integers(0, 99) | st.floats(0.25, 0.75) | st.text("ab", max_size=2)
+FORMS = st.recursive(
+    SCALARS,
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from("xy"), inner, min_size=1)
+        | st.tuples(inner, inner)
+    ),
+    max_leaves=8,
+)
+
+
+def marked(form, caller):
+    """``form`` with leaves that only this caller has."""
+    if isinstance(form, dict):
+        return {key: marked(part, caller) for key, part in form.items()}
+    if isinstance(form, (list, tuple)):
+        return type(form)(marked(part, caller) for part in form)
+    if isinstance(form, str):
+        return f"{caller}{form}"
+    return None if form is None else form + 100 * caller
+
+
+def as_lists(value):
+    if isinstance(value, dict):
+        return {key: as_lists(part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(as_lists, value))
+    return value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value
+
+
+@pytest.mark.parametrize("collate", [None, lambda items: aloader.collate(items)])
+def test_whatever_the_items_hold_an_echo_gives_each_caller_its_own(collate):
+    batcher = Batcher(lambda batch: batch, batch_size=3, max_wait=0, workers=0, collate=collate)
+
+    async def ask(items):
+        return await answers(batcher, items)
+
+    @settings(max_examples=150)
+    @given(st.lists(FORMS, min_size=1, max_size=2), st.integers(1, 3))
+    def check(forms, copies):
+        items = [marked(form, caller) for caller, form in enumerate(forms * copies)]
+        assert as_lists(runner.run(ask(items))) == as_lists(items)
+
+    with asyncio.Runner() as runner:
+        runner.run(batcher.__aenter__())
+        try:
+            check()
+        finally:
+            runner.run(batcher.aclose())
+
+
+async def test_conversations_of_any_length_share_a_batch(workers):
+    chats = [[{"content": f"{caller}.{n}"} for n in range(2 + caller % 2)] for caller in range(4)]
+    views = [[np.full(2, caller), np.full(2, -caller)] for caller in range(4)]
+
+    def handler(batch):
+        assert len(batch["chat"]) == 4
+        return batch
+
+    items = [{"chat": chat, "views": pair} for chat, pair in zip(chats, views, strict=True)]
+    async with Batcher(handler, batch_size=4, max_wait=60, workers=workers) as batcher:
+        assert as_lists(await answers(batcher, items)) == as_lists(items)

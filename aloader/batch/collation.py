@@ -1,6 +1,7 @@
 """Collation: a list of samples becomes one batch with the samples' structure.
 
 It works a field at a time. A field's kind is decided from all its values, never from the first.
+The sample is the first axis of every field: only a list that is a record is taken apart.
 """
 
 from __future__ import annotations
@@ -10,17 +11,24 @@ import itertools
 import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from aloader.batch import stacking, tensors, tree
+from aloader.batch.nests import Nest, nest_of
 from aloader.batch.stacking import Misfit, Space, differing
 from aloader.datasets.columns import Columns
 from aloader.errors import CollateError
 
 _PYTHON_NUMBERS = frozenset({bool, int, float})
+serving: ContextVar[bool] = ContextVar("aloader.serving", default=False)
+"""True while a batcher collates, also for a function of the user's that calls ``collate``.
+
+No list is then a record, since each list in the handler's result is read as one entry per caller.
+"""
 
 
 class Padded(NamedTuple):
@@ -43,8 +51,9 @@ class _FieldKind(enum.Enum):
 def collate(samples: Sequence[Any]) -> Any:
     """Stack samples into a batch of the same structure. This is the loader's default.
 
-    Arrays, tensors, images, numbers and lists of numbers are stacked. Text and other objects
-    become a list. Samples that don't fit together raise ``CollateError``.
+    Arrays, tensors, images, numbers and lists of numbers, nested or not, are stacked. Text, lists
+    of dicts and other objects become a list with one entry for each sample. Samples that don't fit
+    together raise ``CollateError``.
     """
     return Collator()(samples)
 
@@ -80,7 +89,7 @@ class Collator:
         try:
             if type(samples) is Columns:
                 return self._fields({}, samples.columns.items(), space)
-            return self._field(samples, space)
+            return self._field(samples, space, whole=True)
         except Misfit as misfit:
             found = ", but ".join(
                 f"sample {names[place] if names else place} has {text}"
@@ -89,7 +98,8 @@ class Collator:
             message = f"can't collate sample{misfit.path}: {found}. {misfit.advice}"
             raise CollateError(message.rstrip()) from None
 
-    def _field(self, values: Any, space: Space) -> Any:
+    def _field(self, values: Any, space: Space, whole: bool = False) -> Any:
+        """``whole`` is whether the values are the samples themselves."""
         if type(values) is np.ndarray and not self.lengths:  # A column, which is stacked already.
             return values
         types = set(map(type, values))
@@ -102,7 +112,12 @@ class Collator:
         if type(None) in types:
             return list(values)
 
-        list_kind = _kind_of_lists(values) if any(issubclass(t, list) for t in types) else None
+        list_kind, nest = None, None
+        if any(issubclass(t, list) for t in types):
+            lists = [value for value in values if isinstance(value, list)]
+            list_kind, nest = self._kind_of_lists(lists, whole)
+            if nest and len(lists) == len(values) and (nest.is_even or self.pad is not None):
+                return self._with_lengths(nest.array(self.pad), values)
         kinds = {t: list_kind if issubclass(t, list) else _kind_of(t) for t in types}
         if all(issubclass(t, (str, bytes)) for t in types) and _FieldKind.OBJECT in kinds.values():
             return list(values)  # NumPy's text scalars among Python's own.
@@ -118,6 +133,21 @@ class Collator:
         if kind is not _FieldKind.MAPPING and len(types) > 1:
             raise differing(values, type, _type_text)
         return self._containers(values, types, space)
+
+    def _kind_of_lists(self, lists: list[Any], whole: bool) -> tuple[_FieldKind, Nest | None]:
+        """The kind of a field's lists, which is that of their items taken together."""
+        nest, records = nest_of(lists), not serving.get()
+        if nest is not None and not (whole and records and len(nest.lengths) > 1):
+            stacks = self.pad is not None or nest.is_even or all(map(_is_block, lists))
+            return (_FieldKind.ARRAY, nest) if stacks else (_FieldKind.OBJECT, None)
+        items = set(map(type, itertools.chain.from_iterable(lists)))
+        if whole:
+            records &= not any(
+                all(issubclass(item, kind) for item in items) for kind in (Mapping, (str, bytes))
+            )
+        else:
+            records &= any(map(_is_array_type, items))
+        return _FieldKind.SEQUENCE if records else _FieldKind.OBJECT, None
 
     def _containers(self, values: Sequence[Any], types: set[type], space: Space) -> Any:
         return self._fields(values[0], _columns(values, types), space)
@@ -143,9 +173,10 @@ class Collator:
 
     def _array_likes(self, values: Sequence[Any], space: Space) -> Any:
         """Scalars, images, lists of numbers and arrays, in any mixture."""
-        typed = [_as_array(value, place) for place, value in enumerate(values)]
+        typed = [_as_array(value, place, self.pad) for place, value in enumerate(values)]
         dtype = stacking.common_dtype(typed)
-        arrays = [np.empty(0, dtype) if array is None else array for array in typed]
+        axes = max([1, *(array.ndim for array in typed if array is not None)])
+        arrays = [np.empty((0,) * axes, dtype) if array is None else array for array in typed]
         stacked = stacking.stack_arrays(arrays, dtype, space, self.pad)
         masked = sys.modules.get("numpy.ma")
         if masked is not None and any(map(masked.isMaskedArray, values)):
@@ -170,11 +201,10 @@ class Collator:
 
 
 def _kind_of(kind: type) -> _FieldKind:
-    image = getattr(sys.modules.get("PIL.Image"), "Image", np.ndarray)
-    if issubclass(kind, (np.ndarray, np.generic, int, float, image)):
-        return _FieldKind.ARRAY
     if tensors.is_tensor_type(kind):
         return _FieldKind.TENSOR
+    if issubclass(kind, (np.generic, int, float)) or _is_array_type(kind):
+        return _FieldKind.ARRAY
     if not tree.is_container(kind):
         return _FieldKind.OBJECT
     if issubclass(kind, Mapping):
@@ -182,37 +212,30 @@ def _kind_of(kind: type) -> _FieldKind:
     return _FieldKind.SEQUENCE if issubclass(kind, tuple) else _FieldKind.DATACLASS
 
 
-def _kind_of_lists(values: Sequence[Any]) -> _FieldKind:
-    """The kind of a field's lists, which is that of their items taken together."""
-    lists = [value for value in values if isinstance(value, list)]
-    items = set(map(type, itertools.chain.from_iterable(lists)))
-    if all(issubclass(item, (int, float, np.number, np.bool_)) for item in items):
-        return _FieldKind.ARRAY
-    return (
-        _FieldKind.OBJECT
-        if all(issubclass(item, (str, bytes)) for item in items)
-        else _FieldKind.SEQUENCE
-    )
+def _is_array_type(kind: type) -> bool:
+    image = getattr(sys.modules.get("PIL.Image"), "Image", np.ndarray)
+    return issubclass(kind, (np.ndarray, image)) or tensors.is_tensor_type(kind)
 
 
-def _as_array(value: Any, place: int) -> np.ndarray | None:
+def _is_block(numbers: list[Any]) -> bool:
+    """Whether one sample's nested numbers are an array as they are, with no padding."""
+    nest = nest_of([numbers])
+    return nest is not None and nest.is_even
+
+
+def _as_array(value: Any, place: int, pad: Any) -> np.ndarray | None:
     """None for an empty list, which has no dtype of its own."""
     if isinstance(value, np.generic) or not isinstance(value, (list, int, float)):
         return np.asarray(value)
-    items = value if isinstance(value, list) else [value]
-    if not items:
+    if value == []:
         return None
-    types = set(map(type, items))
+    nest = nest_of([value if isinstance(value, list) else [value]])
+    assert nest is not None
     try:
-        if any(issubclass(kind, np.generic) for kind in types):
-            examples = {type(item): item for item in items}.values()
-            dtype = stacking.common_dtype([np.asarray(item) for item in examples])
-            return np.array(value, dtype)
-        return np.array(value, stacking.number_dtype(types))
-    except OverflowError:
-        raise Misfit({place: "an integer that doesn't fit in int64"}) from None
+        array: np.ndarray = nest.array(pad)[0]
     except Misfit as misfit:
-        raise Misfit({place: f"a list with {' and '.join(misfit.found.values())}"}) from None
+        raise Misfit({place: " and ".join(misfit.found.values())}, misfit.advice) from None
+    return array if isinstance(value, list) else array.reshape(())
 
 
 def _type_text(value: Any) -> str:

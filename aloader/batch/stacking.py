@@ -18,6 +18,7 @@ from aloader.batch import tensors
 
 # Below this size a row costs less in NumPy's own loop, with one more copy, than in ours.
 _SMALL_ROW = 4096
+_EXACT_IN_FLOATS = 2**53
 _INTEGERS, _INT64 = {int}, np.dtype(np.int64)
 _dtype, _shape = attrgetter("dtype"), attrgetter("shape")
 
@@ -50,15 +51,21 @@ def differing(
 
 def stack_numbers(numbers: Sequence[Any], kinds: set[type]) -> np.ndarray:
     """Python's ``bool``, ``int`` and ``float``, as the narrowest of three dtypes for them all."""
-    dtype = number_dtype(kinds)
+    dtype = _number_dtype(kinds)
     try:
-        return np.array(numbers, dtype)
+        array = np.array(numbers, dtype)
     except OverflowError:
         place = max(range(len(numbers)), key=lambda place: abs(numbers[place] * 2 + 1))
         raise Misfit({place: f"an integer that doesn't fit in {dtype}"}) from None
+    if len(kinds) > 1 and dtype.kind == "f":
+        for place in np.flatnonzero(np.abs(array) >= _EXACT_IN_FLOATS).tolist():
+            if numbers[place] != float(array[place]):
+                found = {place: f"the integer {numbers[place]}, which float64 would change"}
+                raise Misfit(found, "The field also has floats: give it one type.")
+    return array
 
 
-def number_dtype(kinds: set[type]) -> np.dtype[Any]:
+def _number_dtype(kinds: set[type]) -> np.dtype[Any]:
     if kinds == _INTEGERS:
         return _INT64
     if any(issubclass(kind, float) for kind in kinds):
@@ -77,7 +84,7 @@ def stack_arrays(
     shape, ragged = _common_shape(arrays, pad)
     out = space.allocate((len(arrays), *shape), dtype)
     if ragged:
-        out[...] = _padding(pad, dtype)
+        out[...] = padding(pad, dtype)
         for row, array in zip(out, arrays, strict=True):
             row[tuple(map(slice, array.shape))] = array
     else:
@@ -106,7 +113,7 @@ def stack_tensors(rows: Sequence[Any], space: Space, pad: Any = None) -> Any:
         return torch.stack(tuple(rows))
     if ragged:
         exact = np.dtype(float) if dtype.is_floating_point else tensors.carrier(dtype)
-        out.fill_(_padding(pad, exact).item())
+        out.fill_(padding(pad, exact).item())
     for place, row in enumerate(rows):
         out[(place, *map(slice, row.shape))] = row
     return out
@@ -150,14 +157,14 @@ def _common_shape(rows: Sequence[Any], pad: Any) -> tuple[tuple[int, ...], bool]
     return tuple(map(max, *shapes)), True
 
 
-def _padding(value: Any, dtype: np.dtype[Any]) -> np.ndarray:
+def padding(value: Any, dtype: np.dtype[Any]) -> np.ndarray:
     if value == 0:
         return np.zeros((), dtype)  # Also the empty string, and a record of zeros.
     try:
         with np.errstate(all="ignore"):
-            padding = np.array(value).astype(dtype)
-        if dtype.kind in "fc" or padding.item() == value:
-            return padding
+            cast = np.array(value).astype(dtype)
+        if dtype.kind in "fc" or cast.item() == value:
+            return cast
     except (TypeError, ValueError, OverflowError):
         pass
     raise Misfit({0: f"dtype {dtype}"}, f"That can't hold the padding value {value!r}.")

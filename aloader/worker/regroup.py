@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from aloader.batch import tree
+from aloader.batch import collation, tree
+from aloader.batch.nests import nest_of
 from aloader.wire.failures import Failure
 
 
@@ -40,6 +41,7 @@ def regroup(
     while pending:
         if not (places := pending.pop()):
             continue
+        token = collation.serving.set(True)
         try:
             batches.append(collate(places))
         except BaseException as error:
@@ -49,6 +51,8 @@ def regroup(
                 pending += reversed(_split(samples, places))
         else:
             report.groups.append(places)
+        finally:
+            collation.serving.reset(token)
     return batches, report
 
 
@@ -73,6 +77,10 @@ def _form(node: Any, shapes: bool) -> Any:
         dtype = getattr(node, "dtype", None)
         dtype = dtype.kind if getattr(dtype, "kind", "") in ("S", "U") else dtype  # type: ignore[union-attr]
         return kind, dtype, tuple(getattr(node, "shape", ())) if shapes else None
-    if kind is list and (items := frozenset(map(type, node))) <= {bool, int, float, str, bytes}:
-        return kind, items - {int} if float in items else items, len(node) if shapes else None
+    if isinstance(node, list):
+        if (nest := nest_of([node])) is None:
+            return list
+        types = frozenset(nest.types - {int} if float in nest.types else nest.types)
+        shape = tuple(map(max, nest.lengths))
+        return list, types, nest.is_even, shape if shapes else len(shape)
     return kind, frozenset((key, _form(part, shapes)) for key, part in tree.children(node).items())

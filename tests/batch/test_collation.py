@@ -102,8 +102,8 @@ def test_containers_keep_their_types():
 
     def sample(n):
         return {
-            "pair": Pair(n, [n, "a"]),
-            "tuple": (n, [[n], [n, n]]),
+            "pair": Pair(n, [np.array(n), "a"]),
+            "tuple": (n, [np.array([n]), [n, n]]),
             "record": Record(n),
             "ordered": collections.OrderedDict(a=n),
             "default": collections.defaultdict(list, a=n),
@@ -121,6 +121,77 @@ def test_containers_keep_their_types():
     for key in "ordered", "default", "user", "proxy", "wrapper":
         assert type(batch[key]) is (dict if key == "wrapper" else type(samples[0][key]))
         assert batch[key]["a"].tolist() == [1, 2] and samples[0][key]["a"] == 1
+
+
+PLACES = pytest.mark.parametrize(
+    ("put", "key"),
+    [(lambda x: {"x": x}, "x"), (lambda x: ("a", x), 1), (lambda x: ["a", x], 1)],
+    ids=["mapping", "tuple", "record"],
+)
+
+
+@PLACES
+@pytest.mark.parametrize(
+    "values",
+    [
+        [[[1, 2], [3, 4]], [[5, 6], [7, 8]]],
+        [[(0, 3), (4, 7), (8, 9)], [[0, 1], [2, 5], [6, 7.5]]],
+        [[[[True]], [[False]]]] * 3,
+        [[[1, 2]], np.array([[3, 4]])],
+    ],
+    ids=str,
+)
+def test_nested_numbers_are_an_array_with_the_sample_first(put, key, values):
+    assert described(collate(list(map(put, values)))[key]) == described(np.array(values))
+
+
+@PLACES
+@pytest.mark.parametrize(
+    "values",
+    [
+        [[{"role": "user"}, {"role": "bot"}], [{"role": "user"}], []],
+        [[{"n": 1}, {"n": 2}], [{"n": 3}, {"n": 4}]],
+        [[["a", "b"], ["c", "d"]], [["e", "f"], ["g", "h"]]],
+        [[1, None], [2, 3]],
+        [[1, "a"], [2, "b"]],
+        [[1, [2]], [3, [4]]],
+        [[[1], [2, 3]], [[4], [5, 6]]],
+        [[[np.ones(1)], [np.ones(1)]], [[np.zeros(1)], [np.zeros(1)]]],
+    ],
+    ids=str,
+)
+def test_any_other_list_in_a_sample_stays_one_entry(put, key, values):
+    assert described(collate(list(map(put, values)))[key]) == described(values)
+
+
+def test_a_sample_that_is_a_list_is_a_record_unless_it_holds_only_dicts():
+    ids, labels = collate([[[1, 2], [3]], [[4, 5], [6]]])
+    assert (ids.tolist(), labels.tolist()) == ([[1, 2], [4, 5]], [[3], [6]])
+    fields, names = collate([[{"n": 1}, "a"], [{"n": 2}, "b"]])
+    assert (fields["n"].tolist(), names) == ([1, 2], ["a", "b"])
+    chats = [[{"n": 1}, {"n": 2}], [{"n": 3}]]
+    assert collate(chats) == chats
+
+
+@given(st.lists(st.lists(st.lists(st.integers(0, 9), max_size=3), max_size=3), min_size=1))
+def test_nested_numbers_are_padded_on_every_axis(values):
+    values = [*values, [[1]]]
+    rows, columns = max(map(len, values)), max(len(row) for value in values for row in value)
+    expected = [
+        [row + [-1] * (columns - len(row)) for row in value + [[]] * (rows - len(value))]
+        for value in values
+    ]
+    for last in [[1]], np.array([[1]]):
+        batch = pad_collate(-1, lengths=True)([{"x": x} for x in [*values[:-1], last]])["x"]
+        assert described(batch.values) == described(np.array(expected))
+        assert batch.lengths.tolist() == list(map(len, values))
+
+
+def test_an_integer_that_a_float_would_change_is_refused():
+    for samples in [0.5, 2**53 + 1], [[0.5], [2**53 + 1]], [[0.5, 1], [0.5, 2**53 + 1]]:
+        with pytest.raises(CollateError, match=f"sample 1 has the integer {2**53 + 1}"):
+            collate(samples)
+    assert collate([2**60, float("inf"), 1e300]).tolist() == [2**60, float("inf"), 1e300]
 
 
 def test_images_and_masks():
@@ -153,6 +224,8 @@ def test_tensors():
         (np.array(["a"]), np.ones(1), "dtype <U1", "dtype float64"),
         ("a", 1, "type str", "type int"),
         ((1, "a"), [1, "a"], "type tuple", "type list"),
+        ((np.ones(1),), [np.ones(1)], "type tuple", "type list"),
+        ([[1, 2]], [[1, 2], [3, 4]], "shape (1, 2)", "shape (2, 2)"),
         ((1, 2), (1,), "2 items", "1 items"),
         ({"a": 1}, {"b": 1}, "keys ['a']", "keys ['b']"),
         ({"a": 1}, {"a": 1, "b": 1}, "keys ['a']", "keys ['a', 'b']"),

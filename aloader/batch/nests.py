@@ -1,0 +1,78 @@
+"""Lists of numbers, nested to any depth, as arrays whose first axis is the sample."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain, count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aloader.batch import stacking
+from aloader.batch.stacking import Misfit
+
+_NUMBERS = int, float, np.number, np.bool_
+_MOST_AXES = 31  # With the batch's own, as many as any release of NumPy allows.
+
+
+class Nest(NamedTuple):
+    """Some lists, taken apart a level at a time."""
+
+    lengths: list[list[int]]
+    """For each axis, the length of every list at that depth."""
+    numbers: list[Any]
+    types: set[type]
+
+    @property
+    def is_even(self) -> bool:
+        return all(axis.count(axis[0]) == len(axis) for axis in self.lengths)
+
+    def array(self, pad: Any) -> np.ndarray:
+        """With a row for each list. ``pad`` may be None only if the nest is even."""
+        try:
+            numbers = self._flat()
+        except Misfit as misfit:
+            found = {self._row_of(place): text for place, text in misfit.found.items()}
+            if len(found) < len(misfit.found):
+                found = dict.fromkeys(found, " and ".join(misfit.found.values()))
+            raise Misfit(found, misfit.advice) from None
+        if self.is_even:
+            return numbers.reshape(len(self.lengths[0]), *(axis[0] for axis in self.lengths))
+        filled = np.ones(len(self.lengths[0]), bool)
+        for axis in self.lengths:
+            lengths = np.zeros(filled.shape, np.intp)
+            lengths[filled] = axis
+            filled = np.arange(max(axis)) < lengths[..., None]
+        array = np.full(filled.shape, stacking.padding(pad, numbers.dtype))
+        array[filled] = numbers
+        return array
+
+    def _flat(self) -> np.ndarray:
+        if not any(issubclass(kind, np.generic) for kind in self.types):
+            return stacking.stack_numbers(self.numbers, self.types)
+        # Python's integers are int64, or refused. One number of each type stands for the rest.
+        stacking.stack_numbers([n if isinstance(n, int) else 0 for n in self.numbers], {int})
+        examples: list[np.ndarray | None] = [None] * len(self.numbers)
+        for place in dict(zip(map(type, self.numbers), count())).values():
+            examples[place] = np.asarray(self.numbers[place])
+        return np.array(self.numbers, stacking.common_dtype(examples))
+
+    def _row_of(self, place: int) -> int:
+        """The list that holds the number at ``place``."""
+        for axis in reversed(self.lengths):
+            place = int(np.searchsorted(np.cumsum(axis), place, "right"))
+        return place
+
+
+def nest_of(lists: Sequence[Any]) -> Nest | None:
+    """None unless the lists hold only numbers, all at one depth. Inner ones may be tuples."""
+    lengths: list[list[int]] = []
+    while len(lengths) < _MOST_AXES:
+        lengths.append(list(map(len, lists)))
+        lists = list(chain.from_iterable(lists))
+        types = set(map(type, lists))
+        if all(issubclass(kind, _NUMBERS) for kind in types):
+            return Nest(lengths, lists, types)
+        if not all(issubclass(kind, list) or kind is tuple for kind in types):
+            break
+    return None
