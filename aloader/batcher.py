@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from aloader._util import checks
 from aloader._util.threads import PATIENCE, ThreadPool, outlast
+from aloader.batch.copying import snapshot
 from aloader.batch.rows import split_rows
 from aloader.config import assemble, check_config
 from aloader.datasets.sources import SourceKind, is_async
@@ -120,7 +121,7 @@ class Batcher:
             raise LoaderError("submit must be called on the loop that entered the batcher")
         if len(self._pending) >= self._max_pending:
             raise Overloaded(f"{self._max_pending} requests are waiting already (max_pending)")
-        request = Request(item, self._loop.create_future())
+        request = Request(snapshot(item), self._loop.create_future())
         self._pending.add(request)
         self._feed.add(request)
         try:

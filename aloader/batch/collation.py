@@ -24,6 +24,8 @@ from aloader.datasets.columns import Columns
 from aloader.errors import CollateError
 
 _PYTHON_NUMBERS = frozenset({bool, int, float})
+_NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefd")
+_HEAP = Space()
 serving: ContextVar[bool] = ContextVar("aloader.serving", default=False)
 """True while a batcher collates, also for a function of the user's that calls ``collate``.
 
@@ -80,7 +82,7 @@ class Collator:
     def __call__(
         self,
         samples: Sequence[Any],
-        space: Space = Space(),  # noqa: B008, RUF100 - it has no state
+        space: Space = _HEAP,
         names: Sequence[Any] | None = None,
     ) -> Any:
         """``names`` are what an error calls the samples; by default, their places in the list."""
@@ -98,6 +100,14 @@ class Collator:
             message = f"can't collate sample{misfit.path}: {found}. {misfit.advice}"
             raise CollateError(message.rstrip()) from None
 
+    def join(self, columns: Any) -> Any:
+        """The batch of the samples that are in the tree of ``columns_for``."""
+        if type(columns) is dict:
+            return {key: self.join(child) for key, child in columns.items()}
+        if type(columns) is tuple:
+            return tuple(map(self.join, columns))
+        return self._field(columns, _HEAP) if type(columns) is list else columns
+
     def _field(self, values: Any, space: Space, whole: bool = False) -> Any:
         """``whole`` is whether the values are the samples themselves."""
         if type(values) is np.ndarray and not self.lengths:  # A column, which is stacked already.
@@ -107,6 +117,8 @@ class Collator:
             return stacking.stack_numbers(values, types)
         if types == {np.ndarray}:
             return self._arrays(values, space)
+        if len(types) == 1 and types <= _NUMPY_NUMBERS:
+            return np.array(values, *types)
         if types == {dict} or types == {tuple}:
             return self._containers(values, types, space)
         if type(None) in types:

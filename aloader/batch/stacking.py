@@ -17,7 +17,7 @@ import numpy as np
 from aloader.batch import tensors
 
 # Below this size a row costs less in NumPy's own loop, with one more copy, than in ours.
-_SMALL_ROW = 4096
+SMALL_ROW = 4096
 _EXACT_IN_FLOATS = 2**53
 _INTEGERS, _INT64 = {int}, np.dtype(np.int64)
 _dtype, _shape = attrgetter("dtype"), attrgetter("shape")
@@ -53,7 +53,7 @@ def stack_numbers(numbers: Sequence[Any], kinds: set[type]) -> np.ndarray:
     """Python's ``bool``, ``int`` and ``float``, as the narrowest of three dtypes for them all."""
     dtype = _number_dtype(kinds)
     try:
-        array = np.array(numbers, dtype)
+        array = np.fromiter(numbers, dtype, len(numbers))
     except OverflowError:
         place = max(range(len(numbers)), key=lambda place: abs(numbers[place] * 2 + 1))
         raise Misfit({place: f"an integer that doesn't fit in {dtype}"}) from None
@@ -76,7 +76,7 @@ def _number_dtype(kinds: set[type]) -> np.dtype[Any]:
 def stack_arrays(
     arrays: Sequence[np.ndarray], dtype: np.dtype[Any], space: Space, pad: Any = None
 ) -> np.ndarray:
-    if arrays[0].nbytes <= _SMALL_ROW and not dtype.hasobject:
+    if arrays[0].nbytes <= SMALL_ROW and not dtype.hasobject:
         try:
             return np.array(arrays, dtype)
         except ValueError:
@@ -85,8 +85,11 @@ def stack_arrays(
     out = space.allocate((len(arrays), *shape), dtype)
     if ragged:
         out[...] = padding(pad, dtype)
-        for row, array in zip(out, arrays, strict=True):
-            row[tuple(map(slice, array.shape))] = array
+        for place, array in enumerate(arrays):
+            if len(shape) == 1:  # The usual case, at a third of the cost.
+                out[place, : len(array)] = array
+            else:
+                out[(place, *map(slice, array.shape))] = array
     else:
         for place, array in enumerate(arrays):
             out[place, ...] = array
@@ -102,7 +105,7 @@ def stack_tensors(rows: Sequence[Any], space: Space, pad: Any = None) -> Any:
         dtype = functools.reduce(torch.promote_types, set(map(_dtype, rows)))
     except RuntimeError:
         raise differing(rows, _dtype, lambda row: f"dtype {row.dtype}") from None
-    if not ragged and (rows[0].is_sparse or rows[0].nbytes <= _SMALL_ROW):
+    if not ragged and (rows[0].is_sparse or rows[0].nbytes <= SMALL_ROW):
         return torch.stack(tuple(rows))
     if all(map(tensors.is_plain, rows)):
         block = space.allocate((len(rows), *shape), tensors.carrier(dtype))

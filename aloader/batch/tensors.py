@@ -35,6 +35,11 @@ def is_plain(value: Any) -> bool:
     )
 
 
+def has_array(value: Any) -> bool:
+    """Whether ``value`` is a plain tensor of a dtype that NumPy has too."""
+    return is_plain(value) and dtype_name(value.dtype) in _SHARED_WITH_NUMPY
+
+
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 

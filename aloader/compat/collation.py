@@ -37,6 +37,16 @@ class TorchCollator(Collator):
         }
         return theirs.collate(samples, collate_fn_map=functions)
 
+    def join(self, columns: Any, holder: type = list) -> Any:
+        """``holder`` is what torch would put a field's values in, and keep for text."""
+        if type(columns) is dict:
+            return {key: self.join(child) for key, child in columns.items()}
+        if type(columns) is tuple:
+            return [self.join(child, tuple) for child in columns]
+        if type(columns) is list:
+            return self(holder(columns))
+        return torch.from_numpy(columns) if type(columns) is np.ndarray else columns
+
 
 def for_workers(collate_fn: Any) -> Any:
     """``collate_fn``, or a faster equal."""

@@ -15,7 +15,7 @@ import time
 from typing import Any
 
 from aloader._util.threads import PATIENCE, LoopTask, ThreadPool, call_on
-from aloader.batch.copying import with_own_arrays
+from aloader.batch.copying import writable_snapshot
 from aloader.batch.layout import Arena
 from aloader.context import Job, WorkerInfo
 from aloader.errors import LoaderError
@@ -64,8 +64,8 @@ class LocalWorker:
 
 
 def _copied(collate: Any, sample: Any) -> Any:
-    """A batch that the user's code made, with arrays of its own, as from a worker process."""
-    return with_own_arrays(sample if collate is None else collate(sample))
+    """A batch that the user's code made, with values of its own, as from a worker process."""
+    return writable_snapshot(sample if collate is None else collate(sample))
 
 
 def outcome_of(result: Result) -> Outcome:

@@ -17,6 +17,7 @@ from typing import Any
 
 from aloader import context
 from aloader._util.threads import ThreadPool
+from aloader.batch.copying import snapshot
 from aloader.batch.layout import Arena
 from aloader.context import Cursor, Job, WorkerInfo
 from aloader.datasets.sources import is_async, reading_awaits
@@ -58,7 +59,9 @@ class ConcurrentRunner:
         self._reader = JobReader(
             recipe, worker, seed, self.stopwatch, self._lanes, self._awaitable, self._serving
         )
-        self._transform = None if recipe.transform is None else self._awaitable(recipe.transform)
+        self._transform = None
+        if recipe.transform is not None:
+            self._transform = self._awaitable(recipe.transform, threads is not None)
         # A batcher cancels an async transform, which spares its worker. A sync one can't be.
         if recipe.timeout is not None and recipe.serving and is_async(recipe.transform):
             self._transform = functools.partial(_in_time, recipe.transform, recipe.timeout)
@@ -143,17 +146,26 @@ class ConcurrentRunner:
                 self._server.cancel()  # Should the user go on, the jobs are run again.
                 raise failure.error from None
 
-    def _awaitable(self, function: Any) -> Callable[[Any], Any]:
-        """``function`` as something to await, run where its kind of code belongs."""
-        if is_async(function):
+    def _awaitable(self, function: Any, refills: bool) -> Callable[[Any], Any]:
+        """``function`` as something to await, run where its kind of code belongs.
+
+        With ``refills``, its result is copied before any other call can change it.
+        """
+        threads = None if is_async(function) else self._threads
+        if is_async(function) and not refills:
             return function  # type: ignore[no-any-return]
-        threads = self._threads
+
+        def call_here(argument: Any) -> Any:
+            return snapshot(function(argument)) if refills else function(argument)
 
         async def call(argument: Any) -> Any:
-            result = (
-                function(argument) if threads is None else await threads.run(function, argument)
-            )
-            return await result if inspect.iscoroutine(result) else result
+            if threads is None:
+                result = call_here(argument)
+            else:
+                result = await threads.run(call_here, argument)
+            if not inspect.iscoroutine(result):
+                return result
+            return snapshot(await result) if refills else await result
 
         return call
 

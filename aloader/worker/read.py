@@ -8,6 +8,7 @@ user's code raises ends up as a ``Failure``.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -18,12 +19,13 @@ import numpy as np
 
 from aloader import context
 from aloader.batch.collation import Collator, collate
+from aloader.batch.copying import IMMUTABLE
 from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.context import Cursor, Job, WorkerInfo
 from aloader.datasets.columns import Columns
 from aloader.datasets.protocol import Indexed, Out, batch_reader_of
-from aloader.datasets.sources import SourceKind, reading_awaits
+from aloader.datasets.sources import SourceKind, is_async, reading_awaits
 from aloader.wire.failures import Failure, name_samples
 from aloader.wire.recipe import Recipe, is_built_in
 from aloader.worker.bad_samples import BadSamples
@@ -74,27 +76,32 @@ class JobReader:
         seed: Seed,
         stopwatch: Stopwatch,
         lanes: LaneSource | None,
-        awaitable: Callable[[Any], Callable[[Any], Awaitable[Any]]],
+        awaitable: Callable[[Any, bool], Callable[[Any], Awaitable[Any]]],
         going_on: Callable[[], bool] = lambda: True,
     ) -> None:
-        """``awaitable`` wraps a function of the user's, so that it runs where the runner wants."""
+        """``awaitable`` wraps a function of the user's, so that it runs where the runner wants.
+
+        It is also told whether the result is still needed when other samples have had their turn.
+        """
         self._recipe, self._worker, self._stopwatch = recipe, worker, stopwatch
         self._seed, self._own_process = seed or (lambda job: None), seed is not None
         self._lanes, self._awaitable, self._going_on = lanes, awaitable, going_on
         self._serial, self._announced = recipe.runs_in_turn, tuple[int, ...]()
-        self._getitem = awaitable(getattr(recipe.dataset, "__getitem__", None))
-        self._getitems = recipe.read_many and awaitable(recipe.read_many)
+        waits = is_async(recipe.transform) or recipe.on_threads
+        self._getitem = awaitable(getattr(recipe.dataset, "__getitem__", None), waits)
+        self._getitems = recipe.read_many and awaitable(recipe.read_many, True)
         # Threads were asked for because reads wait, and the batch reader would wait for each.
         read_batch = None if recipe.on_threads else batch_reader_of(recipe.dataset)
-        self._read_batch = read_batch and awaitable(lambda given: read_batch(*given))
+        self._read_batch = read_batch and awaitable(lambda given: read_batch(*given), False)
         self.reads_batches = bool(lanes or self._getitems or self._read_batch)
         """Whether a job starts with ``read_batch``. If not, all its places are to be made."""
+        self._copies = _builder_copies(recipe)
 
     async def initialise(self) -> Failure | None:
         token = context.cursor.set(Cursor(self._worker))
         try:
             if self._recipe.worker_init is not None:
-                await self._awaitable(self._recipe.worker_init)(self._worker.id)
+                await self._awaitable(self._recipe.worker_init, False)(self._worker.id)
         except BaseException as error:
             return Failure(error, "while running worker_init")
         finally:
@@ -151,6 +158,8 @@ class JobReader:
     def finish(self, work: Work) -> Result:
         recipe, builder, bad_samples = self._recipe, work.builder, work.bad_samples
         job, samples, report = work.job, builder.samples, work.report
+        if bad_samples.failures or bad_samples.bad or recipe.serving:
+            builder.spill()
         if recipe.serving:
             batches, report = regroup(
                 samples,
@@ -186,6 +195,7 @@ class JobReader:
         """The result is the seconds that went to writing samples into the batch."""
         bad_samples, builder, serial = work.bad_samples, work.builder, self._serial
         dataset, indices, samples = self._recipe.dataset, bad_samples.indices, builder.samples
+        add_quickly = builder.add_quickly
         direct, observed, staging = serial and not self._getitems, bad_samples.observer, 0.0
         for place in places:
             cursor.place = place
@@ -198,13 +208,18 @@ class JobReader:
                     sample = dataset[indices[place]] if direct else await self._read(indices[place])
                 if transform is not None:
                     sample = transform(sample) if serial else await transform(sample)
-                if type(sample) is CoroutineType:
+                if add_quickly is not None and add_quickly(place, sample):
+                    pass
+                elif type(sample) is CoroutineType:
                     raise _not_declared_async(sample)
-                if builder.staging:
+                elif builder.staging:
                     began = perf_counter()
                     builder.add(place, sample)
                     del sample  # So that the next one is made in the same memory, still in cache.
                     staging += perf_counter() - began
+                    add_quickly = builder.add_quickly
+                elif builder.add_quickly or (builder.copies and type(sample) not in IMMUTABLE):
+                    builder.add(place, sample)
                 else:
                     samples[place] = sample
             except BaseException as error:
@@ -240,9 +255,23 @@ class JobReader:
     def _new_builder(self, job: Job, arena: Arena) -> BatchBuilder:
         recipe = self._recipe
         function = Collator() if recipe.collate is collate else recipe.collate
-        builder = BatchBuilder(len(job.indices), function if recipe.batched else None, arena)
+        function = function if recipe.batched else None
+        builder = BatchBuilder(len(job.indices), function, arena, self._copies)
         builder.staging &= self._serial or self._own_process  # Never on the consumer's loop.
         return builder
+
+
+def _builder_copies(recipe: Recipe) -> bool:
+    """Whether a sample that is waiting for its batch could be changed by the making of another."""
+    if not recipe.batched or recipe.on_threads:  # A thread copies what it has made.
+        return False
+    if recipe.transform is None and (recipe.kind is not SourceKind.INDEXED or recipe.read_many):
+        return False  # The samples were all there before the first was added.
+    # A function of the user's gets the samples themselves, as in torch.
+    torchs = getattr(sys.modules.get("torch.utils.data"), "default_collate", collate)
+    return isinstance(recipe.collate, Collator) or any(
+        recipe.collate is f for f in (collate, torchs)
+    )
 
 
 def open_lanes(recipe: Recipe, worker: WorkerInfo, seed: Seed) -> Lanes | None:

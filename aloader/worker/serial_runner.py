@@ -48,7 +48,7 @@ class SerialRunner:
             self._lanes.close_now()
 
 
-def _called_here(function: Any) -> Callable[[Any], Awaitable[Any]]:
+def _called_here(function: Any, refills: bool) -> Callable[[Any], Awaitable[Any]]:
     async def call(argument: Any) -> Any:
         return function(argument)
 

@@ -10,7 +10,7 @@ import types
 
 import numpy as np
 import pytest
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 from PIL import Image
 
 from aloader import CollateError, collate, pad_collate
@@ -328,6 +328,36 @@ def test_building_in_a_buffer_equals_plain_collation(pairs, size, can_grow, form
             return str(error)
 
     assert result(build) == result(lambda: collate(samples))
+
+
+SMALL = [np.ones(3), np.zeros(3), np.ones(2), np.ones(3, "f4"), np.array(1), np.ones(700)]
+SMALL += [1, 0.5, 2**70, None, "a", np.int8(1), [1], {"c": 1}, (), np.array(["a"])]
+if torch:
+    SMALL += [torch.ones(3), torch.zeros(3), torch.tensor(1), torch.ones(3).bfloat16()]
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(st.sampled_from(SMALL), min_size=2, max_size=2),
+    st.lists(st.none() | st.none() | st.sampled_from(SMALL), min_size=3, max_size=4),
+    st.sampled_from([lambda a, b: a, lambda a, b: (a, b), lambda a, b: {"a": {0: a}, "b": (b,)}]),
+    st.randoms(use_true_random=False),
+)
+def test_small_samples_in_columns_equal_plain_collation(usual, others, form, chance):
+    samples = [form(usual[0] if other is None else other, usual[1]) for other in others]
+    builder = BatchBuilder(len(samples), Collator(), layout.Arena())
+    for place in chance.sample(range(len(samples)), len(samples)):
+        builder.add(place, samples[place])
+
+    def result(make):
+        try:
+            return described(make())
+        except CollateError as error:
+            return str(error)
+
+    assert result(lambda: builder.collate(builder.samples, None)) == result(
+        lambda: collate(samples)
+    )
 
 
 def test_large_samples_are_written_once_as_they_come():
