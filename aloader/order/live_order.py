@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from aloader.batch.copying import snapshot
 from aloader.context import Job
 from aloader.errors import LoaderError, StateError
 from aloader.order.feed import Step
@@ -118,7 +119,7 @@ class LiveOrder(Sampler):
         while True:
             items: list[Any] = []
             try:
-                items.extend(itertools.islice(source, self.batch_size))
+                items.extend(map(snapshot, itertools.islice(source, self.batch_size)))
             except Exception:
                 if items and not self.drop_last:
                     yield self.step(epoch, start, items)

@@ -15,6 +15,7 @@ from collections import deque
 from typing import Any
 
 from aloader._util.threads import TURN, LoopTask, Waiters
+from aloader.batch.copying import snapshot
 from aloader.engine.engine import Engine
 from aloader.errors import LoaderError, deliverable
 from aloader.order.feed import Feed, Step
@@ -139,7 +140,7 @@ class LiveFeed(Feed):
 
     def _add(self, item: Any) -> float:
         now = time.monotonic()
-        self._items.append((now, item))
+        self._items.append((now, snapshot(item)))
         self._engine.metrics.source += now - self._since
         self._since = now
         # The engine checks again after each batch, so it needs waking only at these two counts.

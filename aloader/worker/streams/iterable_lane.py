@@ -13,6 +13,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
+from aloader.batch.copying import snapshot
 from aloader.context import Job, WorkerInfo
 from aloader.errors import StateError
 from aloader.order.lane_pass import LaneCursor
@@ -47,7 +48,6 @@ class IterableLane(Lane):
             self._open()
         self._read(count)
         samples = [self._ahead.popleft() for _ in range(min(count, len(self._ahead)))]
-        samples = self._safe_to_peek_past(samples)
         before, self.taken = self.taken, self.taken + len(samples)
         own = self._own_state(self._reader)
         place = [checksums.of_identity(samples[-_CHECKED:]) if own is None else None, own]
@@ -108,7 +108,7 @@ class IterableLane(Lane):
             if sample is END:
                 self._ended = True
             else:
-                self._ahead.append(sample)
+                self._ahead.append(snapshot(sample))
 
     def _own_state(self, iterator: Any) -> dict[str, Any] | None:
         holders = {"dataset": self._dataset}

@@ -15,7 +15,6 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
 from aloader import context
-from aloader.batch.copying import with_own_arrays
 from aloader.context import Cursor, Job, WorkerInfo
 from aloader.errors import StateError, is_interruption
 from aloader.order.lane_pass import LaneCursor, LaneJob, LaneReport
@@ -66,11 +65,6 @@ class Lane(abc.ABC):
                 await reader.aclose()
             elif hasattr(reader, "send"):
                 reader.close()
-
-    @staticmethod
-    def _safe_to_peek_past(samples: list[Any]) -> list[Any]:
-        """A reader whose samples are batched one at a time may refill the same array."""
-        return [with_own_arrays(samples[0])] if len(samples) == 1 else samples
 
     def _draw_for(self, number: int, scope: int) -> None:
         """Give the reader an ``aloader.rng()`` that starts again whenever the reading does."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from aloader.batch.copying import snapshot
 from aloader.context import Job, WorkerInfo
 from aloader.datasets.sources import Shards
 from aloader.errors import StateError
@@ -41,7 +42,6 @@ class ShardLane(Lane):
         ahead = self._ahead
         await self._fill(count)
         samples = [ahead.popleft()[1] for _ in range(min(count, len(ahead)))]
-        samples = self._safe_to_peek_past(samples)
         await self._fill(1)
         self.taken += len(samples)
         return samples, LaneCursor(self.taken, list(ahead[0][0])) if ahead else None
@@ -90,7 +90,7 @@ class ShardLane(Lane):
             if self._offset < self._skip:
                 self.observer.catching_up()
             elif sample is not END:
-                read.append(((self._shard, self._offset, None), sample))
+                read.append(((self._shard, self._offset, None), snapshot(sample)))
             self._offset += 1
             if over:
                 await self.close()
