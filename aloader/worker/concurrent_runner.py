@@ -134,9 +134,11 @@ class ConcurrentRunner:
         if submitted.unfinished == 0 and self._serving():
             cursor.place = context.COLLATING
             if self._own_loop or self._threads is None:
-                submitted.done(reader.finish(work))
+                result = reader.finish(work)
             else:
-                submitted.done(await self._threads.run(reader.finish, work))
+                result = await self._threads.run(reader.finish, work)
+            reader.end(work)
+            submitted.done(result)
             self._jobs -= 1
 
     def _pass_on_ctrl_c(self, failures: Iterable[Failure]) -> None:

@@ -29,6 +29,7 @@ from aloader.datasets.sources import SourceKind, is_async, reading_awaits
 from aloader.wire.failures import Failure, name_samples
 from aloader.wire.recipe import Recipe, is_built_in
 from aloader.worker.bad_samples import BadSamples
+from aloader.worker.held_generators import HeldGenerators
 from aloader.worker.observers import COLLATING, Observer
 from aloader.worker.regroup import regroup
 from aloader.worker.stopwatch import READ, Stopwatch
@@ -62,6 +63,7 @@ class Work:
     """The samples before their transform, by place. None where each is read singly."""
     report: Any = None
     generators: dict[int, Any] = field(default_factory=dict)
+    seeded: bool = False
 
 
 class LaneSource(Protocol):
@@ -96,6 +98,7 @@ class JobReader:
         self.reads_batches = bool(lanes or self._getitems or self._read_batch)
         """Whether a job starts with ``read_batch``. If not, all its places are to be made."""
         self._copies = _builder_copies(recipe)
+        self._held = HeldGenerators(recipe, self._own_process)
 
     async def initialise(self) -> Failure | None:
         token = context.cursor.set(Cursor(self._worker))
@@ -121,18 +124,20 @@ class JobReader:
     async def read_batch(self, work: Work, cursor: Cursor) -> Sequence[int]:
         """Read the samples together. The result is the places that ``make_samples`` must make."""
         recipe, job, began, is_ready = self._recipe, work.job, perf_counter(), False
+        if self._lanes is None:
+            self._seed_held(work)
         if self._lanes is not None:
             self._take_lane(work, await self._lanes.fetch(job, work.bad_samples.observer))
             cursor.job = work.job
         elif self._getitems is not None:
-            again = functools.partial(self._seed, job)
+            again = functools.partial(self._seed_again, job)
             reading = work.bad_samples.read_many(self._getitems, cursor, again, self._going_on)
             work.fetched, is_ready = await reading, recipe.takes_any_batch
         elif self._read_batch is not None and job.retry is None:  # A retry watches each sample.
             plain = recipe.transform is None and is_built_in(recipe.collate)
             # A user's function never sees the slab, since it could keep a part of it.
             out = Out(range(len(job.indices)), work.arena.allocate if plain else np.empty)
-            again = functools.partial(self._seed, job)
+            again = functools.partial(self._seed_again, job)
             work.fetched = await work.bad_samples.read_batch(self._read_batch, out, cursor, again)
             is_ready = plain and type(work.fetched) in (Columns, list)
         self._stopwatch.ended(READ, began)
@@ -147,6 +152,7 @@ class JobReader:
     ) -> None:
         """Read and transform these samples in turn, and then replace the bad ones among them."""
         bad_samples, stopwatch = work.bad_samples, self._stopwatch
+        self._seed_held(work)
         transform = None if transform is None else stopwatch.timed(transform)
         staging = await self._make(work, cursor, places, transform, work.fetched)
         if bad_samples.failures:
@@ -188,6 +194,21 @@ class JobReader:
         except BaseException as error:
             return Result(None, Failure(error, f"while collating {name_samples(job)}"), report)
         return Result(batch, None, report, len(names), bad)
+
+    def end(self, work: Work) -> None:
+        """After ``finish``, or in its place."""
+        if work.seeded:
+            self._held.leave()
+
+    def _seed_held(self, work: Work) -> None:
+        """Not in ``begin``: an earlier job may still be in the queue, or a lane yet to be read."""
+        if not work.seeded:
+            self._held.enter(work.job)
+            work.seeded = True
+
+    def _seed_again(self, job: Job) -> None:
+        self._seed(job)
+        self._held.seed(job)
 
     async def _make(
         self, work: Work, cursor: Cursor, places: Sequence[int], transform: Any, fetched: Any

@@ -14,9 +14,14 @@ from aloader.order.permutation import derive_key
 _epoch_key = functools.lru_cache(maxsize=64)(derive_key)
 
 
-def seed_globals(job: Job) -> None:
+def job_seed(job: Job, *keys: int) -> int:
     # An odd multiplier keeps every job of an epoch apart, also in NumPy's 32 bits.
-    seed = (_epoch_key(job.seed, job.epoch, job.scope) + job.start * 0x9E3779B97F4A7C15) % 2**64
+    key = _epoch_key(*keys, job.seed, job.epoch, job.scope)
+    return (key + job.start * 0x9E3779B97F4A7C15) % 2**64
+
+
+def seed_globals(job: Job) -> None:
+    seed = job_seed(job)
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
     # Not torch.manual_seed, which costs a hundred times more because it also seeds the devices.

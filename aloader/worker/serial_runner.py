@@ -41,6 +41,7 @@ class SerialRunner:
             cursor.place = context.COLLATING
             return reader.finish(work)
         finally:
+            reader.end(work)
             context.cursor.reset(token)
 
     def close(self) -> None:
