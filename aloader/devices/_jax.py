@@ -107,19 +107,24 @@ class _Ready(Event):
 
 
 def _check_narrowing(array: np.ndarray) -> None:
-    if array.dtype.kind not in "iu" or not array.size:
+    if array.dtype.kind not in "iufc" or not array.size:
         return
     narrow = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
     if narrow == array.dtype:
         return
-    limits = np.iinfo(narrow)
-    for value in (int(array.min()), int(array.max())):
-        if not limits.min <= value <= limits.max:
-            raise OverflowError(
-                f"JAX narrows {array.dtype} to {narrow}, which can't hold {value}, in an array of "
-                f"shape {array.shape}. Set JAX_ENABLE_X64=1, or leave that field on the host, for "
-                "example as strings."
-            )
+    if array.dtype.kind in "iu":
+        limits, ends = np.iinfo(narrow), (int(array.min()), int(array.max()))
+        unfit = [value for value in ends if not limits.min <= value <= limits.max]
+    else:
+        with np.errstate(over="ignore"):
+            infinite = np.isinf(array.astype(narrow))
+        unfit = array[infinite & np.isfinite(array)][:1].tolist() if infinite.any() else []
+    if unfit:
+        raise OverflowError(
+            f"JAX narrows {array.dtype} to {narrow}, which can't hold {unfit[0]}, in an array of "
+            f"shape {array.shape}. Set JAX_ENABLE_X64=1, or leave that field on the host, for "
+            "example as strings."
+        )
 
 
 def _for_rank(sharding: Sharding, ndim: int) -> Sharding:

@@ -123,18 +123,20 @@ def test_an_axis_that_does_not_divide_is_replicated_with_one_warning(tmp_path):
     )
 
 
-def test_64_bit_types_narrow_unless_an_integer_would_change(tmp_path):
+def test_64_bit_types_narrow_unless_a_value_would_overflow(tmp_path):
     check(
         tmp_path,
         """
-        fit = [np.array([-2**31, 2**31 - 1]), np.array([2**32 - 1], np.uint64), np.array([0.5])]
+        fit = [np.array([-2**31, 2**31 - 1]), np.array([2**32 - 1], np.uint64)]
+        fit.append(np.array([0.5, -np.inf]))
         unfit = [np.array([0, 2**31]), np.array([-2**31 - 1, 0]), np.array([2**32], np.uint64)]
+        unfit.append(np.array([np.inf, 1e300]))
         found = load(unfit + fit, jax.devices()[0])
-        for error, value in zip(found[:3], [2**31, -2**31 - 1, 2**32]):
+        for error, value in zip(found[:4], [2**31, -2**31 - 1, 2**32, 1e300]):
             assert isinstance(error, OverflowError), error
             assert str(value) in str(error) and "JAX_ENABLE_X64" in str(error)
-        assert [array.dtype.name for array in found[3:]] == ["int32", "uint32", "float32"]
-        assert [array.tolist() for array in found[3:]] == [array.tolist() for array in fit]
+        assert [array.dtype.name for array in found[4:]] == ["int32", "uint32", "float32"]
+        assert [array.tolist() for array in found[4:]] == [array.tolist() for array in fit]
         """,
     )
 
