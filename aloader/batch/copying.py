@@ -42,8 +42,7 @@ def writable_snapshot(value: Any) -> Any:
     return tree.map_leaves(writable, snapshot(value))
 
 
-@functools.lru_cache(maxsize=256)
-def _copier(kind: Any) -> Callable[[Any], Any]:
+def _choose_copier(kind: Any) -> Callable[[Any], Any]:
     plain = {np.ndarray: _array, dict: _dict, list: _list, tuple: _tuple}
     if kind in plain:
         return plain[kind]  # type: ignore[return-value]
@@ -54,7 +53,7 @@ def _copier(kind: Any) -> Callable[[Any], Any]:
     if issubclass(kind, getattr(sys.modules.get("PIL.Image"), "Image", ())):
         return _image
     if kind in (np.void, np.record, bytearray, set, array.array):
-        return kind.copy if issubclass(kind, np.void) else copy.copy  # type: ignore[no-any-return]
+        return kind.copy if issubclass(kind, np.void) else copy.copy
     if kind is memoryview:
         return lambda view: view if type(view.obj) is bytes else np.array(view).data
     if kind is deque:
@@ -62,6 +61,9 @@ def _copier(kind: Any) -> Callable[[Any], Any]:
     if issubclass(kind, SimpleNamespace) or tree.is_container(kind):
         return _container
     return lambda value: value
+
+
+_copier: Callable[[type], Callable[[Any], Any]] = functools.lru_cache(256)(_choose_copier)
 
 
 # These are written for speed: plain loops, and no call for a value that needs no copy.

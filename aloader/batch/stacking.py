@@ -89,7 +89,7 @@ def stack_arrays(
             if len(shape) == 1:  # The usual case, at a third of the cost.
                 out[place, : len(array)] = array
             else:
-                out[(place, *map(slice, array.shape))] = array
+                out[place][tuple(map(slice, array.shape))] = array
     else:
         for place, array in enumerate(arrays):
             out[place, ...] = array

@@ -86,13 +86,13 @@ def _controls(generator: Any) -> _Controls:
             generator.seed,
             lambda: generator.getrandbits(64),
         )
-    if isinstance(generator, np.random.BitGenerator):
+    if issubclass(type(generator), np.random.BitGenerator):
         # Its pickled state, which also has the sequence that `spawn` takes children from.
         return _Controls(
             generator.__getstate__,
             generator.__setstate__,
             lambda seed: generator.__setstate__(type(generator)(seed).__getstate__()),
-            lambda: int(generator.random_raw()),  # type: ignore[arg-type]
+            lambda: int(generator.random_raw()),
         )
     if isinstance(generator, np.random.RandomState):
         return _Controls(
