@@ -83,18 +83,34 @@ def test_ctrl_c_is_one_keyboard_interrupt(tmp_path, loop_module, loop, moment):
 def test_a_parent_that_handles_a_signal_can_go_on_loading(tmp_path, loop_module):
     source = """
         async def main():
-            for number in signal.SIGTERM, signal.SIGINT:
+            import warnings
+            warnings.simplefilter("error")  # Such as that a worker was replaced.
+            names = "INT", "TERM", "HUP", "QUIT", "USR1", "USR2"
+            numbers = [getattr(signal, f"SIG{name}") for name in names]
+            for number in numbers:
                 signal.signal(number, lambda *_: None)
             seen = 0
             async for batch in aloader.Loader(Made(200, picture), 2, workers=2):
                 assert_whole(batch)
                 seen += 1
-                os.killpg(0, signal.SIGTERM if seen % 2 else signal.SIGINT)
+                os.killpg(0, numbers[seen % len(numbers)])
             print(seen)
 
         run(main())
     """
     assert run_script(tmp_path, source, loop_module)[0] == "100\n"
+
+
+@pytest.mark.posix
+def test_worker_init_may_handle_a_signal_itself():
+    heard = []
+
+    def listen(_):
+        signal.signal(signal.SIGUSR1, lambda *_: heard.append(1))
+
+    dataset = Made(2, lambda _: signal.raise_signal(signal.SIGUSR1) or len(heard))
+    with Loader(dataset, None, workers=1, worker_init=listen) as loader:
+        assert list(loader) == [1, 2]
 
 
 @pytest.mark.posix

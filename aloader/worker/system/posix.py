@@ -1,6 +1,6 @@
 """A worker's own set-up on Linux, macOS and their kin.
 
-It ends when its lifeline closes. Short of SIGKILL, no one else's signal is meant to end it.
+It ends when its lifeline closes. A signal that is meant for its parent's whole job doesn't end it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 
 assert sys.platform != "win32"
 
-IGNORED_SIGNALS = signal.SIGINT, signal.SIGTERM
+# What terminals, schedulers and launchers send to a whole job.
+IGNORED_SIGNALS = (
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
+    *(signal.SIGUSR1, signal.SIGUSR2),
+)
 # glibc's mallopt parameters.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -102,15 +106,21 @@ def _ignore_signals() -> None:
     """Let a parent that handles these signals go on taking batches, and save its state."""
     for number in IGNORED_SIGNALS:
         # A handler, because a sample's own children would inherit SIG_IGN.
-        signal.signal(number, lambda *_: None)
-        signal.siginterrupt(number, False)
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup.
+            signal.signal(number, _do_nothing)
+            signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, IGNORED_SIGNALS)
     os.register_at_fork(after_in_child=_restore_signals)
 
 
+def _do_nothing(*_: object) -> None:
+    pass
+
+
 def _restore_signals() -> None:
     for number in IGNORED_SIGNALS:
-        signal.signal(number, signal.SIG_DFL)
+        if signal.getsignal(number) is _do_nothing:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _keep_freed_memory() -> None:
