@@ -25,6 +25,7 @@ from typing import Any, ClassVar
 import aiofiles.os
 import numpy as np
 
+from aloader._util.threads import holding
 from aloader.errors import StateError, require, summary
 
 _VERSION = 1
@@ -65,7 +66,7 @@ class _Writer(Executor):
     """Makes one call, which can't be cancelled, after those already begun for the same file."""
 
     _latest: ClassVar[dict[str, Future[Any]]] = {}
-    _lock = threading.Lock()
+    _lock = threading.RLock()
 
     def __init__(self, path: str) -> None:
         self._path = f"{os.getpid()} {path}"  # A forked child has none of its parent's threads.
@@ -73,11 +74,13 @@ class _Writer(Executor):
         self.written.set_running_or_notify_cancel()
 
     def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        with self._lock:
-            earlier = self._latest.get(self._path)
-            threading.Thread(target=self._write, args=(earlier, function)).start()
-            self._latest[self._path] = self.written
+        holding(self._lock, self._start, function)
         return self.written
+
+    def _start(self, function: Any) -> None:
+        earlier = self._latest.get(self._path)
+        threading.Thread(target=self._write, args=(earlier, function)).start()
+        self._latest[self._path] = self.written
 
     def _write(self, earlier: Future[Any] | None, function: Any) -> None:
         if earlier is not None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from aloader._util.threads import call_on
+from aloader._util.threads import call_on, holding
 from aloader.compat.collation import for_workers
 from aloader.compat.pinning import PinnedMemory, PinningCollate
 from aloader.compat.worker_start import Variables, WorkerStart
@@ -180,7 +180,7 @@ class InnerLoaders:
         self.all: list[InnerLoader] = []
         """The one that was last given a pass comes last."""
         self.closed = False
-        self._finding = threading.Lock()
+        self._finding = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy hasn't started."""
@@ -199,16 +199,18 @@ class InnerLoaders:
 
     def find(self, user: Any, loader: Any, settings: LoaderSettings, copy: Any) -> InnerLoader:
         """Reserve a free one for ``user``: the latest that fits, or else a new one."""
-        with self._finding:
-            self.check_open()
-            # One that is dropped closes in the background.
-            kept = [
-                inner
-                for inner in self.all
-                if not inner.inherited and (inner.busy or inner.fits(settings, copy))
-            ]
-            free = [inner for inner in kept if not inner.busy and inner.fits(settings, copy)]
-            found = free[-1] if free else InnerLoader(loader, settings)
-            found.reserve(user)
-            self.all = [*(inner for inner in kept if inner is not found), found]
-            return found
+        return holding(self._finding, self._find, user, loader, settings, copy)
+
+    def _find(self, user: Any, loader: Any, settings: LoaderSettings, copy: Any) -> InnerLoader:
+        self.check_open()
+        # One that is dropped closes in the background.
+        kept = [
+            inner
+            for inner in self.all
+            if not inner.inherited and (inner.busy or inner.fits(settings, copy))
+        ]
+        free = [inner for inner in kept if not inner.busy and inner.fits(settings, copy)]
+        found = free[-1] if free else InnerLoader(loader, settings)
+        found.reserve(user)
+        self.all = [*(inner for inner in kept if inner is not found), found]
+        return found

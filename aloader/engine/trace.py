@@ -13,6 +13,8 @@ from collections import deque
 from time import perf_counter
 from typing import Any
 
+from aloader._util.threads import holding
+
 CONSUMER, DEVICE, FIRST_WORKER = 1, 2, 3
 _PIECE = 512
 _END = b"\n]\n"
@@ -22,7 +24,7 @@ class Trace:
     def __init__(self, path: str, workers: int) -> None:
         self._path: str | None = path
         self._events: deque[dict[str, Any]] = deque()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._size, self._zero, self._pid = 0, perf_counter(), os.getpid()
         self._add("M", "process_name", CONSUMER, args={"name": "aloader"})
         tracks = ["consumer", "device", *(f"worker {number}" for number in range(workers))]
@@ -44,18 +46,21 @@ class Trace:
         if os.getpid() != self._pid:  # A forked child would write over its parent's events.
             self._events.clear()
             return
-        with self._lock:
-            events = [self._events.popleft() for _ in range(len(self._events))]
-            if self._path is None or not events:
-                return
-            text = (",\n" if self._size else "[\n") + ",\n".join(map(json.dumps, events))
-            try:
-                with open(self._path, "r+b" if self._size else "wb") as file:
-                    file.seek(self._size)
-                    self._size += file.write(text.encode() + _END) - len(_END)
-            except OSError as error:
-                logging.getLogger("aloader").warning("The trace ends here: %s", error)
-                self._path = None
+        holding(self._lock, self._write)
+
+    def _write(self) -> None:
+        events = [self._events.popleft() for _ in range(len(self._events))]
+        if self._path is None or not events:
+            return
+        text = (",\n" if self._size else "[\n") + ",\n".join(map(json.dumps, events))
+        try:
+            with open(self._path, "r+b" if self._size else "wb") as file:
+                file.seek(self._size)
+                self._size += file.write(text.encode() + _END) - len(_END)
+                file.truncate()  # A write that a Ctrl-C kept from being counted may be longer.
+        except OSError as error:
+            logging.getLogger("aloader").warning("The trace ends here: %s", error)
+            self._path = None
 
     def _microseconds(self, moment: float) -> int:
         return max(0, round((moment - self._zero) * 1e6))

@@ -8,13 +8,14 @@ ends, the jobs on it are run again on its next one.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import threading
 import time
 from typing import Any
 
-from aloader._util.threads import PATIENCE, LoopTask, ThreadPool, call_on
+from aloader._util.threads import PATIENCE, LoopTask, ThreadPool, call_on, holding
 from aloader.batch.copying import writable_snapshot
 from aloader.batch.layout import Arena
 from aloader.context import Job, WorkerInfo
@@ -48,19 +49,22 @@ class LocalWorker:
     def run_job(self, job: Job, observer: Observer | None = None) -> tuple[Result, _Lap]:
         """While ``initialised`` is false afterwards, the failure is that of ``worker_init``."""
         # The caller's thread may get here while a helper thread has an abandoned pass's job.
-        with self._turn:
-            if not self.initialised and (failure := self._runner.initialise()) is not None:
-                return Result(None, failure), None
-            self.initialised = True
-            return self._runner.run(job, Arena(), observer), self._stopwatch.lap()
+        return holding(self._turn, self._run_job, job, observer)
 
     def close(self) -> None:
         """Close the lanes' generators, unless a sample is stuck in one."""
-        if self._turn.acquire(blocking=False):
-            try:
+        try:
+            if self._turn.acquire(blocking=False):
                 self._runner.close()
-            finally:
+        finally:
+            with contextlib.suppress(RuntimeError):  # It wasn't free.
                 self._turn.release()
+
+    def _run_job(self, job: Job, observer: Observer | None) -> tuple[Result, _Lap]:
+        if not self.initialised and (failure := self._runner.initialise()) is not None:
+            return Result(None, failure), None
+        self.initialised = True
+        return self._runner.run(job, Arena(), observer), self._stopwatch.lap()
 
 
 def _copied(collate: Any, sample: Any) -> Any:

@@ -75,16 +75,15 @@ class SimulatedDevice(Device):
     @property
     def in_flight(self) -> int:
         """The number of arrays whose copies have been enqueued and have not ended."""
-        with self._changed:
-            return sum(len(stream.queue) for stream in self._streams)
+        return holding(self._changed, lambda: sum(len(stream.queue) for stream in self._streams))
 
     def hold(self, *, after: int = 0) -> None:
         """Let ``after`` more copies end, and keep the others in flight."""
-        self._allow(after)
+        holding(self._changed, self._allow, after)
 
     def resume(self) -> None:
         """Undo ``hold``."""
-        self._allow(math.inf)
+        holding(self._changed, self._allow, math.inf)
 
     def fail(
         self, call: str, error: BaseException, *, after: int = 0, times: int | None = 1
@@ -95,12 +94,11 @@ class SimulatedDevice(Device):
         """
         if call not in _CALLS:
             raise ValueError(f"call must be one of {', '.join(_CALLS)}, not {call!r}")
-        with self._changed:
-            self._faults.append(_Fault(call, error, after, math.inf if times is None else times))
+        fault = _Fault(call, error, after, math.inf if times is None else times)
+        holding(self._changed, lambda: self._faults.append(fault))
 
     def bind(self) -> None:
-        with self._changed:
-            self._called("bind")
+        holding(self._changed, self._called, "bind")
         self._thread.bound = True
 
     def open_stream(self) -> Stream:
@@ -111,9 +109,8 @@ class SimulatedDevice(Device):
             return stream
 
     def _allow(self, copies: float) -> None:
-        with self._changed:
-            self._allowance = copies
-            self._changed.notify_all()
+        self._allowance = copies
+        self._changed.notify_all()
 
     def _called(self, call: str) -> None:
         self._calls.append(call)
@@ -258,9 +255,11 @@ class _Event(Event):
         self._stream, self._count = stream, count
 
     def done(self) -> bool:
-        with self._stream.device._changed:
-            self._stream.check("done", any_thread=True)
-            return not self._stream.advance(self._count)
+        return holding(self._stream.device._changed, self._done)
+
+    def _done(self) -> bool:
+        self._stream.check("done", any_thread=True)
+        return not self._stream.advance(self._count)
 
     def wait(self) -> None:
         stream, device = self._stream, self._stream.device

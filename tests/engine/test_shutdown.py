@@ -305,7 +305,9 @@ async def test_a_name_made_by_a_worker_that_is_then_killed_is_removed(gate, monk
     assert not resources.names()
 
 
-@pytest.mark.parametrize("options", ["workers=1", "workers=1, device=SimulatedDevice()"])
+@pytest.mark.parametrize(
+    "options", ["workers=1", "workers=1, device=SimulatedDevice()", "workers=1, trace='t.json'"]
+)
 @pytest.mark.posix
 def test_a_caught_ctrl_c_loses_no_batch(tmp_path, options):
     source = f"""

@@ -14,6 +14,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
 
+from aloader._util.threads import holding
 from aloader.context import Job
 from aloader.engine.engine import Engine
 from aloader.order.feed import Feed, Step
@@ -31,7 +32,7 @@ class RequestFeed(Feed):
     def __init__(self, engine: Engine, batch_size: int, max_wait: float, seed: int) -> None:
         self.batch_size = self._size = batch_size
         self._engine, self._max_wait, self._seed = engine, max_wait, seed
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._queue: OrderedDict[Request, None] = OrderedDict()
         self._position = 0
         self.handling = False
@@ -40,15 +41,11 @@ class RequestFeed(Feed):
     # On the batcher's loop.
 
     def add(self, request: Request) -> None:
-        with self._lock:
-            self._queue[request] = None
-            count = len(self._queue)
-        if count in (1, self._size):
+        if holding(self._lock, self._add, request) in (1, self._size):
             self._engine.wake()
 
     def withdraw(self, request: Request) -> None:
-        with self._lock:
-            self._queue.pop(request, None)
+        holding(self._lock, self._queue.pop, request, None)
 
     def handled(self) -> None:
         self.handling = False
@@ -58,6 +55,10 @@ class RequestFeed(Feed):
         """No more requests will come, so there is nothing to wait for."""
         self._max_wait = 0
         self._engine.wake()
+
+    def _add(self, request: Request) -> int:
+        self._queue[request] = None
+        return len(self._queue)
 
     # On the engine's loop.
 
