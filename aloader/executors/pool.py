@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from aloader.batch import layout
 from aloader.context import Job
-from aloader.errors import LoaderError, WorkerDied, WorkerError
+from aloader.errors import LoaderError, WorkerDied, WorkerError, WorkerTimeout
 from aloader.executors.base import Death, Executor, Listener, Outcome
 from aloader.executors.job_slabs import JobSlabs, SlabUnreadable
 from aloader.executors.launch.process import GARBLED
@@ -44,6 +44,7 @@ _DIES_AT_START = (
     " Look at what it printed, at worker_init, and at what the dataset imports or starts when it "
     "is unpickled."
 )
+_STUCK_AT_START = "So was the one before it. If starting is only slow, raise timeout."
 
 
 class Link(Protocol):
@@ -72,6 +73,7 @@ class WorkerPool(Executor):
     def __init__(self, recipe: Recipe, workers: int) -> None:
         self._recipe: Recipe | None = recipe
         self._dataset_type, self._count = type(recipe.dataset).__name__, workers
+        self._timeout = recipe.timeout
         self._workers: dict[int, Link] = {}
         self._held: dict[int, set[int]] = {number: set() for number in range(workers)}
         self._restarts: set[asyncio.Task[None]] = set()
@@ -280,6 +282,11 @@ class WorkerPool(Executor):
         busy = bool(self._held[number])
         self._reclaim(number)
         if self._closing:
+            return
+        if death.timed_out and getattr(self._false_starts.get(number), "timed_out", False):
+            self._listener.fail(
+                WorkerTimeout(f"{death.how}. {_STUCK_AT_START}\n{death.last_words}")
+            )
             return
         if (why := self._limits.refusal(number, worker.ready, busy, time.monotonic())) is not None:
             hint = OUT_OF_MEMORY if death.by_sigkill else _DIES_AT_START

@@ -59,5 +59,6 @@ class ProcessPool(WorkerPool):
 
     async def _start_worker(self, number: int) -> None:
         assert self._pickled is not None
-        worker = self._workers[number] = WorkerProcess(self._received, self._ended, number)
+        worker = WorkerProcess(self._received, self._ended, number, self._timeout)
+        self._workers[number] = worker
         await worker.start(self._launcher, self._pickled.address, self._count, self._slabs.label)

@@ -1,8 +1,8 @@
 """What the parent and a worker say to each other, and how it is framed on their pipes.
 
-A frame is a length, a check of that, a checksum, and a pickled list of messages. A worker's output
-starts with ``HELLO``: whatever comes before it was printed while the interpreter started. Once
-anything but a frame arrives, the pipe is of no more use.
+A frame is a length, a check of that, a checksum, and a pickled list of messages. A worker's frames
+start after ``HELLO``: what comes before it is text from the worker's start. Once anything but a
+frame arrives after that, the pipe is of no more use.
 """
 
 from __future__ import annotations

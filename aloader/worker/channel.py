@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import faulthandler
 import os
 import threading
 from collections.abc import Callable
@@ -22,11 +23,13 @@ class ParentGone(BaseException):
 class Channel:
     """The pipes that were stdin and stdout, where no ``print`` or child process can reach them."""
 
-    def __init__(self, parents_stdout: str) -> None:
+    def __init__(self, parents_stdout: str, patience: float) -> None:
+        """Until its first message, it gives the parent a stack every ``patience`` seconds."""
         self._input, self.output = system.take_pipes(parents_stdout)
         self._parser = messages.Parser(limit=2**32)
         self._writing = threading.Lock()
-        self._write(messages.HELLO)
+        self._starting: int | None = os.getpid()
+        faulthandler.dump_traceback_later(patience, repeat=True, file=self.output)
 
     def receive(self) -> list[messages.Message]:
         """What one read brings, which may be no whole message."""
@@ -50,6 +53,9 @@ class Channel:
         """From any thread."""
         data = messages.frame(sent)
         with self._writing:
+            if self._starting == os.getpid():  # A forked child has no such thread to wait for.
+                faulthandler.cancel_dump_traceback_later()
+                self._starting, data = None, messages.HELLO + data
             self._write(data)
 
     def _write(self, data: bytes) -> None:

@@ -17,11 +17,11 @@ from aloader.worker import system
 from aloader.worker.channel import Channel, ParentGone
 
 
-def main(lifeline: str, parents_stdout: str) -> None:
+def main(lifeline: str, parents_stdout: str, patience: str) -> None:
     status = 0
     try:
         system.set_up(lifeline)
-        channel = Channel(parents_stdout)
+        channel = Channel(parents_stdout, float(patience))
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # A killed worker flushes nothing.
         with contextlib.suppress(Exception):

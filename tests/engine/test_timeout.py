@@ -2,16 +2,18 @@
 
 import asyncio
 import ctypes
+import re
 import sys
 import time
 
 import pytest
 
 from aloader import Loader, Shards, WorkerTimeout
+from aloader.executors.launch import start_watch
 from tests import faults
 from tests.faults import first_times
 from tests.resuming import plain
-from tests.support import Awaited, Made, outcomes
+from tests.support import Awaited, Made, outcomes, soon
 
 faults.send_by_value(__name__)
 ignore_replacements = pytest.mark.filterwarnings(faults.REPLACEMENTS)
@@ -92,6 +94,32 @@ def test_time_in_the_queue_and_in_starting_doesnt_count():
     options = {"prefetch": 6, "timeout": TIMEOUT, "worker_init": lambda _: time.sleep(1.2)}
     with Loader(dataset, workers=1, **options) as loader:
         assert len(list(loader)) == 6 and loader.stats().restarts == 0
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(start_watch, "_LATEST", 1.0)
+    monkeypatch.setattr(start_watch, "_LEAST_TO_START", 4.0)
+
+
+def test_a_worker_that_hangs_while_starting_is_named_with_its_stack(impatient, caplog):
+    def stuck(_):
+        faults.hold_the_gil()
+
+    with (
+        Loader(range(4), workers=1, timeout=TIMEOUT, worker_init=stuck) as loader,
+        pytest.raises(WorkerTimeout, match=r"(?s)worker 0 .* to start.*hold_the_gil.*in stuck"),
+    ):
+        list(loader)
+    assert re.search(r"(?s)worker 0 \(process \d+\) is still starting", caplog.text)
+
+
+async def test_without_a_timeout_a_slow_start_is_reported_and_goes_on(impatient, caplog, gate):
+    async with Loader(range(2), None, workers=1, worker_init=lambda _: gate.wait()) as loader:
+        batches = asyncio.create_task(outcomes(loader))
+        await soon(lambda: "most recent call first" in caplog.text)
+        gate.open()
+        assert await batches == [0, 1] and loader.stats().restarts == 0
 
 
 async def test_a_consumer_that_holds_the_gil_doesnt_count(gate):

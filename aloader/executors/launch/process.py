@@ -13,6 +13,7 @@ from aloader._util.threads import resolve
 from aloader.errors import LoaderError
 from aloader.executors.base import Death
 from aloader.executors.launch import KILLED, Lifeline, describe_exit
+from aloader.executors.launch.start_watch import StartWatch, patience
 from aloader.memory import segments, shortage
 from aloader.wire import messages
 from aloader.wire.messages import Message, Setup
@@ -33,6 +34,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         on_messages: Callable[[WorkerProcess, list[Message]], None],
         on_end: Callable[[WorkerProcess], None],
         number: int,
+        timeout: float | None,
     ) -> None:
         """``on_end`` is called once the process has been reaped and its last reply handled."""
         self.number = number
@@ -46,7 +48,8 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._pipes: list[Any] = []
         self._descriptors: list[int] = []
         self._lifeline = Lifeline()
-        self._preamble: bytes | None = b""
+        self._timeout = timeout
+        self._starting: StartWatch | None = None
         self._parser = messages.Parser()
         self._output_closed = self._ended = False
         self._timer: asyncio.TimerHandle | None = None
@@ -71,6 +74,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             stack.callback(os.close, stdout)
             starting = self._lifeline.starting(stdout, pickled, launcher.environment)
             program, words, options = stack.enter_context(starting)
+            words.append(str(patience(self._timeout)))
             await self._loop.subprocess_exec(
                 lambda: self,
                 *launcher.command("aloader.worker.main", *words, program=program),
@@ -102,7 +106,10 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         words = junk if junk.startswith(_DUMPS) else ""
         timed_out = (self._timed_out and code == KILLED) or words.startswith(_DUMPS[-1])
         how = self._fault if self._fault and code == KILLED else describe_exit(code)
-        if timed_out:
+        if timed_out and self._starting is not None:
+            how = f"was killed for taking {self._starting.waited:g} s to start"
+            words = self._starting.stack
+        elif timed_out:
             how = "was killed for taking longer than the timeout"
         by_sigkill = how.endswith("SIGKILL")
         return Death(
@@ -134,16 +141,16 @@ class WorkerProcess(asyncio.SubprocessProtocol):
                 self._descriptors.append(pipe.fileno())
         # Each read allocates this much. asyncio's own size is large enough to need a system call.
         self._pipes[1].max_size = _READ_SIZE
+        name = f"worker {self.number} (process {self.pid})"
+        self._starting = StartWatch(self._timeout, name, self.time_out)
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if self._ended or self._fault:
             return
-        if self._preamble is not None:
-            printed, hello, data = (self._preamble + data).partition(messages.HELLO)
-            self._preamble = None if hello else printed
-            if hello and printed:
-                with contextlib.suppress(OSError):
-                    os.write(1, printed)
+        if self._starting is not None:
+            if (first := self._starting.feed(data)) is None:
+                return
+            self._starting, data = None, first
         was_whole, received = self._parser.junk is None, self._parser.feed(data)
         if was_whole and self._parser.junk is not None:
             # It may be faulthandler, which needs a moment to finish before the worker ends.
@@ -186,6 +193,8 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._pipes[1].close()
 
     def _release(self) -> None:
+        if self._starting is not None:
+            self._starting.stop()
         if self._timer is not None:
             self._timer.cancel()
         if self._transport is not None:

@@ -35,6 +35,7 @@ class WorkerSpec(NamedTuple):
     path: list[str]
     folder: str | None
     argv: list[str]
+    timeout: float | None
 
 
 class News(NamedTuple):
@@ -87,7 +88,7 @@ class Relay:
             argv=spec.argv,
         )
         self._death = None
-        self._worker = WorkerProcess(self._received, self._ended, spec.number)
+        self._worker = WorkerProcess(self._received, self._ended, spec.number, spec.timeout)
         await self._worker.start(launcher, self._address, spec.workers, self._slabs.label)
 
     async def tell(self, messages: list[Message]) -> None:

@@ -27,7 +27,7 @@ class RayPool(WorkerPool):
         self._cluster = Cluster(settings._options)
         launcher = Launcher.here()
         self._spec = WorkerSpec(
-            0, self._count, variables, launcher.path, launcher.folder, launcher.argv
+            0, self._count, variables, launcher.path, launcher.folder, launcher.argv, recipe.timeout
         )
         self._slabs = CopiedSlabs(lambda slab: self._listener.slab_retired(slab))
         self._timer: asyncio.TimerHandle | None = None
