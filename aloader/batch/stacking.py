@@ -76,7 +76,8 @@ def _number_dtype(kinds: set[type]) -> np.dtype[Any]:
 def stack_arrays(
     arrays: Sequence[np.ndarray], dtype: np.dtype[Any], space: Space, pad: Any = None
 ) -> np.ndarray:
-    if arrays[0].nbytes <= SMALL_ROW and not dtype.hasobject:
+    may_fit = pad is None or arrays[0].shape == arrays[-1].shape
+    if may_fit and arrays[0].nbytes <= SMALL_ROW and not dtype.hasobject:
         try:
             return np.array(arrays, dtype)
         except ValueError:
