@@ -129,6 +129,9 @@ def naming(file: File) -> Iterator[None]:
     except ValueError as error:
         raise DataError(f"can't read {file.name!r}: {error}") from None
     except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, RuntimeError) as error:
+        for outage in error, error.__context__:  # ``zipfile`` takes one for a bad archive.
+            if isinstance(outage, ConnectionError):
+                raise outage from None
         cause = f"{error or type(error).__name__}. It may be truncated or damaged"
         raise DataError(f"can't read {file.name!r}: {cause}") from error
 

@@ -67,7 +67,7 @@ def damage_named(where: str) -> Iterator[None]:
     try:
         yield
     except (pyarrow().ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+        if isinstance(error, MemoryError | ConnectionError) or getattr(error, "errno", None):
             raise  # A system error. pyarrow's own OSErrors, for bad data, have no errno.
         raise DataError(f"{where} can't be read as Parquet: {str(error).strip()}") from None
 
