@@ -36,7 +36,8 @@ async def read_bytes(
 
     Raises:
         FileNotFoundError, PermissionError: As for a local file.
-        DataError: The download kept failing, or the object changed during it.
+        DataError: The object changed during the download, or that kept failing. Then the error is
+            a ``ConnectionError`` too.
     """
     place = locate(text_of(path_or_url, "path_or_url"))
     storage, pool = Storage(cache_dir, cache_size, storage_options), fetch_pool()
@@ -70,4 +71,4 @@ async def read_bytes(
 
 
 def _find(url: Url, storage: Storage) -> RemoteFile:
-    return RemoteFile(url, storage.client.stat(url), storage)
+    return RemoteFile(url, storage.client.stat(url, opening=False), storage)

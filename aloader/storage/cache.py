@@ -3,6 +3,10 @@
 An entry is made by one thread of one process while the others wait, and appears whole, by a
 rename. Its key covers the version of its source, so it is never out of date. An entry that is
 evicted stays readable through the descriptors that are open.
+
+Entries aren't flushed, so a power cut can leave one with its length and the wrong bytes. Each has
+a checksum, which would be slow for every worker to check. So whoever writes or checks an entry
+adds a *seal*, which holds until the file is changed or the machine is restarted.
 """
 
 from __future__ import annotations
@@ -15,22 +19,25 @@ import json
 import os
 import time
 import warnings
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
 
 from aloader.storage import system
-from aloader.storage.cache_folder import TOUCH_INTERVAL, CacheFolder
+from aloader.storage.cache_folder import TOUCH_INTERVAL, CacheFolder, room_for
 from aloader.storage.descriptors import Descriptor
 from aloader.storage.locks import locked
+from aloader.storage.retries import after_queueing
 from aloader.storage.thread_pools import PerProcess
 
 Make = Callable[[BinaryIO], object]
 
-_VERSION = 1
+_VERSION = 2
 _COUNT_EVERY = 4 << 20
 _OVERWRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_MAX_NOTE = 4000  # The bytes of a ``.size`` file after which no seal is added.
 _RETRY_DELAY = 30.0  # Seconds for which remote reads bypass a cache that failed.
 
 
@@ -52,7 +59,7 @@ def cutoff_now() -> float:
 
 
 def mark_used(entry: Descriptor) -> None:
-    _touch(entry.path)
+    _touch(f"{entry.path}.size")
     entry.touch_at = time.monotonic() + TOUCH_INTERVAL
 
 
@@ -75,19 +82,16 @@ class Cache:
         self._folder = CacheFolder(folder, size)
 
     def find(self, key: str, size: int | None = None, pin: bool = False) -> Descriptor | None:
-        """The entry, if it is whole. A pinned one isn't evicted until it is closed."""
+        """The entry, if it is intact. A pinned one isn't evicted until it is closed."""
         path = self._folder.entry(key)
         try:
             entry = Descriptor(path)
             if pin:
                 system.pin(entry.number)
                 os.stat(path)
-            if size is None:
-                with open(f"{path}.size", "rb", buffering=0) as file:
-                    size = int(file.read(20))
+            if size not in (None, entry.stat.st_size) or not _is_intact(entry):
+                return None
         except (OSError, ValueError):
-            return None
-        if entry.stat.st_size != size:
             return None
         mark_used(entry)
         return entry
@@ -109,6 +113,7 @@ class Cache:
         folder, health = self._folder, self._health
         if cutoff and cutoff < health.full_at + TOUCH_INTERVAL / 4:
             raise Skipped  # A read-ahead from about the same time has found no room.
+        asked = time.monotonic()
         with contextlib.ExitStack() as stack:
             with _cache_errors():
                 folder.prepare(key)
@@ -117,21 +122,23 @@ class Cache:
                     folder.sweep()
                 if not stack.enter_context(locked(folder.lock(key), wait)):
                     raise Skipped
+            queued = time.monotonic() - asked
             if entry := self.find(key, size, pin):
                 return entry
             with _cache_errors():
                 draft = stack.enter_context(_Draft(folder, key, size or expected, cutoff, health))
                 draft.claim(size or expected)
-            make(cast(BinaryIO, draft))
+            with after_queueing(queued):
+                make(cast(BinaryIO, draft))
             with _cache_errors():
-                draft.publish(folder.entry(key), note_size=size is None)
+                draft.publish(folder.entry(key))
                 if not (entry := self.find(key, size, pin)):
                     raise OSError(errno.EIO, "a new entry can't be read back")
             return entry
 
     def touch(self, key: str) -> bool:
         """Mark an entry as used. False if there is none."""
-        return _touch(self._folder.entry(key))
+        return _touch(f"{self._folder.entry(key)}.size")
 
     def discard(self, key: str) -> None:
         self._folder.remove(key)
@@ -139,7 +146,9 @@ class Cache:
     def takes(self, size: int) -> bool:
         """Whether to store something that could be fetched again instead."""
         limit = self._folder.size
-        return (limit is None or size <= limit) and time.monotonic() > self._health.retry_at
+        return (
+            limit is None or room_for(size) <= limit
+        ) and time.monotonic() > self._health.retry_at
 
     def do_without(self, failure: CacheFailure) -> None:
         health = self._health
@@ -181,7 +190,7 @@ class _Draft(io.RawIOBase):
         self, folder: CacheFolder, key: str, expected: int, cutoff: float | None, health: _Health
     ) -> None:
         self._folder, self._horizon, self._health = folder, cutoff, health
-        self._written = self._claimed = 0
+        self._written = self._claimed = self._checksum = 0
         self._path = folder.draft(key, expected)
         self._descriptor = system.open_file(self._path, _OVERWRITE)
 
@@ -197,25 +206,26 @@ class _Draft(io.RawIOBase):
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
             self._written += len(whole)
+            self._checksum = zlib.crc32(whole, self._checksum)
             if self._written >= self._claimed + _COUNT_EVERY:
                 self.claim(self._written)
         return len(whole)
 
     def claim(self, total: int) -> None:
-        if total > self._claimed:
-            fits = self._folder.claim(total - self._claimed, self._horizon)
-            self._claimed = total
+        if (room := room_for(total)) > self._claimed:
+            fits = self._folder.claim(room - self._claimed, self._horizon)
+            self._claimed = room
             if self._horizon and not fits:
                 self._health.full_at = max(self._health.full_at, self._horizon)
                 raise Skipped
 
-    def publish(self, path: str, note_size: bool) -> None:
+    def publish(self, path: str) -> None:
         self.claim(self._written)
         self._finish()
-        if note_size:
-            with open(system.open_file(f"{path}.size", _OVERWRITE), "wb", buffering=0) as file:
-                file.write(b"%d" % self._written)
+        _touch(self._path)  # So that even a write within this tick of the clock breaks the seal.
         os.replace(self._path, path)
+        with open(system.open_file(f"{path}.size", _OVERWRITE), "wb", buffering=0) as file:
+            file.write(b"%d %d %s" % (self._written, self._checksum, _seal(os.stat(path))))
 
     def __exit__(self, *exc_info: object) -> None:
         with contextlib.suppress(OSError):
@@ -227,6 +237,34 @@ class _Draft(io.RawIOBase):
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
             os.close(descriptor)
+
+
+def _is_intact(entry: Descriptor) -> bool:
+    with open(path := f"{entry.path}.size", "rb", buffering=0) as file:
+        size, expected, *seals = (note := file.read()).split()
+    if int(size) != entry.stat.st_size:
+        return False
+    if (seal := _seal(entry.stat)) in seals:
+        return True
+    checksum = 0
+    for offset in range(0, entry.stat.st_size, _COUNT_EVERY):
+        checksum = zlib.crc32(entry.read(offset, _COUNT_EVERY), checksum)
+    if checksum == int(expected) and len(note) < _MAX_NOTE:
+        # Added to the others, which may be those of machines that share the folder.
+        appending = os.O_WRONLY | os.O_APPEND
+        with contextlib.suppress(OSError), open(system.open_file(path, appending), "ab") as out:
+            out.write(b" " + seal)
+    return checksum == int(expected)
+
+
+def _seal(status: os.stat_result) -> bytes:
+    state = _boot(), status.st_ino, status.st_mtime_ns, system.change_time(status)
+    return b"%08x" % zlib.crc32(repr(state).encode())
+
+
+def _boot() -> int:
+    """About when this machine started. If the clock is set, entries are just checked again."""
+    return int(time.time() - time.monotonic()) // 4
 
 
 @contextlib.contextmanager

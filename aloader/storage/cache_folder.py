@@ -1,7 +1,7 @@
-"""The cache folder's layout, and keeping it within its size. Version 1.
+"""The cache folder's layout, and keeping it within its size. Version 2.
 
-    entries/ab/ab…         a finished entry, last used at its modification time
-    entries/ab/ab….size    its length, where readers can't know that
+    entries/ab/ab…         a finished entry, which nothing changes or touches
+    entries/ab/ab….size    its length, checksum and seals. It was last used at this file's time
     drafts/ab….lock        held by whoever makes that entry
     drafts/ab….N.draft     what has been written, of the N bytes that are expected
     usage                  an upper bound on the bytes of all these files
@@ -28,6 +28,11 @@ _BLOCK = 4096
 _SUBFOLDER = re.compile(r"[0-9a-f]{2}")
 _ENTRY = re.compile(r"([0-9a-f]{40})(\.size)?")
 _DRAFT = re.compile(r"([0-9a-f]{40})\.(?:lock|(\d+)\.draft)")
+
+
+def room_for(size: int) -> int:
+    """What an entry and its ``.size`` file take on the disk."""
+    return size + -size % _BLOCK + _BLOCK
 
 
 class CacheFolder:
@@ -62,7 +67,7 @@ class CacheFolder:
         ):
             text = file.read(20)
             counted = int(text) if len(text) == 20 and text.isdigit() else None
-            used = _rounded(size) + (counted or 0)
+            used = size + (counted or 0)
             if counted is None or used > (limit := self._limit(counted)):
                 used, limit = self._evict(cutoff)
             file.seek(0)
@@ -87,9 +92,9 @@ class CacheFolder:
                 if name[2] and dead:
                     os.unlink(file)
                 elif name[2]:
-                    size = _rounded(file.stat().st_size)
+                    size = room_for(file.stat().st_size)
                     written += size
-                    to_come += max(_rounded(int(name[2])) - size, 0)
+                    to_come += max(room_for(int(name[2])) - size, 0)
         return written, to_come
 
     def _limit(self, used: int) -> int:
@@ -121,7 +126,9 @@ class CacheFolder:
             for name, file in _files(subfolder.path, _ENTRY):
                 with contextlib.suppress(FileNotFoundError):
                     stat, (time, size) = file.stat(), found.get(name[1], (0, 0))
-                    found[name[1]] = max(time, stat.st_mtime), size + _rounded(stat.st_size)
+                    # An entry's room includes its ``.size`` file, which may be still to come.
+                    room = room_for(0 if name[2] else stat.st_size)
+                    found[name[1]] = max(time, stat.st_mtime), max(size, room)
             yield from ((time, size, key) for key, (time, size) in found.items())
 
 
@@ -131,7 +138,3 @@ def _files(folder: str, names: re.Pattern[str]) -> list[tuple[re.Match[str], os.
             return [(name, file) for file in files if (name := names.fullmatch(file.name))]
     except FileNotFoundError:
         return []
-
-
-def _rounded(size: int) -> int:
-    return size + -size % _BLOCK

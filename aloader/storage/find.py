@@ -89,20 +89,27 @@ def _remote(url: Url, storage: Storage, wanted: _Wanted) -> list[_Stored]:
         return [RemoteFile(url, storage.client.stat(url), storage)]
 
     exact: list[_Stored] = []
+    forbidden = None
     if not url.is_folder and "*" not in url.path:
         try:
             exact.append(RemoteFile(url, storage.client.stat(url), storage))
         except FileNotFoundError:
             pass
+        except PermissionError as error:  # S3 hides that a key is missing from most callers.
+            forbidden = error
         else:
             if exact[0].size or names.kind(url.path)[0]:  # Azure has an empty blob for a folder.
                 return exact
     parts = url.path.strip("/").split("/")
     fixed = next((n for n, part in enumerate(parts) if _MAGIC.search(part)), len(parts))
     folder = RemoteFolder(url.at("/".join(parts[:fixed])), storage)
-    if fixed == len(parts) and not any(folder.children()):
+    try:
+        is_empty = fixed == len(parts) and not any(folder.children())
+    except PermissionError as error:
+        raise forbidden or error from None
+    if is_empty:
         if not exact:
-            raise FileNotFoundError(errno.ENOENT, "No such object or prefix", url.name)
+            raise forbidden or FileNotFoundError(errno.ENOENT, "No such object or prefix", url.name)
         return exact
     pattern = tuple(parts[fixed:])
     return _search(folder, pattern and pattern + _FOLDERS * url.is_folder, wanted, url.name)

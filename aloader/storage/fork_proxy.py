@@ -1,4 +1,4 @@
-"""Requests from a forked child, such as a worker of torch's DataLoader.
+"""Requests to buckets from a forked child, such as a worker of torch's DataLoader.
 
 obstore's threads don't survive a fork. A child that uses it hangs, and can hang its parent too,
 since they share a poller. So such a child starts a fresh interpreter that makes its requests.
@@ -19,21 +19,24 @@ from typing import Any
 import cloudpickle
 
 from aloader._util.interpreter import Launcher
-from aloader._util.threads import ThreadPool
-from aloader.storage import transport
+from aloader._util.threads import ThreadPool, holding
+from aloader.storage import buckets
 from aloader.storage.thread_pools import PerProcess
 from aloader.storage.transport import ErrorKind, RequestError
 
 
 class _Proxy:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._control = self._pid = 0
 
     def connect(self) -> socket.socket:
+        return holding(self._lock, self._connect)
+
+    def _connect(self) -> socket.socket:
         assert sys.platform != "win32"
         ours, theirs = socket.socketpair()
-        with theirs, self._lock, contextlib.ExitStack() as on_failure:
+        with theirs, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(ours)
             if not self._is_running():
                 self._start()
@@ -81,8 +84,8 @@ if _processes and _processes.parent_process() and _processes.get_start_method() 
 
 
 def perform(*request: Any) -> Generator[Any, None, None]:
-    """``transport.perform``, through the proxy if this process inherited obstore by a fork."""
-    return _by_proxy(request) if _inherited_obstore.is_set() else transport.perform(*request)
+    """``buckets.perform``, through the proxy if this process inherited obstore by a fork."""
+    return _by_proxy(request) if _inherited_obstore.is_set() else buckets.perform(*request)
 
 
 def _by_proxy(request: tuple[Any, ...]) -> Generator[Any, None, None]:
@@ -94,15 +97,13 @@ def _by_proxy(request: tuple[Any, ...]) -> Generator[Any, None, None]:
                     raise reply
                 yield reply
     except (OSError, EOFError, pickle.UnpicklingError):
-        raise RequestError(
-            ErrorKind.UNREACHABLE, "the process that makes the requests ended"
-        ) from None
+        raise RequestError(ErrorKind.UNKNOWN, "the process that makes the requests ended") from None
 
 
 def _serve(descriptor: int) -> None:
     with socket.socket(fileno=descriptor) as connection, connection.makefile("rwb") as stream:
         try:
-            for reply in transport.perform(*pickle.load(stream)):
+            for reply in buckets.perform(*pickle.load(stream)):
                 pickle.dump(reply, stream)
                 stream.flush()
             pickle.dump(Ellipsis, stream)

@@ -1,4 +1,8 @@
-"""The stored bytes of a local file. Every read checks afterwards that the file is as it was."""
+"""The stored bytes of a local file. Every read checks afterwards that the file is as it was.
+
+Size and modification time don't identify a file, since ``cp -p``, ``tar`` and image builders set
+that time. So its version also has its inode, and the time of its last change of any kind.
+"""
 
 from __future__ import annotations
 
@@ -7,25 +11,29 @@ import errno
 import io
 import os
 import stat
+import time
 import uuid
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 from aloader.errors import DataError
+from aloader.storage import system
 from aloader.storage.cached_file import past_the_end
 from aloader.storage.client import changed
 from aloader.storage.descriptors import Descriptor, OpenFiles
 
+_TICK = 10_000_000  # The most nanoseconds by which the clock that dates files lags.
+
 
 class LocalFile:
     def __init__(self, path: str) -> None:
-        status = os.stat(path)
+        status = _settled(path)
         if stat.S_ISDIR(status.st_mode):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         if not stat.S_ISREG(status.st_mode):
             raise DataError(f"{path!r} is a pipe or a device, so it can't be read by offset")
-        self.name, self.size, self._time = path, status.st_size, status.st_mtime_ns
-        self.version = str(self._time)
+        self.name, self.size, self._state = path, status.st_size, _state(status)
+        self.version = f"{status.st_mtime_ns} {system.change_time(status)} {status.st_ino}"
         self._opened = OpenFiles()
 
     def read(self, offset: int, length: int) -> bytes:
@@ -38,12 +46,11 @@ class LocalFile:
             now = os.fstat(file.number)
         except OSError as error:
             raise self._unreadable(error) from error
-        if now.st_mtime_ns != self._time or now.st_size != self.size or len(data) != length:
+        if _state(now) != self._state or len(data) != length or not now.st_nlink:
             self._opened.clear()
-            raise changed(self.name)
-        if not now.st_nlink:  # It has been replaced or removed.
-            self._opened.clear()
-            self.check()
+            self.check()  # It says more, if the file has been removed.
+            if _state(now) != self._state or len(data) != length:
+                raise changed(self.name)
         return data
 
     def read_many(self, offsets: Sequence[int], lengths: Sequence[int]) -> list[bytes]:
@@ -68,8 +75,11 @@ class LocalFile:
             now = os.stat(self.name if descriptor is None else descriptor)
         except OSError as error:
             raise self._unreadable(error) from error
-        if (now.st_mtime_ns, now.st_size) != (self._time, self.size):
-            raise changed(self.name)
+        if (state := _state(now)) != self._state:
+            # Nothing tells ``chmod`` from ``cp -p``.
+            raise changed(
+                self.name, ", or its owner, mode or links have" * (state[:2] == self._state[:2])
+            )
 
     def local_path(self) -> str:
         self.check()
@@ -102,6 +112,22 @@ class LocalFile:
 
     def _unreadable(self, error: OSError) -> DataError:
         return DataError(f"can't read {self.name!r}: {error.strerror}")
+
+
+def _state(status: os.stat_result) -> tuple[int, int, int, int]:
+    modified, last = status.st_mtime_ns, system.change_time(status)
+    # A mounted bucket has one time for both, and numbers its inodes anew while a dataset is open.
+    return status.st_size, modified, last, 0 if last == modified else status.st_ino
+
+
+def _settled(path: str) -> os.stat_result:
+    """A file's status, from when a further change would get another time."""
+    last = system.change_time(status := os.stat(path))
+    tick = _TICK if last % 10**9 else 10**9 + _TICK  # Some file systems keep whole seconds.
+    if 0 < (left := last + tick - time.time_ns()) <= tick:
+        time.sleep(left / 10**9)
+        return os.stat(path)
+    return status
 
 
 class _Checked(io.FileIO):

@@ -18,14 +18,14 @@ def locked(path: str, wait: bool = True) -> Iterator[bool]:
     """Yields False if someone else holds the lock and ``wait`` is false."""
     opened: list[int] = []
     lock = FileLock(path, mode=0o600, blocking=wait, poll_interval=0.01, on_acquired=opened.append)
-    with contextlib.suppress(Timeout):
-        while lock.acquire():
-            # filelock notices a file that the last holder removed, but NFS only renames it.
-            with contextlib.suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(opened[-1]), os.stat(path)):
-                    break
-            lock.release()
     try:
+        with contextlib.suppress(Timeout):
+            while lock.acquire():
+                # filelock notices a file that the last holder removed, but NFS only renames it.
+                with contextlib.suppress(FileNotFoundError):
+                    if os.path.samestat(os.fstat(opened[-1]), os.stat(path)):
+                        break
+                lock.release()
         yield lock.is_locked
     finally:
         if lock.is_locked:  # It isn't in a forked child.

@@ -13,7 +13,7 @@ import time
 from concurrent.futures import Future
 from typing import Any, BinaryIO
 
-from aloader.storage.cache import CacheFailure, Skipped, cutoff_now, key_for
+from aloader.storage.cache import CacheFailure, Skipped, cutoff_now
 from aloader.storage.cached_file import Cached, in_background, past_the_end
 from aloader.storage.client import DIGEST, NoRanges
 from aloader.storage.descriptors import Descriptor
@@ -31,9 +31,7 @@ class RemoteFile(Cached):
     def __init__(self, url: Url, meta: Meta, storage: Storage) -> None:
         super().__init__(storage.cache)
         self.name, self.size = url.name, meta.size
-        # Two queries can give two files with one name, size and time.
-        selectors = url.web and url.selectors
-        self.version = f"{meta.tag} {key_for(selectors)[:16]}" if selectors else meta.tag
+        self.version = storage.client.version(url, meta)
         self._url, self._meta, self._storage = url, meta, storage
         self._in_parts = meta.size <= CHUNK or not meta.tag.startswith(DIGEST)
 

@@ -1,4 +1,4 @@
-"""What differs between operating systems: positioned reads, and pinning an open file."""
+"""What differs between operating systems: reading, dating and pinning a file, and trust."""
 
 from __future__ import annotations
 
@@ -7,23 +7,43 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from aloader._util.threads import holding
+
+if TYPE_CHECKING:
+    import ssl
 
 
 def open_file(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_BINARY", 0), 0o600)
 
 
+def tls_context() -> ssl.SSLContext:
+    """A client's context that trusts the system's certificate authorities."""
+    import ssl
+
+    if sys.platform == "darwin":  # There, they are in a keychain that OpenSSL can't read.
+        import truststore
+
+        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_default_certs()
+    return context
+
+
 if sys.platform == "win32":
 
     def reader(descriptor: int) -> Callable[[int, int], bytes]:
-        turn = threading.Lock()
-
         def read(length: int, offset: int) -> bytes:
-            with turn:
-                os.lseek(descriptor, offset, os.SEEK_SET)
-                return os.read(descriptor, length)
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            return os.read(descriptor, length)
 
-        return read
+        return functools.partial(holding, threading.RLock(), read)
+
+    def change_time(status: os.stat_result) -> int:
+        """``st_ctime`` won't do: it is the time of creation, in some calls and versions."""
+        return 0
 
     def pin(descriptor: int) -> None:
         """Windows never removes an open file."""
@@ -41,6 +61,10 @@ else:
     def reader(descriptor: int) -> Callable[[int, int], bytes]:
         """A thread-safe function of a length and an offset."""
         return functools.partial(os.pread, descriptor)
+
+    def change_time(status: os.stat_result) -> int:
+        """When the file or its attributes last changed. No program can set it back."""
+        return status.st_ctime_ns
 
     def pin(descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_SH)  # Until it is closed.

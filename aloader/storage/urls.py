@@ -13,12 +13,19 @@ _WEB = re.compile(
     r"(?:(?P<login>[^/?#]*)@)?(?P<host>(?:[\w.-]+|\[[0-9a-fA-F:.]+\])(?::\d{1,5})?)"
     r"(?:/(?P<path>[^?#]*))?(?:\?(?P<query>[^#]*))?(?:#.*)?"
 )
-# The parameters with which S3, Google, CloudFront and Azure sign, and the usual names of a token.
-_SIGNING = re.compile(
-    r"(x-amz-.*|x-goog-.*|signature|expires|awsaccesskeyid|googleaccessid|key-pair-id|policy"
-    r"|sig|s[eiprtv]|sip|spr|srt|ss|sk[a-z]+|(access_|auth_)?token|api_?key)",
-    re.IGNORECASE,
+_SIGNATURES = (
+    (
+        "X-Amz-Signature",
+        "X-Amz-Credential",
+        "X-Amz-(Algorithm|Date|Expires|SignedHeaders|Security-Token)",
+    ),
+    ("X-Goog-Signature", "X-Goog-Credential", "X-Goog-(Algorithm|Date|Expires|SignedHeaders)"),
+    ("Signature", "AWSAccessKeyId", "Expires|x-amz-security-token"),
+    ("Signature", "GoogleAccessId", "Expires"),
+    ("Signature", "Key-Pair-Id", "Expires|Policy"),
+    ("sig", "sv", "s[eiprst]|sip|spr|srt|sk[stev]|skoid|sktid"),
 )
+"""How S3, Google, CloudFront and Azure sign: two names that mark each way, and its others."""
 _UNESCAPED = "/%!$&'()*+,;=:@[]|^"
 
 
@@ -45,10 +52,16 @@ class Url:
         return not self.path or self.path.endswith("/")
 
     @property
-    def selectors(self) -> list[str]:
-        """The user name and the query's parameters, less those that only sign the request."""
-        parts = [self.login.partition(":")[0], *self.query.split("&")]
-        return [part for part in parts if part and not _SIGNING.fullmatch(part.partition("=")[0])]
+    def selectors(self) -> list[Any]:
+        """The user name and the query's parameters, less those of a signature that is known."""
+        parts = self.query.split("&")
+        names = [part.partition("=")[0] for part in parts]
+        for first, second, others in _SIGNATURES:
+            if first in names and second in names:
+                signs = re.compile(f"({first}|{second}|{others})=").match
+                parts = [part for part in parts if not signs(part)]
+        user = self.login and self.login.partition(":")[0] + "@"
+        return [part for part in (user, *parts) if part]
 
     def at(self, path: str) -> Url:
         return Url(self.scheme, self.host, path, self.login, self.query)

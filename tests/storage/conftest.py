@@ -1,9 +1,11 @@
 import contextlib
+import types
 import uuid
 
 import obstore.store
 import pytest
 
+from aloader.storage import client, retries
 from tests.storage.servers import Bucket, WebServer, moto_server
 
 
@@ -18,6 +20,16 @@ def cache_dir(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def _obstore_has_made_its_process_wide_descriptors():
     obstore.store.MemoryStore().put("a", b"")
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The waits between tries, which pass on a clock of their own. No server has answered yet."""
+    seconds = []
+    clock = types.SimpleNamespace(sleep=seconds.append, monotonic=lambda: 1 + sum(seconds))
+    monkeypatch.setattr(retries, "time", clock)
+    monkeypatch.setattr(client, "_answered", set())
+    return seconds
 
 
 @pytest.fixture

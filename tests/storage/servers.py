@@ -38,7 +38,7 @@ class WebServer:
     Use it as a context manager. Its attributes can be changed while it runs.
     """
 
-    def __init__(self, root, latency=0.0, tls=None):
+    def __init__(self, root, latency=0.0, tls=None, port=0):
         """``tls`` is an ``ssl.SSLContext``, for HTTPS."""
         self.root = Path(root)
         self.latency = latency
@@ -52,6 +52,8 @@ class WebServer:
         """The "user:password" without which a request is refused."""
         self.moved_to = None
         """The URL of another server, to redirect to."""
+        self.headers = {}
+        """Added to every response."""
         self.before = None
         """Called with each ``Request``, on its thread. It may block, or return a fault."""
         self.requests = []
@@ -59,7 +61,7 @@ class WebServer:
         """Of files' content."""
         self._faults = deque()
         self._lock = threading.Lock()
-        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server = _Server(("127.0.0.1", port), _Handler)
         self._server.owner = self
         if tls:
             self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
@@ -117,6 +119,7 @@ class _Server(http.server.ThreadingHTTPServer):
 
     def server_bind(self):
         # The base class would look the host's name up.
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self.socket.bind(self.server_address)
         self.server_port = self.socket.getsockname()[1]
 
@@ -211,7 +214,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _start(self, status, headers):
         self.send_response(status)
-        for key, value in headers.items():
+        for key, value in (headers | self.server.owner.headers).items():
             self.send_header(key, str(value))
         self.end_headers()
 

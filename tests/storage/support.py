@@ -16,6 +16,11 @@ QUICK = {"retry_config": {"max_retries": 3, "backoff": {"init_backoff": 0}}}
 """``storage_options`` that try four times, with no pause."""
 
 
+def as_s3(url):
+    """``storage_options`` with which a web server's folders are buckets."""
+    return {"endpoint": url, "access_key_id": "id", "secret_access_key": "key", "region": "here"}
+
+
 def noise(path, size, seed=0):
     """Write that many random bytes, by a rename and with a time of their own, and return them."""
     data = random.Random(f"{path.name} {seed}").randbytes(size)
@@ -42,11 +47,11 @@ def whole(file):
 
 
 def entries(cache_dir):
-    return sorted(Path(cache_dir).glob("entries/*/*"))
+    return sorted(Path(cache_dir).glob("entries/*/" + "?" * 40))
 
 
 def stored_bytes(cache_dir):
-    return sum(path.stat().st_size for path in entries(cache_dir))
+    return sum(path.stat().st_size for path in Path(cache_dir).glob("entries/*/*"))
 
 
 def drafts(cache_dir):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from aloader.storage import Storage, descriptors, system
+from aloader.storage import Storage, cache, descriptors, system
 from aloader.storage.cache import Cache, Skipped, key_for
 from aloader.storage.remote import CHUNK
 from tests.scripts import run_script, started
@@ -29,6 +29,8 @@ from tests.storage.support import (
 from tests.support import eventually
 
 SIZE = 40_960
+ROOM = SIZE + 4096
+"""With the block for its checksum."""
 _TOOLS = """
 import pathlib, warnings
 from tests.storage.support import *
@@ -48,20 +50,20 @@ def downloads(web):
 
 
 def age(cache_dir):
-    for path in entries(cache_dir):
+    for path in cache_dir.glob("entries/*/*"):
         os.utime(path, (path.stat().st_mtime - 3600,) * 2)
 
 
 def test_the_layout_and_the_keys_never_change(tmp_path, cache_dir):
     """A change here needs a new version, since releases share a folder."""
     key = key_for("s3://bucket/a.tar", 5, "etag", 0)
-    assert key == "99246b1014ea3c482b7573d41bb71ccdebbc5068"
+    assert key == "c1008b65711d995c5207855146e19e36ff0919bf"
     Cache(str(cache_dir), None).obtain(key, lambda out: out.write(b"hello"))
     kept = {p.relative_to(cache_dir): p.read_bytes() for p in cache_dir.rglob("*") if p.is_file()}
+    assert kept.pop(Path("entries", key[:2], f"{key}.size")).split()[:2] == [b"5", b"907060870"]
     assert kept == {
         Path("entries", key[:2], key): b"hello",
-        Path("entries", key[:2], f"{key}.size"): b"5",
-        Path("usage"): b"00000000000000004096",
+        Path("usage"): b"00000000000000008192",
     }
 
 
@@ -93,8 +95,8 @@ def test_only_its_owner_can_read_it(tmp_path, web, served):
 
 def test_the_least_recently_used_go_first_and_the_limit_holds(web, served, cache_dir):
     for number in [0, 1, 2, 0, 3, 0, 2, 1]:
-        assert whole(file_at(f"{web.url}/{number}.bin", cache_size=3 * SIZE)) == served[number]
-        assert stored_bytes(cache_dir) <= 3 * SIZE
+        assert whole(file_at(f"{web.url}/{number}.bin", cache_size=3 * ROOM)) == served[number]
+        assert stored_bytes(cache_dir) <= 3 * ROOM
     assert downloads(web) == ["0.bin", "1.bin", "2.bin", "3.bin", "1.bin"]
 
 
@@ -103,18 +105,18 @@ def test_a_smaller_limit_removes_entries_and_nothing_else(web, served, cache_dir
     others = [cache_dir / "a", cache_dir / "drafts" / "a", entries(cache_dir)[0].with_name("a")]
     for path in others:
         path.touch()
-    whole(file_at(f"{web.url}/9.bin", cache_size=2 * SIZE))
-    assert stored_bytes(cache_dir) == 2 * SIZE
+    whole(file_at(f"{web.url}/9.bin", cache_size=2 * ROOM))
+    assert len(entries(cache_dir)) == 2
     assert all(path.exists() for path in others)
 
 
 def test_what_is_larger_than_the_limit_is_fetched_as_it_is_needed(web, served, cache_dir):
-    assert file_at(f"{web.url}/0.bin", cache_size=SIZE - 1).read(7, 100) == served[0][7:107]
+    assert file_at(f"{web.url}/0.bin", cache_size=ROOM - 1).read(7, 100) == served[0][7:107]
     assert (web.bytes_sent, entries(cache_dir)) == (100, [])
 
 
 def test_an_evicted_entry_stays_readable_and_a_pinned_one_stays(web, served, cache_dir):
-    first, second, *others = files_of(web.url + "/{0..5}.bin", cache_size=2 * SIZE)
+    first, second, *others = files_of(web.url + "/{0..5}.bin", cache_size=2 * ROOM)
     first.read(0, 1)
     path = Path(second.local_path())
     assert [*map(whole, others)] == served[2:6]
@@ -155,6 +157,47 @@ def test_a_harmed_cache_is_filled_again(tmp_path, web, served, cache_dir, harm, 
     assert (cache_dir / "usage").read_bytes()[:20].isdigit()
 
 
+@pytest.mark.parametrize("zeroed", ["the entry", "its checksum", "the entry, while off"])
+@pytest.mark.parametrize("name", ["0.bin", "0.bin.gz"])
+def test_what_a_power_cut_zeroed_is_fetched_again(
+    tmp_path, web, served, cache_dir, monkeypatch, zeroed, name
+):
+    (tmp_path / "0.bin.gz").write_bytes(gzip.compress(served[0]))
+    if "off" in zeroed:  # Then the file's times show nothing.
+        monkeypatch.setattr(system, "change_time", lambda status: 0)
+    file_at(f"{web.url}/{name}").read(0, 1)
+    [path] = entries(cache_dir)
+    before = (path := path.with_suffix(".size" * ("checksum" in zeroed))).stat()
+    path.write_bytes(bytes(before.st_size))
+    if "off" in zeroed:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        monkeypatch.setattr(cache, "_boot", lambda: 1)
+    for _ in range(2):
+        assert file_at(f"{web.url}/{name}").read(0, SIZE) == served[0]
+    assert len(web.gets) == 2
+
+
+def test_an_entry_is_checked_once_after_each_restart(cache_dir, monkeypatch):
+    store, reads, read = Cache(str(cache_dir), None), [], descriptors.Descriptor.read
+    monkeypatch.setattr(
+        descriptors.Descriptor, "read", lambda *args: reads.append(1) or read(*args)
+    )
+    for boot, checks in [(1, 0), (1, 0), (2, 1), (2, 1), (1, 1)]:
+        monkeypatch.setattr(cache, "_boot", lambda boot=boot: boot)
+        store.obtain(key_for(), lambda out: out.write(b"hello"))
+        assert len(reads) == checks
+
+
+@pytest.mark.parametrize("limit", [3 * SIZE, 3 * ROOM])
+@pytest.mark.parametrize("known", [SIZE, None])
+def test_the_limit_covers_every_file_of_an_entry(cache_dir, limit, known):
+    for number in range(5):
+        Cache(str(cache_dir), limit).obtain(
+            key_for(number), lambda out: out.write(bytes(SIZE)), known
+        )
+        assert stored_bytes(cache_dir) <= min(limit, int((cache_dir / "usage").read_bytes()))
+
+
 def test_few_descriptors_are_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(system, "descriptor_limit", lambda: 40)
     monkeypatch.setattr(descriptors, "_limiter", descriptors._Limiter())
@@ -166,7 +209,7 @@ def test_few_descriptors_are_kept(tmp_path, monkeypatch):
 
 def test_the_room_of_an_evicted_entry_is_given_back_when_it_is_idle(web, served, monkeypatch):
     monkeypatch.setattr(descriptors, "_limiter", descriptors._Limiter())
-    first, second = files_of(web.url + "/{0..1}.bin", cache_size=SIZE)
+    first, second = files_of(web.url + "/{0..1}.bin", cache_size=ROOM)
     first.read(0, 1)
     later = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 20)
     monkeypatch.setattr(descriptors, "time", later)
@@ -196,7 +239,7 @@ def read(files):
 read(files)  # It evicts before the disk is full, whatever the limit.
 assert 300_000 <= stored_bytes(cache) <= 0.9 * (1 << 20)
 
-for entry in entries(cache):
+for entry in cache.glob("entries/*/*"):
     entry.unlink()
 with open(cache / "other", "wb", buffering=0) as other:
     other.write(bytes(1 << 20))
@@ -261,7 +304,7 @@ def test_processes_that_keep_evicting_each_others_entries(tmp_path, web, served,
     source = f"""
 import copy, random
 from concurrent.futures import ThreadPoolExecutor
-files = files_of("{web.url}/{{0..4}}.bin{{,.gz}}", cache_size={3 * SIZE})
+files = files_of("{web.url}/{{0..4}}.bin{{,.gz}}", cache_size={3 * ROOM})
 def read(file):
     file = copy.deepcopy(file)  # With no descriptors.
     file.read_ahead(0, {SIZE})
@@ -273,8 +316,8 @@ finish_reading_ahead()
 """
     together(tmp_path, gate, source)
     assert not drafts(cache_dir)
-    whole(file_at(f"{web.url}/9.bin", cache_size=3 * SIZE))
-    assert stored_bytes(cache_dir) <= 3 * SIZE
+    whole(file_at(f"{web.url}/9.bin", cache_size=3 * ROOM))
+    assert stored_bytes(cache_dir) <= 3 * ROOM
 
 
 @pytest.mark.parametrize("successor", ["the same file", "another file"])
@@ -311,7 +354,7 @@ def test_a_read_ahead_brings_just_its_range(tmp_path, web):
 
 def test_a_read_ahead_evicts_only_what_is_not_in_use(web, served, cache_dir, monkeypatch):
     monkeypatch.setattr("aloader.storage.cache.TOUCH_INTERVAL", 600)
-    files = files_of(web.url + "/{0..9}.bin", cache_size=3 * SIZE)
+    files = files_of(web.url + "/{0..9}.bin", cache_size=3 * ROOM)
     whole(files[0]), whole(files[1])
     age(cache_dir)
     web.reset()
@@ -321,7 +364,7 @@ def test_a_read_ahead_evicts_only_what_is_not_in_use(web, served, cache_dir, mon
     assert len(downloads(web)) <= 2
     assert whole(files[1]) == served[1]
     assert not web.gets
-    assert stored_bytes(cache_dir) <= 3 * SIZE
+    assert stored_bytes(cache_dir) <= 3 * ROOM
 
 
 def test_a_failed_read_ahead_is_silent_and_the_read_tries_again(web, served):

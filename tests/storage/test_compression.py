@@ -15,7 +15,7 @@ from aloader.storage import Storage
 from aloader.storage.compression import decompress
 from aloader.storage.remote import CHUNK
 from tests.datasets.formats.tars import everything, samples_for, write_shard
-from tests.storage.support import drafts, entries, file_at, stored_bytes, whole, zstd
+from tests.storage.support import drafts, entries, file_at, whole, zstd
 
 CHECKSUM = zstd.CompressionParameter.checksum_flag
 PACKERS = {"gzip": gzip.compress, "zstd": lambda data: zstd.compress(data, options={CHECKSUM: 1})}
@@ -145,16 +145,16 @@ def test_only_the_content_of_a_remote_file_stays_in_the_cache(tmp_path, web, cac
     (tmp_path / "a.zst").write_bytes(PACKERS["zstd"](data))
     file = file_at(f"{web.url}/a.zst")
     assert file.read(CHUNK, 10) == data[CHUNK:]
-    assert stored_bytes(cache_dir) == len(data) + len(str(len(data)))
+    assert [entry.stat().st_size for entry in entries(cache_dir)] == [len(data)]
     with pytest.raises(DataError, match=f"has {len(data):,} bytes, so not 11 at offset"):
         file.read(CHUNK, 11)
 
 
-@pytest.mark.parametrize(("blocks", "downloads"), [(5, 3), (7, 2)])
+@pytest.mark.parametrize(("blocks", "downloads"), [(6, 3), (9, 2)])
 def test_a_remote_file_takes_room_twice_while_it_is_unpacked(tmp_path, web, blocks, downloads):
     (tmp_path / "a").write_bytes(bytes(8000))
     (tmp_path / "b.gz").write_bytes(gzip.compress(bytes(8000), 0))
-    for name in "a", "b.gz", "a":  # At rest they take five blocks, with the note of a size.
+    for name in "a", "b.gz", "a":  # At rest they take six blocks, with their checksums.
         file_at(f"{web.url}/{name}", cache_size=blocks * 4096).read(0, 1)
     assert len(web.gets) == downloads
 
@@ -163,4 +163,4 @@ def test_content_is_read_even_if_it_is_over_the_caches_limit(tmp_path, cache_dir
     for name in "abc":
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress(TEXT))
         assert file_at(tmp_path / f"{name}.gz", cache_size=0).read(0, len(TEXT)) == TEXT
-    assert len(entries(cache_dir)) == 2  # The last content, and its size.
+    assert len(entries(cache_dir)) == 1

@@ -69,13 +69,26 @@ def test_without_them_the_server_refuses(tmp_path, web, locked_url):
 
 
 @pytest.mark.parametrize("lacks", ["", "Content-Length"])
-def test_a_redirect_is_followed_without_the_authorization(tmp_path, web, locked_url, lacks):
+def test_a_redirect_is_followed_without_them(tmp_path, web, locked_url, lacks):
     data = noise(tmp_path / "a.bin", 5 << 20)
     with WebServer(tmp_path) as other:
         web.moved_to, other.lacks = other.url, {lacks}
         assert whole(file_at(*locked_url("a.bin"))) == data
-        assert not [seen for seen in other.requests if "authorization" in seen.headers.lower()]
+        assert_clean(other.requests)
     assert web.bytes_sent == 0
+
+
+@pytest.mark.parametrize("header", ["X-Api-Key", "Private-Token", "Cookie"])
+def test_a_redirect_keeps_a_header_only_within_its_origin(tmp_path, web, header):
+    data, options = noise(tmp_path / "b" / "a.bin", 10), {"default_headers": {header: SECRET}}
+    with WebServer(tmp_path) as other:
+        route = {"a.bin": "/b", "b/a.bin": other.url}
+        web.before = lambda request: setattr(web, "moved_to", route[request.path])
+        assert whole(file_at(f"{web.url}/a.bin", {"client_options": options})) == data
+    assert {(seen.path, SECRET in seen.headers) for seen in web.requests} == {
+        (p, True) for p in route
+    }
+    assert_clean(other.requests)
 
 
 def assert_an_epoch_leaves_none(dataset, cache_dir):

@@ -6,7 +6,7 @@ import pytest
 from aloader.storage.locks import locked
 from tests.datasets.formats.tars import write_shard
 from tests.scripts import run_script, started
-from tests.storage.support import noise
+from tests.storage.support import as_s3, noise
 from tests.support import eventually
 
 pytestmark = pytest.mark.linux
@@ -37,31 +37,33 @@ for root, options in ("{web.url}", None), ("{bucket.url}", {bucket.options}):
 
 
 def test_a_child_retries_and_gives_the_same_errors(tmp_path, web):
-    noise(tmp_path / "a.bin", 9 << 20)
+    noise(tmp_path / "bucket" / "a.bin", 9 << 20)
     web.fail("cut", 503, "short", "drop")
     source = f"""
 from tests.storage.support import *
-file = file_at("{web.url}/a.bin", {{"retry_config": {{"backoff": {{"init_backoff": 0}}}}}})
+options = {as_s3(web.url)} | {{"retry_config": {{"backoff": {{"init_backoff": 0}}}}}}
+file = file_at("s3://bucket/a.bin", options)
 def child():
-    assert whole(file) == Path("a.bin").read_bytes()
+    assert whole(file) == Path("bucket/a.bin").read_bytes()
     try:
-        file_at("{web.url}/b.bin?token=secret")
+        asyncio.run(aloader.read_bytes("s3://bucket/b.bin", storage_options=options))
     except FileNotFoundError as error:
         print(error)
 (process := fork.Process(target=child)).start()
 process.join()
 """
     out, _ = run_script(tmp_path, _FORKS + source)
-    assert out == f"[Errno 2] the server answered 404 Not Found: '{web.url}/b.bin'\n"
+    assert out == "[Errno 2] the server answered 404 Not Found: 's3://bucket/b.bin'\n"
 
 
 def test_a_child_may_be_the_first_to_use_aloader(tmp_path, web):
-    noise(tmp_path / "a.bin", 100)
+    noise(tmp_path / "bucket" / "a.bin", 100)
     source = f"""
 import obstore.store
-obstore.store.HTTPStore("{web.url}", client_options={{"allow_http": True}}).head("a.bin")
+obstore.store.HTTPStore("{web.url}", client_options={{"allow_http": True}}).head("bucket/a.bin")
 assert "aloader.storage" not in sys.modules
-child = lambda: print(len(asyncio.run(aloader.read_bytes("{web.url}/a.bin"))))
+read = lambda: aloader.read_bytes("s3://bucket/a.bin", storage_options={as_s3(web.url)})
+child = lambda: print(len(asyncio.run(read())))
 (process := fork.Process(target=child)).start()
 process.join()
 """
@@ -69,9 +71,10 @@ process.join()
 
 
 def test_the_process_that_makes_a_childs_requests_is_replaced_and_ends_with_it(tmp_path, web, gate):
-    noise(tmp_path / "a.bin", 100)
+    noise(tmp_path / "bucket" / "a.bin", 100)
     source = f"""
-read = lambda: len(asyncio.run(aloader.read_bytes("{web.url}/a.bin", cache_size=0)))
+options = dict(cache_size=0, storage_options={as_s3(web.url)})
+read = lambda: len(asyncio.run(aloader.read_bytes("s3://bucket/a.bin", **options)))
 gate = Gate({str(tmp_path / "gate")!r})
 def child():
     read(), gate.note(os.getpid()), gate.wait(), gate.note(read()), time.sleep(170)

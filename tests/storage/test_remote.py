@@ -3,12 +3,13 @@
 import datetime
 import io
 import ipaddress
+import os
 import pickle
 import socket
 import ssl
 import threading
-import types
 from concurrent.futures import Future
+from email.utils import formatdate
 
 import pytest
 from cryptography import x509
@@ -17,10 +18,10 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from aloader import DataError
-from aloader.storage import Storage, client, remote
+from aloader.storage import Storage, remote
 from aloader.storage.remote import CHUNK
 from tests.storage.servers import WebServer
-from tests.storage.support import drafts, entries, file_at, files_of, noise, whole
+from tests.storage.support import as_s3, drafts, entries, file_at, files_of, noise, whole
 
 LARGE = 2 * CHUNK + 1000
 SIZES = pytest.mark.parametrize("size", [5000, LARGE], ids=["small", "large"])
@@ -35,15 +36,6 @@ LACKS = [
     "Content-Length",
     "HEAD Range ETag Last-Modified Content-Length",
 ]
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    """The waits between tries, which pass on a clock of their own."""
-    seconds = []
-    clock = types.SimpleNamespace(sleep=seconds.append, monotonic=lambda: 1 + sum(seconds))
-    monkeypatch.setattr(client, "time", clock)
-    return seconds
 
 
 @pytest.mark.parametrize("size", [0, 1, CHUNK, LARGE])
@@ -126,8 +118,11 @@ def test_a_lasting_fault_is_named_and_nothing_is_kept(tmp_path, web, cache_dir, 
     data = noise(tmp_path / "a.bin", size)
     file = file_at(f"{web.url}/a.bin")
     web.fail(*[fault] * 4)
-    with pytest.raises(DataError, match=rf"can't read '{web.url}/a.bin': {cause} \(tried 4 times"):
+    with pytest.raises(
+        DataError, match=rf"can't read '{web.url}/a.bin': {cause} \(tried 4 times"
+    ) as caught:
         file.read(0, 10)
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), ConnectionError)
     assert entries(cache_dir) == drafts(cache_dir) == []
     assert whole(file) == data
 
@@ -189,8 +184,11 @@ def test_a_refusal_is_final(tmp_path, web, pauses, status, error):
     with pytest.raises(error, match=f"answered {status}") as caught:
         file_at(f"{web.url}/a.bin")
     assert f"{web.url}/a.bin" in str(caught.value)
-    with pytest.raises(DataError, match=f"can't read .*a.bin': the server answered {status}"):
+    with pytest.raises(
+        DataError, match=f"can't read .*a.bin': the server answered {status}"
+    ) as caught:
         file.read(0, 1)
+    assert not isinstance(caught.value, ConnectionError)
     assert not pauses
 
 
@@ -250,14 +248,73 @@ def test_a_url_is_sent_as_it_is_spelt(tmp_path, web, name, given, sent):
     assert {request.target for request in web.requests} == {f"/{sent}"}
 
 
-def test_a_query_may_choose_the_file_but_a_new_signature_finds_the_cached_one(tmp_path, web):
+AMZ = "X-Amz-Algorithm=A&X-Amz-Credential=N&X-Amz-Date=N&X-Amz-Expires=N&X-Amz-Signature=N"
+
+
+@pytest.mark.parametrize(
+    "signature",
+    [
+        AMZ + "&X-Amz-Security-Token=N",
+        AMZ.replace("Amz", "Goog"),
+        "AWSAccessKeyId=N&Expires=N&Signature=N",
+        "Policy=N&Signature=N&Key-Pair-Id=N",
+        "sv=N&sr=b&st=N&se=N&sp=r&skoid=N&sig=N",
+    ],
+)
+def test_a_new_signature_finds_the_cached_file(tmp_path, web, signature):
     noise(tmp_path / "a.bin", 10)
-    for query, downloads in [("n=1&sig=a", 1), ("n=1&sig=b&X-Amz-Date=2", 1), ("n=2&sig=b", 2)]:
-        whole(file_at(f"{web.url}/a.bin?{query}"))
-        assert len(web.gets) == downloads
+    for number in "12":
+        whole(file_at(f"{web.url}/a.bin?n=1&{signature.replace('N', number)}"))
+    assert len(web.gets) == 1
 
 
-def test_https_checks_the_certificate(tmp_path, pauses):
+@pytest.mark.parametrize("lacks", ["", "ETag"])
+@pytest.mark.parametrize(
+    "query",
+    [
+        *(
+            f"{name}=N"
+            for name in ["skip", "sku", "sr", "st", "token", "policy", "sig", "x-amz-id"]
+        ),
+        "sv=1&sig=1&skip=N",
+        AMZ.replace("N", "1") + "&versionId=N",
+    ],
+)
+def test_any_other_parameter_may_choose_the_file(tmp_path, web, query, lacks):
+    web.lacks = {lacks}
+    for number in "12":
+        (tmp_path / "a.bin").write_text(number)
+        os.utime(tmp_path / "a.bin", (10**9, 10**9))
+        assert whole(file_at(f"{web.url}/a.bin?{query.replace('N', number)}")) == number.encode()
+
+
+@pytest.mark.parametrize("chosen_by", ["header", "endpoint", "variable"])
+def test_options_may_choose_the_file_too(tmp_path, monkeypatch, chosen_by):
+    (path := tmp_path / "bucket" / "a.bin").parent.mkdir()
+    with WebServer(tmp_path) as first, WebServer(tmp_path) as second:
+        for number, web in [("1", first), ("2", second)]:
+            path.write_text(number), os.utime(path, (10**9, 10**9))
+            url, options = "s3://bucket/a.bin", as_s3(web.url)
+            if chosen_by == "header":
+                url, first.lacks = f"{first.url}/bucket/a.bin", {"ETag"}
+                options = {"client_options": {"default_headers": {"X-Tenant": number}}}
+            elif chosen_by == "variable":
+                monkeypatch.setenv("AWS_ENDPOINT_URL", options.pop("endpoint"))
+                monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
+            assert whole(file_at(url, options)) == number.encode()
+        assert len(second.gets) == (chosen_by != "header")
+
+
+def test_a_change_within_the_second_that_dates_a_file_is_noticed(tmp_path, web):
+    web.lacks = {"ETag"}
+    web.before = lambda _: web.headers.update({"Last-Modified": formatdate(usegmt=True)})
+    for text in "12":
+        (tmp_path / "a.bin").write_text(text)
+        assert whole(file_at(f"{web.url}/a.bin")) == text.encode()
+
+
+@pytest.mark.parametrize("lacks", ["", "Content-Length"])
+def test_https_checks_the_certificate(tmp_path, pauses, lacks):
     key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
     times = datetime.datetime(2020, 1, 1), datetime.datetime(2120, 1, 1)
     address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
@@ -271,9 +328,16 @@ def test_https_checks_the_certificate(tmp_path, pauses):
         with pytest.raises(DataError, match="the server's certificate isn't valid"):
             file_at(f"{web.url}/a.bin")
         assert not pauses
+        web.lacks = {lacks}
+        unchecked = {"client_options": {"allow_invalid_certificates": True}}
+        assert file_at(f"{web.url}/a.bin", unchecked).size == len(data)
         web.fail("cut")
         trust = {"client_options": {"root_certificate": certificate}}
         assert whole(file_at(f"{web.url}/a.bin", trust)) == data
+        with WebServer(tmp_path) as plain:
+            web.moved_to = plain.url
+            with pytest.raises(DataError, match="plain HTTP isn't allowed"):
+                file_at(f"{web.url}/a.bin", trust)
 
 
 def test_a_web_server_is_read_only(tmp_path, web):
@@ -303,10 +367,6 @@ def test_any_key_in_a_bucket_can_be_listed_and_named(bucket):
         assert [whole(file).decode() for file in files_of(source, bucket.options)] == names
 
 
-def _s3(url):
-    return {"endpoint": url, "access_key_id": "id", "secret_access_key": "key", "region": "here"}
-
-
 def _gs(url):
     # With OAuth off, obstore sends an empty token and asks nobody for one.
     key = f'"gcs_base_url": "{url}", "disable_oauth": true, "client_email": "", "private_key": ""'
@@ -320,10 +380,10 @@ def _az(url):
     return {"endpoint": url, "account_name": "dummy", "account_key": "ZHVtbXk="}
 
 
-@pytest.mark.parametrize("options", [_s3, _gs, _az])
+@pytest.mark.parametrize("options", [as_s3, _gs, _az])
 def test_each_kind_of_store_gets_the_same_checks_and_retries(tmp_path, web, options):
     data = noise(tmp_path / "bucket" / "d" / "a.bin", LARGE)
-    folder = f"{options.__name__[1:]}://bucket/d"
+    folder = f"{options.__name__[-2:]}://bucket/d"
     file = file_at(f"{folder}/a.bin", options(web.url))
     web.fail(503, "cut", "short")
     assert file.read(CHUNK + 1, 100) == data[CHUNK + 1 : CHUNK + 101]

@@ -9,7 +9,7 @@ import pytest
 
 import aloader
 from aloader import DataError, ImageFolder
-from aloader.storage import transport
+from aloader.storage import buckets
 from tests.datasets.formats.test_image_folder import contents, write
 from tests.storage.support import entries
 
@@ -73,8 +73,8 @@ def test_a_second_epoch_needs_no_server(tmp_path, bucket, opened, workers, cache
 
 def test_the_images_of_a_batch_are_fetched_at_once(tmp_path, opened, monkeypatch):
     write(tmp_path / "pets", *(f"cat/{number}.png" for number in range(8)))
-    images, all_there, get = opened(), threading.Barrier(8), transport._ACTIONS["get"]
-    monkeypatch.setitem(transport._ACTIONS, "get", lambda *a: [all_there.wait(60), get(*a)][1])
+    images, all_there, get = opened(), threading.Barrier(8), buckets._ACTIONS["get"]
+    monkeypatch.setitem(buckets._ACTIONS, "get", lambda *a: [all_there.wait(60), get(*a)][1])
     with aloader.Loader(pickle.loads(pickle.dumps(images)), 8, workers=0) as loader:
         assert next(iter(loader))["image"][:, 0, 0, 0].tolist() == [*range(8)]
 
