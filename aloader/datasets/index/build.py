@@ -149,9 +149,8 @@ def _parts(
 
     def make(at: int, scan: Callable[[Scanner], Scan]) -> None:
         number, part = numbers[at], None
-        # A local file that has changed since its last scan is scanned again, not borrowed.
-        if at in saved and (files[number].remote or not cache.was_scanned(number)):
-            part = _borrow(files[number], saved[at], scanner, cache)
+        if at in saved:
+            part = _borrow(number, files[number], saved[at], scanner, cache)
         if part:
             parts[number] = cache.put(number, lambda: part.replay(scanner), part.stamp)
         else:
@@ -169,10 +168,12 @@ def _parts(
     return [parts[number] for number in range(len(files))]
 
 
-def _borrow(file: File, saved: SavedIndex, scanner: Scanner, cache: IndexCache) -> Part | None:
+def _borrow(
+    number: int, file: File, saved: SavedIndex, scanner: Scanner, cache: IndexCache
+) -> Part | None:
     # One mismatch rules out the whole saved index, or each changed file would fail a run.
     origin = digest(saved.file.name, saved.file.size, saved.file.version)
-    if cache.is_refuted(origin):
+    if not cache.may_borrow(number, origin):
         return None
     part = saved.part(os.path.basename(file.name), scanner)
     if part is None or not saved_index.seems_to_fit(part, file):

@@ -104,11 +104,16 @@ class IndexCache:
         write_part(memory.write, self._scanner, scan(), stamp)
         return Part.check(memory.getvalue(), self._scanner)
 
-    def was_scanned(self, number: int) -> bool:
-        """Whether this machine has scanned the file, in whatever state it was then."""
-        with contextlib.suppress(Unusable):
-            return "origin" not in Part.check(str(self._path(number)), self._scanner).stamp
-        return False
+    def may_borrow(self, number: int, origin: str) -> bool:
+        """Whether a saved index is worth trying for a file that has no part, or has changed."""
+        if self.is_refuted(origin):
+            return False
+        try:
+            before = Part.check(str(self._path(number)), self._scanner).stamp.get("origin")
+        except Unusable:
+            return True
+        # The file has changed. An index that hasn't changed with it describes the old one.
+        return before != origin if before else self._files[number].remote
 
     def is_refuted(self, origin: str) -> bool:
         return os.path.exists(refutation(self.folder, origin))

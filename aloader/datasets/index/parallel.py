@@ -9,6 +9,8 @@ first bad file, and no thread or process is left.
 from __future__ import annotations
 
 import contextlib
+import functools
+import queue
 import sys
 import threading
 from collections import deque
@@ -16,6 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from aloader._util.environment import default_workers
+from aloader._util.threads import holding
 from aloader.datasets.index.scan_process import ScanProcess
 from aloader.datasets.index.scanner import Scan, Scanner
 from aloader.errors import require
@@ -43,7 +46,8 @@ class _ParallelScan:
         self._files, self._task, self._advance = files, task, advance
         self._waiting = deque(range(len(files)))
         self._errors: dict[int, BaseException] = {}
-        self._all_taken = threading.Event()
+        # Not an ``Event``, whose lock a Ctrl-C can leave held.
+        self._all_taken, self._wake = False, queue.SimpleQueue[None]()
         self._processes: list[ScanProcess] = []
         self._starting: set[ScanProcess] = set()
 
@@ -66,7 +70,7 @@ class _ParallelScan:
                 thread.join()
         except BaseException as error:  # Such as Ctrl-C.
             self._errors[-1] = error
-            self._all_taken.set()
+            self._call_off()
             for process in self._processes.copy():
                 process.kill()
             for thread in threads:
@@ -75,13 +79,18 @@ class _ParallelScan:
         if self._errors:
             raise self._errors[min(self._errors)]
 
+    def _call_off(self) -> None:
+        self._all_taken = True
+        self._wake.put(None)
+
     def _work_in_process(self) -> None:
-        if self._all_taken.wait(_PROCESS_DELAY):
-            return
+        with contextlib.suppress(queue.Empty):
+            self._wake.get(timeout=_PROCESS_DELAY)
+            return self._call_off()  # For the next thread.
         with contextlib.closing(ScanProcess()) as process:
             self._processes.append(process)
             self._starting.add(process)
-            if not self._all_taken.is_set():
+            if not self._all_taken:
                 process.wait_until_ready()
                 self._starting.remove(process)
                 self._work(process)
@@ -102,7 +111,7 @@ class _ParallelScan:
             return None
         finally:
             if self._errors or not self._waiting:
-                self._all_taken.set()
+                self._call_off()
 
     def _do(self, number: int, process: ScanProcess | None) -> None:
         file, shown = self._files[number], 0
@@ -144,14 +153,17 @@ def _bar(files: Sequence[File], progress: bool | None) -> Iterator[Callable[[int
     class Bar(tqdm):  # type: ignore[misc]
         monitor_interval = 0  # Its thread would stay for good.
 
-    Bar.set_lock(lock := threading.RLock())  # The default one is a semaphore of multiprocessing.
+    Bar.set_lock(_NoLock())
     # How much a compressed file holds is only known at its end.
     total = None if any(file.compression for file in files) else sum(file.size for file in files)
     delay = 0 if progress else _BAR_DELAY
     with Bar(desc="Indexing", total=total, unit="B", unit_scale=True, delay=delay) as bar:
+        yield functools.partial(holding, threading.RLock(), bar.update)
 
-        def advance(count: int) -> None:
-            with lock:
-                bar.update(count)
 
-        yield advance
+class _NoLock(contextlib.nullcontext[None]):
+    """In place of tqdm's lock, which a Ctrl-C while it draws leaves held."""
+
+    def acquire(self) -> None: ...
+
+    def release(self) -> None: ...

@@ -26,7 +26,7 @@ import numpy as np
 from aloader.datasets.index.part import CHECKS, Part
 from aloader.datasets.index.scanner import Piece, Scan, Scanner, Summary
 from aloader.errors import DataError
-from aloader.storage import File
+from aloader.storage import File, Outage
 
 SUFFIX = ".aloader"
 _MAGIC = b"aloadsv1"
@@ -56,7 +56,7 @@ class SavedIndex:
     @classmethod
     def beside(cls, file: File, scanner: Scanner) -> SavedIndex | None:
         """None if there is none, or it can't be used. The files can always be scanned instead."""
-        with contextlib.suppress(DataError, OSError, ValueError, TypeError, AttributeError):
+        with _unless_unusable(ValueError, TypeError, AttributeError):
             saved = file.sibling(saved_name(scanner))
             if saved and (head := saved.read(0, 16)).startswith(_MAGIC):
                 start = 16 + int.from_bytes(head[8:], "little")
@@ -68,9 +68,20 @@ class SavedIndex:
         return None
 
     def part(self, name: str, scanner: Scanner) -> Part | None:
-        with contextlib.suppress(KeyError, DataError, OSError):
+        with _unless_unusable(KeyError):
             return Part.check(self.file.read(*self.table[name]), scanner)
         return None
+
+
+@contextlib.contextmanager
+def _unless_unusable(*others: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Outage:
+        raise  # The index may be good. A scan would wait again, and saving would drop its parts.
+    except Exception as error:
+        if not isinstance(error, (DataError, OSError, *others)):
+            raise
 
 
 def packed(parts: dict[str, bytes]) -> bytes:

@@ -14,13 +14,13 @@ import sys
 
 from aloader._util.interpreter import Launcher
 from aloader.datasets.index.scanner import Piece, Scan, Scanner, Summary
-from aloader.storage import File
+from aloader.storage import File, Outage
 
 _READY = b"aloader scans"
 
 
 class ScanProcess:
-    """Scans one file at a time. After any failure, the scans run in this process."""
+    """Scans one file at a time. After a failure, the scans run in this process."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -43,18 +43,21 @@ class ScanProcess:
 
     def scan(self, scanner: Scanner, file: File) -> Scan:
         if (process := self._process) and process.stdin and process.stdout:
-            finished = False
+            ended = None
             try:
                 with contextlib.suppress(Exception):
                     pickle.dump((scanner, file), process.stdin)
                     process.stdin.flush()
-                    while not isinstance(message := pickle.load(process.stdout), Summary):
+                    while isinstance(message := pickle.load(process.stdout), Piece):
                         yield message
-                    finished = True
-                    return message
+                    ended = message
             finally:
-                if not finished:
+                if ended is None:
                     self.close()
+            if isinstance(ended, Outage):
+                raise ended  # Another scan would wait out the retries again.
+            if isinstance(ended, Summary):
+                return ended
             # If the file is at fault, this raises the same error, with its traceback.
             yield Piece(0, {}, restart=True)
         return (yield from scanner.scan(file))
@@ -81,10 +84,12 @@ def main() -> None:
     while True:
         scanner, file = pickle.load(sys.stdin.buffer)
         scan, message = scanner.scan(file), None
-        while not isinstance(message, Summary):
+        while not isinstance(message, Summary | Outage):
             try:
                 message = next(scan)
             except StopIteration as end:
                 message = end.value
+            except Outage as outage:
+                message = outage
             pickle.dump(message, out, pickle.HIGHEST_PROTOCOL)
             out.flush()

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from aloader import DataError
 from aloader.datasets.index.scanner import Piece, Scanner, Summary
+from aloader.storage import Outage
 from tests.support import eventually
 
 
@@ -30,6 +31,8 @@ class Meeting(Scanner):
         else:
             print("noise", flush=True)
             Path(self.signal).touch()
+            if self.then == "outage":
+                raise Outage("out of reach")
             if self.then == "die":
                 os._exit(1)
             if self.then == "interrupt":

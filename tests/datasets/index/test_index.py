@@ -9,6 +9,7 @@ import os
 import pickle
 import shutil
 import sys
+import threading
 import tracemalloc
 from pathlib import Path
 from typing import ClassVar
@@ -27,6 +28,7 @@ from aloader.storage import Storage, find_files
 from tests.datasets.formats.tars import everything, samples_for, write_shard
 from tests.datasets.index.scanners import Meeting
 from tests.scripts import run_script, started
+from tests.storage.support import QUICK
 
 SAVED = "_index-tar-2a0c022c.aloader"
 
@@ -311,6 +313,34 @@ def test_when_the_bar_shows(data, monkeypatch, progress, terminal, delay, shown)
     assert "Indexing: 100%" in screen.getvalue() if shown else not screen.getvalue()
 
 
+def test_an_interrupt_while_the_bar_is_drawn_stops_the_other_threads(data, web, monkeypatch):
+    from tqdm import tqdm
+
+    interrupted = threading.Event()
+
+    def display(self, *args, **options):
+        if (
+            self.n
+            and threading.current_thread() is threading.main_thread()
+            and not interrupted.is_set()
+        ):
+            interrupted.set()
+            raise KeyboardInterrupt
+
+    def scan(self, file, real=TarScanner.scan):
+        if threading.current_thread() is not threading.main_thread():
+            interrupted.wait(60)
+        return real(self, file)
+
+    monkeypatch.setattr(parallel, "default_workers", lambda: 1)
+    monkeypatch.setattr(parallel, "_REMOTE_THREADS", 2)
+    monkeypatch.setattr(TarScanner, "scan", scan)
+    monkeypatch.setattr(tqdm, "display", display)
+    monkeypatch.setattr(tqdm, "update", lambda self, n: (setattr(self, "n", 1), self.refresh()))
+    with pytest.raises(KeyboardInterrupt):
+        TarShards(web.url + "/data/{0..2}.tar", progress=True)
+
+
 def test_without_tqdm_there_is_no_bar(data, monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm", None)
     with pytest.raises(ModuleNotFoundError, match="pip install tqdm"):
@@ -409,6 +439,42 @@ def test_a_change_that_opening_misses_is_an_error_and_then_mended(tmp_path, web,
     with pytest.raises(DataError, match=r"a\.tar' has changed between offsets.*Open the dataset"):
         dataset[3]
     assert TarShards(source)[3]["__key__"] == "0030"
+
+
+@pytest.mark.parametrize("saved", ["no", "here", "elsewhere"])
+def test_a_file_replaced_by_one_of_equal_size_and_time_is_scanned_again(tmp_path, saved):
+    path = write_shard(tmp_path / "data" / "a.tar", range(10), 200_000)
+    if saved != "no":
+        TarShards(path)._save_index()
+    if saved == "elsewhere":
+        path = copied(path.parent) / "a.tar"
+    assert TarShards(path)[3]["__key__"] == "0003"
+    before = path.stat()
+    path.write_bytes(path.read_bytes().replace(b"0003.", b"0030."))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert TarShards(path)[3]["__key__"] == "0030"
+
+
+def test_a_saved_index_serves_data_that_is_moved_or_copied_again(data, scans, tmp_path):
+    TarShards(data)._save_index()
+    del scans[:]
+    for _ in range(2):
+        assert everything(TarShards(copied(data))) == samples_for(range(30))
+        shutil.rmtree(tmp_path / "copy")
+    assert everything(TarShards(data.rename(tmp_path / "moved"))) == samples_for(range(30))
+    assert not scans
+
+
+def test_an_outage_is_not_taken_for_a_missing_index(data, web, scans):
+    web.before = lambda request: request.path.endswith(SAVED) and 503
+    with pytest.raises(ConnectionError, match=SAVED):
+        TarShards(web.url + "/data/0.tar", storage_options=QUICK)
+    assert not scans
+
+
+def test_an_outage_in_another_process_is_not_waited_out_again(data, tmp_path, two_cpus):
+    with pytest.raises(ConnectionError, match="out of reach"):
+        indexed_by(Meeting(str(tmp_path / "met"), os.getpid(), "outage"), data / "{0..1}.tar")
 
 
 def test_saving_never_passes_on_what_was_borrowed(tmp_path):
