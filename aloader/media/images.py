@@ -5,12 +5,13 @@ Whatever is wrong with an image, the result is a `DataError` that names it.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import io
-import os
 import zlib
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,7 @@ _FORMATS = {
 }
 EXTENSIONS = frozenset(extension for group in _FORMATS.values() for extension in group)
 FORMAT_NAMES = ", ".join(_FORMATS)
+LONG_FILE = 16 << 20
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _BITS_PER_SAMPLE_TAG = 258
@@ -82,33 +84,67 @@ def check_size(size: Any) -> Size | None:
     return Size(*map(int, sides))
 
 
-def read_image(path: str | bytes, size: Size | None = None) -> NDArray[np.uint8]:
-    """Decode the image in a file."""
-    name = os.fsdecode(path)
-    try:
-        with open(path, "rb", buffering=0) as file:
-            data = file.read()
-    except OSError as error:
-        raise DataError(f"can't read {quoted(name)}: {error.strerror}") from error
-    return decode_image(data, name, size)
+def check_header(read: Callable[[int, int], bytes], length: int, name: str) -> None:
+    """Refuse a long file that is over the limit, or no image, before it is read into memory.
+
+    `read(offset, length)` gives a part of the file.
+    """
+    if length > LONG_FILE:
+        with _named(name, read(0, 32)):
+            _open(io.BufferedReader(_Parts(read, length)))
 
 
 def decode_image(data: bytes, name: str, size: Size | None = None) -> NDArray[np.uint8]:
     """Decode an image, whose format is told by its content. Errors call it `name`."""
-    pillow, formats = _pillow()
-    try:
+    with _named(name, data):
         if data.startswith(_PNG_SIGNATURE):
             _check_png(data)
-        with pillow.open(io.BytesIO(data), formats=formats) as image:
-            # Pillow itself only warns until an image is twice over its limit.
-            limit = pillow.MAX_IMAGE_PIXELS
-            if limit is not None and image.width * image.height > limit:
-                raise pillow.DecompressionBombError
+        with _open(io.BytesIO(data)) as image:
             return _to_array(image, size)
-    except MemoryError:
-        raise  # It says nothing about this image, so it must not be skipped as bad data.
+
+
+def _open(file: IO[bytes]) -> Any:
+    pillow, formats = _pillow()
+    image = pillow.open(file, formats=formats)
+    # Pillow itself only warns until an image is twice over its limit.
+    limit = pillow.MAX_IMAGE_PIXELS
+    if limit is not None and image.width * image.height > limit:
+        raise pillow.DecompressionBombError
+    return image
+
+
+@contextlib.contextmanager
+def _named(name: str, start: bytes) -> Iterator[None]:
+    _pillow()
+    try:
+        yield
+    except (MemoryError, ConnectionError, TimeoutError):
+        raise  # They say nothing about this image, so it must not be skipped as bad data.
     except Exception as error:  # Pillow's parsers raise many types on damaged input.
-        raise DataError(f"can't decode {quoted(name)}: {_cause(error, data)}") from error
+        raise DataError(f"can't decode {quoted(name)}: {_cause(error, start)}") from error
+
+
+class _Parts(io.RawIOBase):
+    """A file whose parts are read only when they are asked for."""
+
+    def __init__(self, read: Callable[[int, int], bytes], length: int) -> None:
+        self._read, self._length, self._at = read, length, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = (0, self._at, self._length)[whence] + offset
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        count = min(len(buffer), self._length - self._at)
+        data = self._read(self._at, count) if count > 0 else b""
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
 
 
 def quoted(name: str) -> str:

@@ -9,22 +9,23 @@ from __future__ import annotations
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from aloader.datasets.dataset import Dataset
 from aloader.datasets.formats.images.strings import PackedStrings
+from aloader.datasets.formats.limits import MAX_RECORD_BYTES
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError
 from aloader.media.images import (
     EXTENSIONS,
     FORMAT_NAMES,
+    check_header,
     check_size,
     decode_image,
     quoted,
-    read_image,
 )
 from aloader.storage.listing import FILES, Entries, EntryKind, LocalFolder, Parts, RemoteFolder
 from aloader.storage.names import sort_key
@@ -98,7 +99,7 @@ class ImageFolder(Dataset):
         if self._objects:
             image = decode_image(*self._objects.fetch(index, self._files[index]), self._size)
         else:
-            image = read_image(self._prefix + self._files[index], self._size)
+            image = decode_image(*_read_file(self._prefix + self._files[index]), self._size)
         return self._sample(index, image)
 
     def __repr__(self) -> str:
@@ -177,7 +178,34 @@ class _Objects:
         """An image's bytes and its name."""
         meta = Meta(int(self._sizes[index]), self._tags[index].decode())
         file = RemoteFile(self._root.at(self._root.path + key.decode()), meta, self._storage)
+        _check(file.read, file.size, file.name)
         return b"".join(map(file.chunk, file.numbers(0, file.size))), file.name
+
+
+def _read_file(path: bytes) -> tuple[bytes, str]:
+    """An image's bytes and its name."""
+    name = os.fsdecode(path)
+    try:
+        with open(path, "rb", buffering=0) as file:
+
+            def read(offset: int, length: int) -> bytes:
+                file.seek(offset)
+                return file.read(length)
+
+            _check(read, os.fstat(file.fileno()).st_size, name)
+            file.seek(0)
+            return file.read(), name
+    except OSError as error:
+        raise DataError(f"can't read {quoted(name)}: {error.strerror}") from error
+
+
+def _check(read: Callable[[int, int], bytes], length: int, name: str) -> None:
+    if length > MAX_RECORD_BYTES:
+        raise DataError(
+            f"can't read {quoted(name)}: it has {length:,} bytes, over the limit of "
+            f"{MAX_RECORD_BYTES:,}. Scale it down, or cut it into tiles"
+        )
+    check_header(read, length, name)
 
 
 def _some(names: list[str]) -> str:

@@ -20,6 +20,7 @@ from aloader.datasets.formats.tar.scan import TarScanner
 from aloader.datasets.formats.text.lines import TextLines
 from aloader.errors import DataError
 from aloader.media import images
+from aloader.storage import File
 
 _MAX_GAP = 64 << 10
 
@@ -65,6 +66,10 @@ class TarShards(IndexedFiles):
             what = f"has {total:,} bytes, over the limit of {limits.MAX_RECORD_BYTES:,}"
             raise error_at(self._files[number], offsets[0] - BLOCK, f"the sample {key!r} {what}")
 
+        if self._decode and total > images.LONG_FILE:
+            for name, offset, size in zip(names, offsets, sizes, strict=True):
+                self._check_image(self._files[number], f"{key}.{name}", offset, size)
+
         # Headers are read too, so that the check of a borrowed index covers the names.
         start, end = offsets[0] - BLOCK, offsets[-1] + sizes[-1]
         sample: dict[str, Any] = {"__key__": key}
@@ -83,6 +88,13 @@ class TarShards(IndexedFiles):
                     file = self._files[number]
                     raise error_at(file, offset - BLOCK, str(error)) from error.__cause__
         return sample
+
+    def _check_image(self, file: File, name: str, offset: int, size: int) -> None:
+        if name[name.rfind(".") :] in images.EXTENSIONS:
+            try:
+                images.check_header(lambda at, length: file.read(offset + at, length), size, name)
+            except DataError as error:
+                raise error_at(file, offset - BLOCK, str(error)) from error.__cause__
 
     def _offset(self, number: int, row: int) -> int:
         first = self._index.of(number, "samples")[2 * row]
