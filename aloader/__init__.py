@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     )
     from aloader.executors.ray.settings import RayWorkers as RayWorkers
     from aloader.loader import Loader as Loader
+    from aloader.media.specs import Image as Image, Mask as Mask
     from aloader.order.batch_sampler import BatchSampler as BatchSampler
     from aloader.order.token_batches import TokenBatches as TokenBatches
     from aloader.stats import Stats as Stats
@@ -61,6 +62,7 @@ _NAMES = {
     "WorkerTimeout",
     "executors.ray.settings": "RayWorkers",
     "loader": "Loader",
+    "media.specs": "Image Mask",
     "order.batch_sampler": "BatchSampler",
     "order.token_batches": "TokenBatches",
     "stats": "Stats",

@@ -14,7 +14,8 @@ import numpy as np
 from aloader.cli.fields import has_shape, is_pillow
 from aloader.cli.output import CommandError, UsageError, printable, scrubbed
 from aloader.errors import DataError, require
-from aloader.media.images import decode_image
+from aloader.media.decoding import Decoding
+from aloader.media.specs import Image
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 _LABELS = ("label", "cls", "class", "target", "y", "caption", "txt", "text")
@@ -75,7 +76,7 @@ def _pixels(value: Any) -> np.ndarray | None:
     """As (height, width) or (height, width, channels), if the value could be a picture."""
     if isinstance(value, bytes):
         with contextlib.suppress(DataError):
-            return decode_image(value, "")
+            return np.asarray(Decoding({"": Image()}).sample({"": value})[""])
     if is_pillow(value):
         return np.asarray(value.convert("RGBA"))
     if not has_shape(value) or value.ndim not in (2, 3):

@@ -6,11 +6,12 @@ never left out without a warning.
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,14 +20,8 @@ from aloader.datasets.formats.images.strings import PackedStrings
 from aloader.datasets.formats.limits import MAX_RECORD_BYTES
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError
-from aloader.media.images import (
-    EXTENSIONS,
-    FORMAT_NAMES,
-    check_header,
-    check_size,
-    decode_image,
-    quoted,
-)
+from aloader.media.decoding import Decode, Decoding
+from aloader.media.images import EXTENSIONS, FORMAT_NAMES, check_header, quoted
 from aloader.storage.listing import FILES, Entries, EntryKind, LocalFolder, Parts, RemoteFolder
 from aloader.storage.names import sort_key
 from aloader.storage.remote import RemoteFile
@@ -51,24 +46,27 @@ class ImageFolder(Dataset):
     A folder that has only images is a single class.
 
     `size`, an int or (height, width), scales each image until it just covers that size, and
-    crops the centre. Without it, images keep their own sizes.
+    crops the centre. Without it, images keep their own sizes. `decode` takes an `aloader.Image`
+    in its place, for random crops and normalising, or False for the files' bytes.
 
     `root` may be an `s3://`, `gs://` or `az://` URL. Images are then kept in `cache_dir`, up to
     `cache_size` bytes, and `storage_options` goes to obstore.
     """
 
     classes: list[str]
+    decoding: Decoding | None
 
     def __init__(
         self,
         root: str | os.PathLike[str],
         size: int | tuple[int, int] | None = None,
         *,
+        decode: Decode = True,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._size = check_size(size)
+        self.decoding = _decoding(decode, size)
         place = locate(text_of(root, "root"))
         storage = Storage(cache_dir, cache_size, storage_options)
         if isinstance(place, str):
@@ -95,30 +93,53 @@ class ImageFolder(Dataset):
     def __len__(self) -> int:
         return len(self._labels)
 
-    def read_sample(self, index: int) -> dict[str, Any]:
-        if self._objects:
-            image = decode_image(*self._objects.fetch(index, self._files[index]), self._size)
-        else:
-            image = decode_image(*_read_file(self._prefix + self._files[index]), self._size)
-        return self._sample(index, image)
-
     def __repr__(self) -> str:
         root = os.path.dirname(os.fsdecode(self._prefix))
         return f"<ImageFolder {quoted(root)}: {len(self)} images, {len(self.classes)} classes>"
 
-    def read_batch(self, indices: np.ndarray, out: Out) -> list[dict[str, Any]] | None:
-        """A bucket's images are fetched side by side. Local ones are faster one by one."""
-        if (objects := self._objects) is None:
-            return None
-        numbers = indices.tolist()
-        fetched = thread_map(lambda index: objects.fetch(index, self._files[index]), numbers)
-        return [
-            self._sample(index, decode_image(data, name, self._size))
-            for index, (data, name) in zip(numbers, fetched, strict=True)
-        ]
+    def with_decode(self, spec: Decode) -> Self:
+        """The same samples under another `decode`."""
+        other = copy.copy(self)
+        other.decoding = _decoding(spec)
+        return other
 
-    def _sample(self, index: int, image: np.ndarray) -> dict[str, Any]:
-        return {"image": image, "label": int(self._labels[index])}
+    def read_sample(self, index: int) -> dict[str, Any]:
+        sample = self._stored(index)
+        if self.decoding is None:
+            return sample
+        return self.decoding.sample(sample, lambda _: self._path(index), "image".__eq__)
+
+    def read_batch(self, indices: np.ndarray, out: Out) -> Sequence[dict[str, Any]] | None:
+        """A bucket's images are fetched side by side. Local ones are read as they are decoded."""
+        if self._objects is None and not (self.decoding and self.decoding.fills_rows):
+            return None
+        samples = (thread_map if self._objects else map)(self._stored, indices.tolist())
+        if self.decoding is None:
+            return list(samples)
+        return self.decoding.batch(samples, len(indices), out, "image".__eq__)
+
+    def read_column(self, name: str) -> np.ndarray | None:
+        if name == "path":
+            return np.array([*map(self._path, range(len(self)))], object)
+        return self._labels.astype(np.int64) if name == "label" else None
+
+    def _path(self, index: int) -> str:
+        path = self._prefix + self._files[index]
+        return path.decode() if self._objects else os.fsdecode(path)
+
+    def _stored(self, index: int) -> dict[str, Any]:
+        key, objects, decoded = self._files[index], self._objects, self.decoding is not None
+        data = objects.fetch(index, key, decoded) if objects else _read(self._prefix + key, decoded)
+        return {"image": data, "label": int(self._labels[index])}
+
+
+def _decoding(decode: Decode, size: int | tuple[int, int] | None = None) -> Decoding | None:
+    decoding = Decoding.of(decode, size)
+    if decoding is None:
+        return None
+    if isinstance(decoding.spec, dict) and [*decoding.spec] != ["image"]:
+        raise ValueError(f"decode names {[*decoding.spec]}, but the only picture is 'image'")
+    return Decoding(decoding.spec)  # The files of an ImageFolder are known to be pictures.
 
 
 def _classes(
@@ -174,16 +195,14 @@ class _Objects:
         self._sizes = np.array([meta.size for meta in metas], np.int64)
         self._tags = PackedStrings([meta.tag.encode() for meta in metas])
 
-    def fetch(self, index: int, key: bytes) -> tuple[bytes, str]:
-        """An image's bytes and its name."""
+    def fetch(self, index: int, key: bytes, decoded: bool) -> bytes:
         meta = Meta(int(self._sizes[index]), self._tags[index].decode())
         file = RemoteFile(self._root.at(self._root.path + key.decode()), meta, self._storage)
-        _check(file.read, file.size, file.name)
-        return b"".join(map(file.chunk, file.numbers(0, file.size))), file.name
+        _check(file.read, file.size, file.name, decoded)
+        return b"".join(map(file.chunk, file.numbers(0, file.size)))
 
 
-def _read_file(path: bytes) -> tuple[bytes, str]:
-    """An image's bytes and its name."""
+def _read(path: bytes, decoded: bool) -> bytes:
     name = os.fsdecode(path)
     try:
         with open(path, "rb", buffering=0) as file:
@@ -192,20 +211,21 @@ def _read_file(path: bytes) -> tuple[bytes, str]:
                 file.seek(offset)
                 return file.read(length)
 
-            _check(read, os.fstat(file.fileno()).st_size, name)
+            _check(read, os.fstat(file.fileno()).st_size, name, decoded)
             file.seek(0)
-            return file.read(), name
+            return file.read()
     except OSError as error:
         raise DataError(f"can't read {quoted(name)}: {error.strerror}") from error
 
 
-def _check(read: Callable[[int, int], bytes], length: int, name: str) -> None:
+def _check(read: Callable[[int, int], bytes], length: int, name: str, decoded: bool) -> None:
     if length > MAX_RECORD_BYTES:
         raise DataError(
             f"can't read {quoted(name)}: it has {length:,} bytes, over the limit of "
             f"{MAX_RECORD_BYTES:,}. Scale it down, or cut it into tiles"
         )
-    check_header(read, length, name)
+    if decoded:
+        check_header(read, length, name)
 
 
 def _some(names: list[str]) -> str:

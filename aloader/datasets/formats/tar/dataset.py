@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import copy
+import functools
 import io
-from collections.abc import Iterator
-from typing import Any, Unpack
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
 
-from aloader._util import checks
 from aloader.datasets.formats import limits
 from aloader.datasets.formats.arrays import npy
 from aloader.datasets.formats.base import FileOptions, Found, IndexedFiles, Source, Span
@@ -18,11 +19,25 @@ from aloader.datasets.formats.json_values import parse_json
 from aloader.datasets.formats.tar.headers import BLOCK, error_at, text_of
 from aloader.datasets.formats.tar.scan import TarScanner
 from aloader.datasets.formats.text.lines import TextLines
+from aloader.datasets.protocol import Out
 from aloader.errors import DataError
 from aloader.media import images
+from aloader.media.decoding import Decode, Decoding, is_named_as_image
 from aloader.storage import File
 
 _MAX_GAP = 64 << 10
+
+
+class _Entry(NamedTuple):
+    """What the index says of a sample."""
+
+    number: int
+    key: str
+    members: dict[str, tuple[int, int]]
+    """Each field's offset and size."""
+
+    def name_of(self, field: str) -> str:
+        return f"{self.key}.{field}"
 
 
 class TarShards(IndexedFiles):
@@ -31,70 +46,121 @@ class TarShards(IndexedFiles):
     Args:
         source: A path, folder, glob, brace range or URL, or a list of them.
         decode: Decode images, ``.npy``, ``.json``, ``.txt`` and ``.cls``. All else stays ``bytes``.
+            An ``aloader.Image`` says how for every image, and a dict of those and ``aloader.Mask``
+            for the fields that it names.
         size: An int or (height, width), to scale and crop images to, as ``ImageFolder`` does.
         **options: ``window``, ``progress``, ``cache_dir``, ``cache_size``, ``storage_options``.
     """
 
     _suffixes = frozenset({".tar"})
+    decoding: Decoding | None
 
     def __init__(
         self,
         source: Source | Found,
         *,
-        decode: bool = True,
+        decode: Decode = True,
         size: int | tuple[int, int] | None = None,
         **options: Unpack[FileOptions],
     ) -> None:
-        self._decode = checks.boolean("decode", decode)
-        self._size = images.check_size(size)
-        if self._size and not self._decode:
-            raise ValueError("size resizes decoded images, so it can't go with decode=False")
+        self.decoding = Decoding.of(decode, size)
         super().__init__(source, TarScanner(), options)
 
+    def with_decode(self, spec: Decode) -> Self:
+        """The same samples under another ``decode``."""
+        other = copy.copy(self)
+        other.decoding = Decoding.of(spec)
+        return other
+
+    def read_batch(self, indices: np.ndarray, out: Out) -> Sequence[dict[str, Any]] | None:
+        if self.decoding is None or not self.decoding.fills_rows:
+            return None
+        samples = (self._stored(self._entry(*self._locate(index))) for index in indices.tolist())
+        return self.decoding.batch(samples, len(indices), out, is_named_as_image)
+
+    def read_column(self, name: str) -> np.ndarray | None:
+        """``__key__`` comes from the index, and a member is read and decoded without the others."""
+        values = []
+        for index in range(len(self)):
+            entry = self._entry(*self._locate(index))
+            if name in ("__key__", "path"):
+                values.append(entry.key if name == "__key__" else self._files[entry.number].name)
+                continue
+            if name not in entry.members:
+                what = f"has no {name!r}, only {', '.join(map(repr, entry.members))}"
+                raise self._error(entry, None, f"the sample {entry.key!r} {what}")
+            decoding = self.decoding
+            if decoding and name in decoding.specs_for(entry.members, is_named_as_image):
+                return None  # Its crop can depend on the sample's other pictures.
+            values.append(self._stored(entry._replace(members={name: entry.members[name]}))[name])
+        return _column(values)
+
     def _sample(self, number: int, row: int) -> dict[str, Any]:
+        entry = self._entry(number, row)
+        sample = self._stored(entry)
+        if self.decoding is None:
+            return sample
+        try:
+            return self.decoding.sample(sample, entry.name_of, is_named_as_image)
+        except DataError as error:
+            named = (f for f in entry.members if images.quoted(entry.name_of(f)) in str(error))
+            raise self._error(entry, next(named, None), str(error)) from error.__cause__
+
+    def _entry(self, number: int, row: int) -> _Entry:
         arrays, starts = self._index.arrays, self._index.starts
         at = starts["samples"][number] + 2 * row
         members_start, names_start, members_end, names_end = arrays["samples"][at : at + 4].tolist()
         at = starts["members"][number]
         places = arrays["members"][at + members_start : at + members_end].tolist()
         at = starts["names"][number]
-        key, *names = text_of(arrays["names"][at + names_start : at + names_end].tobytes()).split(
-            "\0"
-        )
-        offsets, sizes = places[::2], places[1::2]
-        if (total := sum(sizes)) > limits.MAX_RECORD_BYTES:
-            what = f"has {total:,} bytes, over the limit of {limits.MAX_RECORD_BYTES:,}"
-            raise error_at(self._files[number], offsets[0] - BLOCK, f"the sample {key!r} {what}")
+        names = text_of(arrays["names"][at + names_start : at + names_end].tobytes())
+        key, *fields = names.split("\0")
+        members = zip(places[::2], places[1::2], strict=True)
+        return _Entry(number, key, dict(zip(fields, members, strict=True)))
 
-        if self._decode and total > images.LONG_FILE:
-            for name, offset, size in zip(names, offsets, sizes, strict=True):
-                self._check_image(self._files[number], f"{key}.{name}", offset, size)
+    def _stored(self, entry: _Entry) -> dict[str, Any]:
+        """The sample, with its pictures still as bytes."""
+        number, key, members = entry
+        offsets, sizes = zip(*members.values(), strict=True)
+        if (total := sum(sizes)) > min(images.LONG_FILE, limits.MAX_RECORD_BYTES):
+            self._check_long(entry, total)
 
         # Headers are read too, so that the check of a borrowed index covers the names.
         start, end = offsets[0] - BLOCK, offsets[-1] + sizes[-1]
         sample: dict[str, Any] = {"__key__": key}
-        if end - start <= total + _MAX_GAP and offsets == sorted(offsets):
+        if end - start <= total + _MAX_GAP and [*offsets] == sorted(offsets):
             data = self._read(number, start, end - start)
-            for name, offset, size in zip(names, offsets, sizes, strict=True):
-                sample[name] = data[offset - start : offset - start + size]
+            for field, (offset, size) in members.items():
+                sample[field] = data[offset - start : offset - start + size]
         else:
-            for name, offset, size in zip(names, offsets, sizes, strict=True):
-                sample[name] = self._read(number, offset - BLOCK, size + BLOCK)[BLOCK:]
-        if self._decode:
-            for name, offset in zip(names, offsets, strict=True):
-                try:
-                    sample[name] = _decoded(sample[name], f"{key}.{name}", self._size)
-                except DataError as error:
-                    file = self._files[number]
-                    raise error_at(file, offset - BLOCK, str(error)) from error.__cause__
+            for field, (offset, size) in members.items():
+                sample[field] = self._read(number, offset - BLOCK, size + BLOCK)[BLOCK:]
+        for field in members if self.decoding else ():
+            try:
+                sample[field] = _parsed(sample[field], field)
+            except ValueError as error:
+                advice = "Mend it, or pass decode=False and decode it in a transform"
+                message = f"can't decode {images.quoted(entry.name_of(field))}: {error}. {advice}"
+                raise self._error(entry, field, message) from error
         return sample
 
-    def _check_image(self, file: File, name: str, offset: int, size: int) -> None:
-        if name[name.rfind(".") :] in images.EXTENSIONS:
-            try:
-                images.check_header(lambda at, length: file.read(offset + at, length), size, name)
-            except DataError as error:
-                raise error_at(file, offset - BLOCK, str(error)) from error.__cause__
+    def _check_long(self, entry: _Entry, total: int) -> None:
+        if total > limits.MAX_RECORD_BYTES:
+            what = f"has {total:,} bytes, over the limit of {limits.MAX_RECORD_BYTES:,}"
+            raise self._error(entry, None, f"the sample {entry.key!r} {what}")
+        file, decoding = self._files[entry.number], self.decoding
+        pictures = decoding.specs_for(entry.members, is_named_as_image) if decoding else ()
+        for field, (offset, size) in entry.members.items():
+            if field in pictures and not field.endswith("npy"):
+                try:
+                    read = functools.partial(_read_from, file, offset)
+                    images.check_header(read, size, entry.name_of(field))
+                except DataError as error:
+                    raise self._error(entry, field, str(error)) from error.__cause__
+
+    def _error(self, entry: _Entry, field: str | None, message: str) -> Exception:
+        offset, _ = entry.members[field or next(iter(entry.members))]
+        return error_at(self._files[entry.number], offset - BLOCK, message)
 
     def _offset(self, number: int, row: int) -> int:
         first = self._index.of(number, "samples")[2 * row]
@@ -105,23 +171,27 @@ class TarShards(IndexedFiles):
         return super()._spans(number) if facts["in_order"] else iter([Span(samples, 0, size)])
 
 
-def _decoded(data: bytes, name: str, size: images.Size | None) -> Any:
-    suffix = name[name.rfind(".") :]
-    if suffix in images.EXTENSIONS:
-        return images.decode_image(data, name, size)
-    try:
-        if suffix == ".cls":
-            return int(_text(data))
-        if suffix == ".txt":
-            return _text(data)
-        if suffix == ".json":
-            return parse_json(data)
-        if suffix == ".npy":
-            return _array(data)
-    except ValueError as error:
-        advice = "Mend it, or pass decode=False and decode it in a transform"
-        raise DataError(f"can't decode {images.quoted(name)}: {error}. {advice}") from error
-    return data
+def _read_from(file: File, start: int, offset: int, length: int) -> bytes:
+    return file.read(start + offset, length)
+
+
+def _parsed(data: bytes, field: str) -> Any:
+    suffix = field.rpartition(".")[2]
+    if suffix == "cls":
+        return int(_text(data))
+    if suffix == "txt":
+        return _text(data)
+    if suffix == "json":
+        return parse_json(data)
+    return _array(data) if suffix == "npy" else data
+
+
+def _column(values: list[Any]) -> np.ndarray:
+    """Numbers, and arrays of one shape, are stacked. All else is one object for each sample."""
+    kinds = {(v.shape, v.dtype) if isinstance(v, np.ndarray) else type(v) for v in values}
+    if kinds <= {int, float} or kinds == {bool} or [*map(type, kinds)] == [tuple]:
+        return np.array(values)
+    return np.fromiter(values, object, len(values))
 
 
 def _text(data: bytes) -> str:

@@ -1,0 +1,166 @@
+"""``Image`` and ``Mask``: what a field should be decoded to, as checked and frozen options."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from aloader._util import checks
+
+CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4}
+
+
+@dataclass(frozen=True)
+class Image:
+    """How to decode a picture. Only the pixels that the crop needs are computed.
+
+    Args:
+        size: An int or (height, width). Without it, an image keeps its own size.
+        crop: "center" scales the image until it covers ``size``, and keeps its centre. "random" is
+            torchvision's ``RandomResizedCrop``. None is its ``Resize``: an int is the shorter side.
+        resize: The shorter side before a centre crop, as in 256 and then 224.
+        scale: The least and greatest share of the area that a random crop takes.
+        ratio: The least and greatest width of a random crop, over its height.
+        flip: Mirror left to right, half of the time.
+        mean: To subtract from pixels in 0 to 1: a number, or one for each channel.
+        std: To divide by afterwards.
+        dtype: ``uint8``, or a float type for pixels in 0 to 1. With ``mean`` or ``std``, the
+            default is ``float32``.
+        layout: "HWC" or "CHW". By default NumPy's bytes are HWC, and floats and tensors CHW.
+        mode: "RGB", "L", "RGBA", or "raw" for the stored channels and dtype.
+        output: "numpy", "pil", or "torch" for torchvision's ``tv_tensors``.
+    """
+
+    size: int | tuple[int, int] | None = None
+    _: KW_ONLY
+    crop: Literal["center", "random"] | None = "center"
+    resize: int | None = None
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    flip: bool = False
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    dtype: Any = None
+    layout: Literal["HWC", "CHW"] | None = None
+    mode: Literal["RGB", "L", "RGBA", "raw"] = "RGB"
+    output: Literal["numpy", "pil", "torch"] = "numpy"
+
+    def __post_init__(self) -> None:
+        """Defaults are filled in, so that equal meanings are equal records."""
+        _choice("crop", self.crop, "center", "random", None)
+        _choice("layout", self.layout, "HWC", "CHW", None)
+        _choice("mode", self.mode, *CHANNELS, "raw")
+        _choice("output", self.output, "numpy", "pil", "torch")
+        vars(self).update(self._checked_geometry())
+        vars(self).update(self._checked_values())
+
+    def _checked_geometry(self) -> dict[str, Any]:
+        size, resize = _size(self.size), self.resize
+        if self.crop is not None and isinstance(size, int):
+            size = size, size
+        if self.crop == "random" and size is None:
+            raise ValueError('crop="random" needs a size, as in Image(224, crop="random")')
+        if resize is not None:
+            resize = checks.integer("resize", resize, 1)
+            if self.crop != "center" or not isinstance(size, tuple) or resize < max(size):
+                raise ValueError(
+                    "resize is the shorter side before a centre crop, so it needs "
+                    'crop="center" and a size that is no larger, as in Image(224, resize=256)'
+                )
+        scale, ratio = _bounds("scale", self.scale), _bounds("ratio", self.ratio)
+        if self.crop != "random" and (scale, ratio) != (Image.scale, Image.ratio):
+            raise ValueError('scale and ratio shape a random crop, so they need crop="random"')
+        flip = checks.boolean("flip", self.flip)
+        return {"size": size, "resize": resize, "scale": scale, "ratio": ratio, "flip": flip}
+
+    def _checked_values(self) -> dict[str, Any]:
+        normalised = self.mean is not None or self.std is not None
+        dtype = _dtype(self.dtype) if self.dtype is not None else "float32" if normalised else None
+        dtype = None if dtype == "uint8" and self.mode != "raw" else dtype
+        if normalised and dtype is None:
+            raise ValueError("mean and std give floats, so they can't go with dtype=uint8")
+        if dtype and self.mode == "raw":
+            raise ValueError(
+                'mode="raw" keeps the stored values, so it takes no mean, std or dtype'
+            )
+        if self.output == "pil" and (dtype or self.layout == "CHW"):
+            raise ValueError('output="pil" holds bytes, so it takes no mean, std, dtype or layout')
+        if self.output == "torch" and self.layout == "HWC":
+            raise ValueError('output="torch" is CHW, as torchvision needs. Leave layout out')
+        layout = self.layout or ("CHW" if dtype or self.output == "torch" else "HWC")
+        mean, std = self._by_channel("mean", self.mean), self._by_channel("std", self.std)
+        if std is not None and min(std) <= 0:
+            raise ValueError(f"std must be positive, not {self.std!r}")
+        for name, values in (("mean", mean), ("std", std)):
+            if values is not None and max(values) > 2:
+                raise ValueError(f"{name} is for pixels in 0 to 1, so divide {values} by 255")
+        return {"dtype": dtype, "layout": layout, "mean": mean, "std": std}
+
+    def _by_channel(self, name: str, given: Any) -> tuple[float, ...] | None:
+        if given is None:
+            return None
+        values, channels = _numbers(name, given), CHANNELS[self.mode]
+        if len(values) not in (1, channels):
+            raise ValueError(f"{name} has {len(values)} values, for {channels} in {self.mode!r}")
+        return values * (channels // len(values))
+
+
+@dataclass(frozen=True)
+class Mask:
+    """How to decode class ids or depths: the stored values and dtype, and the nearest pixel.
+
+    It takes the crop, the flip and the ``output`` of its sample's first ``Image``.
+
+    Args:
+        size: An int or (height, width). Without it, the size is that of the decoded image.
+    """
+
+    size: int | tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        vars(self).update(size=_size(self.size))
+
+
+def _size(size: Any) -> int | tuple[int, int] | None:
+    if size is None:
+        return None
+    expected = f"size must be a positive int or (height, width), not {size!r}"
+    is_pair = isinstance(size, tuple | list)
+    sides = size if is_pair else (size, size)
+    if any(isinstance(side, bool) or not isinstance(side, int | np.integer) for side in sides):
+        raise TypeError(expected)
+    if len(sides) != 2 or min(sides) < 1:
+        raise ValueError(expected)
+    return (int(size[0]), int(size[1])) if is_pair else int(size)
+
+
+def _choice(name: str, value: Any, *choices: str | None) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def _numbers(name: str, given: Any) -> tuple[float, ...]:
+    values = given.tolist() if hasattr(given, "tolist") else given
+    values = values if isinstance(values, tuple | list) else [values]
+    if not all(isinstance(value, numbers.Real) and math.isfinite(value) for value in values):
+        raise TypeError(f"{name} must hold finite numbers, not {given!r}")
+    return tuple(map(float, values))
+
+
+def _bounds(name: str, given: Any) -> tuple[float, ...]:
+    values = _numbers(name, given)
+    if len(values) != 2 or not 0 < values[0] <= values[1]:
+        raise ValueError(f"{name} must be (least, greatest), both positive, not {given!r}")
+    return values
+
+
+def _dtype(given: Any) -> str:
+    """The name of a type of NumPy's or torch's."""
+    name = np.dtype(given).name if isinstance(given, type) else str(given).removeprefix("torch.")
+    _choice("dtype", name, "uint8", "float16", "float32", "float64")
+    return name
