@@ -20,6 +20,7 @@ from aloader.engine.scheduler import Scheduler
 from aloader.executors.base import Executor
 from aloader.executors.in_process import LocalWorker, OneThread, OnLoop
 from aloader.executors.ray.settings import RayWorkers
+from aloader.media.transforms import adapt
 from aloader.order.batch_sampler import BatchSampler, SplitSampler
 from aloader.order.lane_order import IterableOrder, ShardOrder
 from aloader.order.live_order import LiveOrder
@@ -93,7 +94,8 @@ def check_config(
     recipe = Recipe(
         kind,
         None if kind is SourceKind.LIVE else dataset,
-        *(transform, collate, worker_init, batched, concurrency, serving, timeout, on_error),
+        adapt(transform),
+        *(collate, worker_init, batched, concurrency, serving, timeout, on_error),
         spares=len(dataset) if replaces else 0,
         shortest_lap=SHORTEST_LAP if trace is None else 0.0,
     )
