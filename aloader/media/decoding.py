@@ -67,9 +67,10 @@ class Decoding:
     @staticmethod
     def of(decode: Decode, size: int | tuple[int, int] | None = None) -> Decoding | None:
         """For a dataset's arguments. None leaves bytes as they are."""
-        if decode is True or decode is np.True_:
+        is_flag = isinstance(decode, int | np.bool_) and decode in (True, False)
+        if is_flag and decode:
             return Decoding(Image(size), said=False)
-        decoding = None if decode is False or decode is np.False_ else Decoding(decode)
+        decoding = None if is_flag else Decoding(decode)  # type: ignore[arg-type]
         if size is not None:
             raise ValueError(
                 f"size goes in the decoder, as in decode=aloader.Image({size!r})"

@@ -31,9 +31,9 @@ def colours(image: Image, mode: str) -> np.ndarray:
 
 def values(image: Image, tile: Any) -> np.ndarray:
     """The numbers in the file, where Pillow stretches some. ``tile`` is from before loading."""
-    codec, _, _, arguments = tile[0] if tile else (None,) * 4
+    codec, _, _, arguments = tile[0] if tile else ("", "", "", "")
     packing = str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
-    most = arguments[1] if codec in ("ppm", "ppm_plain") and image.mode != "1" else 0
+    most: Any = arguments[1] if codec in ("ppm", "ppm_plain") and image.mode != "1" else 0
     pixels = np.atleast_3d(np.asarray(image))
     if pixels.itemsize == 1 and (packing.endswith((";16B", ";16L", ";16N")) or most > 255):
         raise ValueError(
@@ -45,7 +45,7 @@ def values(image: Image, tile: Any) -> np.ndarray:
     if packing.startswith(("L;2", "L;4")):
         most = 2 ** int(packing[2]) - 1
     if most:
-        return np.rint(pixels * (most / np.iinfo(pixels.dtype).max)).astype(pixels.dtype)
+        pixels = np.rint(pixels * (most / np.iinfo(pixels.dtype).max)).astype(pixels.dtype)
     if image.mode == "1":
         return pixels.astype(np.uint8).clip(0, 1)
     return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
@@ -62,7 +62,7 @@ def _narrow_grey(image: Image) -> np.ndarray:
     tags = getattr(image, "tag_v2", {})
     white = 2 ** tags.get(_BITS_PER_SAMPLE_TAG, (16,))[0] - 1
     deep = np.asarray(image).astype(np.uint32)
-    grey = ((deep * 255 + white // 2) // white).astype(np.uint8)
+    grey: np.ndarray = ((deep * 255 + white // 2) // white).astype(np.uint8)
     if tags.get(_PHOTOMETRIC_TAG) == 0:  # Zero is white. Pillow inverts only up to 8 bits.
         grey = 255 - grey
     if "transparency" in image.info:

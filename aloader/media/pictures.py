@@ -58,7 +58,7 @@ class Picture:
         return self._stored[::-1] if self.orientation.swap else self._stored
 
     def pixels(self, frame: Frame, mode: str) -> np.ndarray:
-        """For "RGB", a grey picture gives one channel."""
+        """For "RGB", a grey picture gives one channel, and a fourth is padding."""
         return self._upright(self._filtered(self._as_stored(frame), mode), frame.flip)
 
     def values(self, frame: Frame) -> np.ndarray:
@@ -119,11 +119,12 @@ class _Encoded(Picture):
     def _filtered(self, frame: Frame, mode: str) -> np.ndarray:
         image = self._image
         with blamed_on(self.name, self._data):
-            if mode == "raw" and image.mode == "P":  # Ids can't be interpolated.
-                mode = "RGBA" if image.has_transparency_data else "RGB"
             if mode == "raw":
+                if image.mode == "P":  # Ids can't be interpolated.
+                    image = image.convert("RGBA" if image.has_transparency_data else "RGB")
                 pixels = modes.values(image, self._tile)
-                return resizing.bilinear(pixels, frame, has_alpha=image.mode.endswith("A"))
+                made = resizing.bilinear(pixels, frame, has_alpha=image.mode.endswith("A"))
+                return made[..., : pixels.shape[2]]
             if self.is_jpeg:
                 return self._filtered_jpeg(frame, mode)
             return resizing.bilinear(modes.colours(image, mode), frame, has_alpha=mode == "RGBA")
@@ -141,7 +142,7 @@ class _Encoded(Picture):
             needed = resizing.window(frame, height, width)[0].stop
             pixels = jpeg.top_rows(self._data, self._stored, needed, shrink, channels)
             if pixels is not None:
-                return resizing.bilinear(pixels, frame)[..., :3]
+                return resizing.bilinear(pixels, frame)
         image.draft(None, (width // shrink, height // shrink))
         return resizing.bilinear(modes.colours(image, mode), frame)
 
@@ -159,14 +160,14 @@ class _Array(Picture):
 
     def _filtered(self, frame: Frame, mode: str) -> np.ndarray:
         pixels, channels = self._array, self._array.shape[2]
-        is_deep = pixels.dtype.name in ("uint16", "int32", "float32") and channels == 1
-        if pixels.dtype != np.uint8 and not (is_deep and mode == "raw"):
+        if pixels.dtype != np.uint8 and (mode, channels) != ("raw", 1):
             raise self._refusal("uint8")
         if channels != CHANNELS.get(mode, channels) and (channels, mode) != (1, "RGB"):
             from PIL.Image import fromarray
 
             pixels = modes.colours(fromarray(pixels[..., 0] if channels == 1 else pixels), mode)
-        return resizing.bilinear(pixels, frame, has_alpha=pixels.shape[2] in (2, 4))
+        made = resizing.bilinear(pixels, frame, has_alpha=pixels.shape[2] in (2, 4))
+        return made[..., :channels] if mode == "raw" else made
 
     def _values(self) -> np.ndarray:
         return self._array

@@ -36,7 +36,10 @@ def is_plain_crop(frame: Frame) -> bool:
 
 
 def bilinear(pixels: np.ndarray, frame: Frame, has_alpha: bool = False) -> np.ndarray:
-    """The antialiased filter that Pillow and torchvision use. The result may be read-only."""
+    """The antialiased filter that Pillow and torchvision use.
+
+    The result may be read-only, and three channels may gain a fourth, which is padding.
+    """
     if is_plain_crop(frame):
         return pixels[int(frame.top) : int(frame.bottom), int(frame.left) : int(frame.right)]
     rows, columns = window(frame, *pixels.shape[:2])
@@ -79,7 +82,7 @@ def _with_simd(pixels: np.ndarray, box: _Box, size: Shape) -> np.ndarray:
     )
     target = fast.ImageData(size[1], size[0], kind)
     fast.Resizer().resize(fast.ImageData(width, height, kind, data), target, options)
-    return np.ndarray((*size, padded), np.uint8, target.get_buffer())[..., :channels]
+    return np.ndarray((*size, padded), np.uint8, target.get_buffer())
 
 
 def _with_numpy(pixels: np.ndarray, box: _Box, size: Shape) -> np.ndarray:

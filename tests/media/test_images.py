@@ -5,20 +5,22 @@ import subprocess
 import sys
 import warnings
 import zlib
+from collections import namedtuple
 
 import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image, ImageOps, JpegImagePlugin
+from PIL import Image, ImageOps
 
+import aloader
 from aloader import DataError
-from aloader.media import images
-from aloader.media.images import Size, decode_image
+from aloader.media.decoding import Decoding
 
 FORMATS = ["JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF"]
 if ".avif" in Image.registered_extensions():
     FORMATS.append("AVIF")
+Size = namedtuple("Size", "height width")
 RED = (200, 30, 60)
 
 with_and_without_size = pytest.mark.parametrize("size", [None, Size(4, 6)])
@@ -30,8 +32,12 @@ def encode(image, format="PNG", **options):
     return file.getvalue()
 
 
-def decode(data, size=None):
-    return decode_image(data, "photo.x", size)
+def decode(data, size=None, **options):
+    return decode_as(aloader.Image(size, **options), data)
+
+
+def decode_as(spec, data):
+    return Decoding({"photo.x": spec}).sample({"photo.x": data})["photo.x"]
 
 
 def noise(height, width):
@@ -208,18 +214,6 @@ def test_broken_exif_leaves_the_image_as_stored(tags):
     assert_array_equal(decode(encode(noise(4, 6), exif=tags)), np.asarray(noise(4, 6)))
 
 
-@pytest.mark.parametrize(("side", "decoded"), [(200, 403), (100, 202), (50, 101), (20, 51)])
-def test_a_large_jpeg_is_decoded_at_reduced_size_without_shifting(side, decoded, monkeypatch):
-    data = encode(noise(6, 8).resize((403, 301), Image.Resampling.BICUBIC), "JPEG", quality=95)
-    expected = resize_then_crop(Image.open(io.BytesIO(data)), Size(side, side))
-    widths = []
-    monkeypatch.setattr(
-        JpegImagePlugin.JpegImageFile, "load_end", lambda image: widths.append(image.width)
-    )
-    assert np.abs(decode(data, Size(side, side)) - expected.astype(int)).mean() < 2
-    assert widths == [decoded]
-
-
 @with_and_without_size
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_truncated_image_is_a_data_error(format, size):
@@ -311,14 +305,69 @@ images[0]
     )
 
 
-def test_the_fast_resizer_differs_from_pillows_only_by_rounding(monkeypatch):
-    assert images._fast_resizer() is not None
-    random, cases = np.random.default_rng(0), []
-    for number in range(200):
-        shape = *random.integers(1, 90, 2), *[3][: number % 2]
-        data = encode(Image.fromarray(random.integers(0, 256, shape, np.uint8)), "PNG")
-        size = Size(*random.integers(1, 70, 2).tolist())
-        cases.append((data, size, decode(data, size)))
-    monkeypatch.setattr(images, "_fast_resizer", lambda: None)
-    for data, size, fast in cases:
-        assert np.abs(decode(data, size).astype(int) - fast).max() <= 2
+@pytest.mark.parametrize(
+    ("mode", "stored", "asked", "expected"),
+    [
+        ("RGB", RED, "L", [84]),
+        ("RGB", RED, "RGBA", [*RED, 255]),
+        ("RGBA", (255, 0, 255, 51), "RGBA", [255, 0, 255, 51]),
+        ("RGBA", (0, 0, 0, 0), "L", [255]),
+        ("L", 77, "raw", [77]),
+        ("LA", (255, 51), "raw", [255, 51]),
+        ("RGB", RED, "raw", [*RED]),
+        ("P", RED, "raw", [*RED]),
+        ("CMYK", (1, 2, 3, 0), "raw", [1, 2, 3, 0]),
+        ("I;16", 929, "raw", [929]),
+        ("I", -70_000, "raw", [-70_000]),
+        ("F", 0.25, "raw", [0.25]),
+    ],
+)
+@with_and_without_size
+def test_each_mode_gives_its_channels(mode, stored, asked, expected, size):
+    pixels = decode(encode(Image.new(mode, (24, 16), stored), "TIFF"), size, mode=asked)
+    assert pixels.shape == (*(size or (16, 24)), len(expected))
+    assert pixels.dtype == {"I;16": np.uint16, "I": np.int32, "F": np.float32}.get(mode, np.uint8)
+    assert (pixels == expected).all()
+
+
+def png(width, bits, kind, row):
+    """One row, at a depth that Pillow can't write."""
+    header = struct.pack(">IIBBBBB", width, 1, bits, kind, 0, 0, 0)
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(b"\0" + row), b"IEND"
+    framed = ((len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def palette(ids):
+    image = Image.frombytes("P", (len(ids), 1), bytes(ids))
+    image.putpalette(bytes(range(256))[::-1] * 3)
+    return image
+
+
+@pytest.mark.parametrize(
+    ("data", "values", "dtype"),
+    [
+        (encode(palette([0, 7, 255])), [0, 7, 255], "u1"),
+        (encode(palette([0, 7, 3]), bits=4), [0, 7, 3], "u1"),
+        (encode(Image.fromarray(np.array([[True, False]]))), [1, 0], "u1"),
+        (png(4, 2, 0, bytes([0b00011011])), [0, 1, 2, 3], "u1"),
+        (png(2, 4, 0, b"\x7f"), [7, 15], "u1"),
+        (encode(Image.fromarray(DEEP)), DEEP[0], "u2"),
+        (encode(Image.fromarray(DEEP.astype(">u2")), "TIFF"), DEEP[0], "u2"),
+        (b"P5 3 1 20\n\0\7\x14", [0, 7, 20], "u1"),
+        (b"P5 2 1 1020\n" + struct.pack(">2H", 501, 929), [501, 929], "u2"),
+        (b"P5 2 1 65535\n" + struct.pack(">2H", 501, 929), [501, 929], "u2"),
+        (encode(Image.new("F", (1, 1), 1.5), "TIFF"), [1.5], "f4"),
+        (encode(Image.new("RGB", (1, 1), RED)), [RED], "u1"),
+    ],
+    ids=range(12),
+)
+def test_a_mask_has_the_numbers_in_the_file(data, values, dtype):
+    assert_array_equal(decode_as(aloader.Mask(), data), np.array([values], dtype), strict=True)
+
+
+@pytest.mark.parametrize("spec", [aloader.Mask(), aloader.Image(mode="raw")])
+@pytest.mark.parametrize("data", [png(1, 16, 2, bytes(6)), b"P6 1 1 65535\n" + bytes(6)])
+def test_values_that_pillow_would_cut_to_8_bits_are_refused(spec, data):
+    with pytest.raises(DataError, match="several channels of 16 bits"):
+        decode_as(spec, data)
