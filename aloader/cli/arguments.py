@@ -27,6 +27,7 @@ _COMMANDS = {
         "show a dataset's size, fields and shapes",
         "aloader inspect shards/",
         "aloader inspect photos/ --grid sheet.png",
+        "aloader inspect photos/ --grid crops.png -o 'decode=Image(224, crop=random, flip=True)'",
         "aloader inspect sales.csv -o 'delimiter=;' -o dtypes.postcode=str",
     ),
     "index": (
@@ -158,12 +159,38 @@ def _option(text: str) -> tuple[str, Any]:
         return name, value  # These may look like numbers.
     if name in _LISTS and not value.startswith(("[", "(")):
         return name, value.split(",")
+    if name.partition(".")[0] == "decode" and re.search(r"\b(Image|Mask)\(", value):
+        return name, _decoder(value)
     if value == r"\t":
         return name, "\t"
     for read in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError):
             return name, read(value)
     return name, value
+
+
+def _decoder(text: str) -> Any:
+    """``Image(...)``, ``Mask(...)`` or a dict of them, as in Python. Nothing in it is run."""
+    from aloader.media.specs import Image, Mask
+
+    kinds: dict[str, Any] = {"Image": Image, "Mask": Mask}
+
+    def value(node: Any) -> Any:
+        if isinstance(node, ast.Dict):
+            return dict(zip(map(value, node.keys), map(value, node.values), strict=True))
+        if isinstance(node, ast.Name):  # A shell may have taken its quotes.
+            return node.id
+        if not isinstance(node, ast.Call):
+            return ast.literal_eval(node)
+        if (kind := kinds.get(ast.unparse(node.func).removeprefix("aloader."))) is None:
+            raise ValueError(f"{ast.unparse(node.func)} is neither Image nor Mask")
+        return kind(*map(value, node.args), **{str(k.arg): value(k.value) for k in node.keywords})
+
+    try:
+        return value(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, TypeError, ValueError) as error:
+        example = "Image(224, crop=random, flip=True)"
+        raise argparse.ArgumentTypeError(f"{error}. Expected a decoder such as {example}") from None
 
 
 def _gathered(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:

@@ -130,11 +130,12 @@ def _notes(
 
 def _remedy(dataset: Any, cause: str, padded: bool) -> str:
     remedies = []
-    if "shape" in cause and isinstance(dataset, ImageFolder | TarShards) and not dataset._size:
+    decoding = dataset.decoding if isinstance(dataset, ImageFolder | TarShards) else None
+    if "shape" in cause and decoding and not decoding.fills_rows:
         remedies.append("give images one size with --size 224")
     if "shape" in cause and not padded:
         remedies.append("pad the arrays with --pad")
-    if isinstance(dataset, TarShards) and dataset._decode and not remedies:
+    if isinstance(dataset, TarShards) and decoding and not remedies:
         remedies.append("leave the fields as bytes with -o decode=false")
     if isinstance(dataset, Csv | JsonLines | Parquet):
         remedies.append("choose fields with -o columns=a,b")

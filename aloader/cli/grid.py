@@ -15,7 +15,8 @@ from aloader.cli.fields import has_shape, is_pillow
 from aloader.cli.output import CommandError, UsageError, printable, scrubbed
 from aloader.errors import DataError, require
 from aloader.media.decoding import Decoding
-from aloader.media.specs import Image
+from aloader.media.finishing import as_bytes
+from aloader.media.specs import CHANNELS, Image
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 _LABELS = ("label", "cls", "class", "target", "y", "caption", "txt", "text")
@@ -36,12 +37,13 @@ class Grid:
         self._path = path
         self._cells: list[tuple[Any, str]] = []
 
-    def add(self, fields: Mapping[str, Any], classes: Sequence[Any]) -> None:
-        pictures = [pixels for pixels in map(_pixels, fields.values()) if pixels is not None]
+    def add(self, fields: Mapping[str, Any], classes: Sequence[Any], decoding: Any) -> None:
+        values = (_as_decoded(name, value, decoding) for name, value in fields.items())
+        pictures = [pixels for pixels in map(_pixels, values) if pixels is not None]
         if not pictures:
             return
         # A field with channels is more likely the picture than a mask or a matrix is.
-        pixels = _as_bytes(max(pictures, key=lambda each: each.ndim))
+        pixels = _stretched(max(pictures, key=lambda each: each.ndim))
         image = self._pillow.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
         scale, methods = _SIDE / max(image.size), self._pillow.Resampling
         size = [max(1, round(side * scale)) for side in image.size]
@@ -72,6 +74,17 @@ class Grid:
         return len(self._cells)
 
 
+def _as_decoded(name: str, value: Any, decoding: Any) -> Any:
+    """An image that the dataset's decoder normalised, in its own colours."""
+    spec = decoding.spec if isinstance(decoding, Decoding) else None
+    spec = spec.get(name) if isinstance(spec, dict) else spec
+    if not (isinstance(spec, Image) and spec.dtype and has_shape(value)):
+        return value
+    array, axis = np.asarray(value), 2 if spec.layout == "HWC" else 0
+    fits = array.dtype == spec.dtype and array.ndim == 3
+    return as_bytes(spec, array) if fits and array.shape[axis] == CHANNELS[spec.mode] else value
+
+
 def _pixels(value: Any) -> np.ndarray | None:
     """As (height, width) or (height, width, channels), if the value could be a picture."""
     if isinstance(value, bytes):
@@ -90,7 +103,7 @@ def _pixels(value: Any) -> np.ndarray | None:
     return value if fits and value.dtype.kind in "buif" and min(value.shape[:2]) > 1 else None
 
 
-def _as_bytes(pixels: np.ndarray) -> np.ndarray:
+def _stretched(pixels: np.ndarray) -> np.ndarray:
     """Other types have no set range, as after normalising, so they are stretched over it all."""
     if pixels.dtype == np.uint8:
         return pixels

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> Report:
             for name, value in values.items():
                 fields.setdefault(name, FieldSummary(name)).add(value)
             if grid:
-                grid.add(values, classes)
+                grid.add(values, classes, getattr(dataset, "decoding", None))
     if not examined:
         raise CommandError("the dataset has no samples")
     drawn = grid.save() if grid else 0
@@ -78,7 +78,7 @@ def _classes(dataset: Any) -> list[str]:
 
 
 def _field_lines(fields: Sequence[FieldSummary], examined: int, length: int | None) -> list[str]:
-    rows = [["FieldSummary", "Type", "Shape", "Example"]]
+    rows = [["Field", "Type", "Shape", "Example"]]
     for field in fields[:_LISTED_FIELDS]:
         kinds = " or ".join(field.types)
         if field.present < examined:

@@ -222,6 +222,26 @@ def test_inspect_shows_varying_shapes_and_draws_a_grid(shell, photos):
     assert places["blue"][:, 0].max() < places["red"][:, 0].min()
 
 
+def test_a_grid_shows_normalised_random_crops_in_their_own_colours(shell, photos):
+    decode = "decode=Image(8, crop=random, flip=True, mean=(0.1, 0.5, 0.9), std=(0.1, 0.2, 0.4))"
+    image = fields_of(shell.json("inspect", "photos", "--grid", "a.png", "-o", decode))["image"]
+    assert (image["types"], image["max_shape"]) == (["float32 array"], [3, 8, 8])
+    places = colours_in(shell.folder / "a.png")
+    assert len(places["blue"]) == len(places["red"]) == 2 * 144 * 144
+
+
+def test_decoders_are_written_as_in_python_and_never_run():
+    def decode(*texts):
+        return parse(["inspect", "a", *(f"--option={text}" for text in texts)]).options["decode"]
+
+    expected = {"jpg": aloader.Image(8, crop=None), "seg.png": aloader.Mask()}
+    assert decode("decode={'jpg': aloader.Image(8, crop=None), 'seg.png': Mask()}") == expected
+    assert decode("decode.jpg=Image(8, crop=None)", "decode.seg.png=Mask()") == expected
+    for text, cause in ("Image(print(1))", "neither Image nor Mask"), ("Image(0)", "positive int"):
+        with pytest.raises(UsageError, match=cause):
+            decode(f"decode={text}")
+
+
 def test_a_grid_decodes_bytes_and_shows_captions(shell):
     Image.new("RGB", (9, 9), "red").save(png := io.BytesIO(), "PNG")
     write_tar(shell.folder / "a.tar", [("1.png", png.getvalue()), ("1.json", b"{}")])
