@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from aloader.datasets.protocol import Out
 
 
 class Ragged(Sequence[np.ndarray]):
@@ -15,6 +19,16 @@ class Ragged(Sequence[np.ndarray]):
     def __init__(self, values: np.ndarray, ends: np.ndarray) -> None:
         self.values, self.ends = values, ends
 
+    @classmethod
+    def of(cls, rows: Sequence[np.ndarray], like: np.ndarray, out: Out | None = None) -> Ragged:
+        """A copy of ``rows``, whose dtype and later axes are those of ``like``."""
+        lengths = [*map(len, rows)]
+        ends = np.array([0, *itertools.accumulate(lengths)], np.int64)
+        # Rows of one length are the batch as they lie. Others are copied again to be padded.
+        empty = out.empty if out is not None and len(set(lengths)) == 1 else np.empty
+        values = empty((ends.item(-1), *like.shape[1:]), like.dtype)
+        return cls(np.concatenate(rows, out=values) if lengths else values, ends)
+
     def __len__(self) -> int:
         return len(self.ends) - 1
 
@@ -22,16 +36,37 @@ class Ragged(Sequence[np.ndarray]):
         row = range(len(self))[row]
         return self.values[self.ends[row] : self.ends[row + 1]]
 
+    def __iter__(self) -> Iterator[np.ndarray]:
+        values = self.values
+        return (values[start:stop] for start, stop in itertools.pairwise(self.ends.tolist()))
+
+    def take(self, rows: np.ndarray, out: Out | None = None) -> Ragged:
+        """A copy of those rows, in that order."""
+        values, starts, stops = self.values, self.ends[:-1][rows], self.ends[1:][rows]
+        bounds = zip(starts.tolist(), stops.tolist(), strict=True)
+        return Ragged.of([values[start:stop] for start, stop in bounds], values, out)
+
 
 Column = np.ndarray | Ragged | list[Any]
 _AS_PYTHON = frozenset(map(np.dtype, (np.int64, np.float64, np.bool_)))
 
 
-class Columns(Sequence[dict[str, Any]]):
-    """Samples with the same keys, which are made only if someone asks. Collation needn't."""
+def _values(column: Column) -> Iterable[Any]:
+    """Numbers are Python's own wherever those collate to the same dtype."""
+    is_flat = isinstance(column, np.ndarray) and column.ndim == 1
+    return column.tolist() if is_flat and column.dtype in _AS_PYTHON else column  # type: ignore[union-attr]
 
-    def __init__(self, columns: dict[str, Column]) -> None:
-        self.columns = columns
+
+class Columns(Sequence[dict[str, Any]]):
+    """Samples with the same keys, which are made only if someone asks. Collation needn't.
+
+    ``values_of`` turns a column into its values as the dataset's single samples hold them.
+    """
+
+    def __init__(
+        self, columns: dict[str, Column], values_of: Callable[[Column], Iterable[Any]] = _values
+    ) -> None:
+        self.columns, self.values_of = columns, values_of
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -41,11 +76,40 @@ class Columns(Sequence[dict[str, Any]]):
 
     @functools.cached_property
     def _dicts(self) -> list[dict[str, Any]]:
-        names, values = list(self.columns), map(_values, self.columns.values())
+        names, values = list(self.columns), map(self.values_of, self.columns.values())
         return [dict(zip(names, row)) for row in zip(*values)]  # noqa: B905
 
 
-def _values(column: Column) -> Any:
-    """Numbers are Python's own wherever those collate to the same dtype."""
-    is_flat = isinstance(column, np.ndarray) and column.ndim == 1
-    return column.tolist() if is_flat and column.dtype in _AS_PYTHON else column  # type: ignore[union-attr]
+def joined(parts: Sequence[Columns], places: Sequence[np.ndarray], out: Out) -> Columns | None:
+    """One batch, whose rows ``places[k]`` are those of ``parts[k]``. None if their keys differ."""
+    first = parts[0]
+    if any(part.columns.keys() != first.columns.keys() for part in parts):
+        return None
+    sources = np.concatenate(places).argsort().tolist()
+
+    def in_order(pieces: Iterable[Iterable[Any]]) -> list[Any]:
+        return [*map([*itertools.chain.from_iterable(pieces)].__getitem__, sources)]
+
+    columns: dict[str, Column] = {}
+    for name, like in first.columns.items():
+        pieces = [part.columns[name] for part in parts]
+        if isinstance(like, list) or any(_kind(piece) != _kind(like) for piece in pieces):
+            columns[name] = in_order(part.values_of(part.columns[name]) for part in parts)
+        elif isinstance(like, Ragged):
+            columns[name] = Ragged.of(in_order(pieces), like.values, out)
+        else:
+            columns[name] = whole = out.empty((len(sources), *like.shape[1:]), like.dtype)
+            for rows, piece in zip(places, pieces, strict=True):
+                whole[rows] = piece
+    if all(part.values_of is first.values_of for part in parts):
+        return Columns(columns, first.values_of)
+    names = {id(column): name for name, column in columns.items()}
+    return Columns(
+        columns,
+        lambda column: in_order(part.values_of(part.columns[names[id(column)]]) for part in parts),
+    )
+
+
+def _kind(column: Column) -> Any:
+    array = column.values if isinstance(column, Ragged) else column
+    return None if isinstance(array, list) else (type(column), array.dtype, array.shape[1:])
