@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from aloader.checkpoint import load_state as load_state, save_state as save_state
     from aloader.compat.data_loader import DataLoader as DataLoader
     from aloader.context import rng as rng, worker_info as worker_info
+    from aloader.datasets.columns import Columns as Columns
+    from aloader.datasets.dataset import Dataset as Dataset
     from aloader.datasets.formats.arrays.dataset import Arrays as Arrays
     from aloader.datasets.formats.arrays.tokens import Tokens as Tokens
     from aloader.datasets.formats.csv.dataset import Csv as Csv
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from aloader.datasets.formats.tar.dataset import TarShards as TarShards
     from aloader.datasets.mix import mix as mix
     from aloader.datasets.opening import open_dataset as open_dataset
+    from aloader.datasets.protocol import Blocks as Blocks, Fingerprint as Fingerprint
     from aloader.datasets.sources import Shards as Shards
     from aloader.errors import (
         CollateError as CollateError,
@@ -48,6 +51,9 @@ _NAMES = {
     "checkpoint": "load_state save_state",
     "compat.data_loader": "DataLoader",
     "context": "rng worker_info",
+    "datasets.columns": "Columns",
+    "datasets.dataset": "Dataset",
+    "datasets.protocol": "Blocks Fingerprint",
     "datasets.formats.arrays.dataset": "Arrays",
     "datasets.formats.arrays.tokens": "Tokens",
     "datasets.formats.csv.dataset": "Csv",

@@ -14,6 +14,23 @@ COLLATING = -1
 """The place of code that works on the whole batch."""
 
 
+class MixStart(NamedTuple):
+    """Where mixes stand at the start of an epoch."""
+
+    version: int
+    """Of their order."""
+    epoch: int
+    identity: int | None = None
+    """The one mix that the rest is about. Any other has gone evenly through its epochs."""
+    cursors: tuple[int, ...] = ()
+    """How many samples each source has given."""
+    windows: tuple[int, ...] = ()
+    """The blocks that each source's order mixes at once, or 0 for all its samples."""
+
+
+MIX_VERSION = 2
+
+
 class Job(NamedTuple):
     """All that a batch depends on. Any worker can run it, at any time, with the same result."""
 
@@ -26,10 +43,12 @@ class Job(NamedTuple):
     """0 where all ranks share the positions. Otherwise it tells apart those that count alone."""
     cargo: Any = None
     """The samples themselves, or the lane to read them from. ``indices`` then only number them."""
-    ahead: tuple[int, ...] = ()
+    ahead: Sequence[int] = ()
     """The dataset's storage blocks that are needed now and next."""
     retry: Any = None
     """A ``Retry``, once a worker has been lost with this job."""
+    mix: MixStart | None = None
+    """None where the epoch says it all."""
 
 
 @dataclass(frozen=True)
@@ -75,10 +94,11 @@ def worker_info() -> WorkerInfo | None:
     return worker
 
 
-def current_epoch() -> int:
-    """The epoch of the job that runs this code, or 0 outside a loader."""
+def current_mix() -> MixStart:
+    """Outside a loader, mixes are in epoch 0."""
     current = cursor.get()
-    return 0 if current is None or current.job is None else current.job.epoch
+    job = None if current is None else current.job
+    return (job and job.mix) or MixStart(MIX_VERSION, job.epoch if job else 0)
 
 
 def rng() -> np.random.Generator:

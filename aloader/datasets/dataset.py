@@ -1,9 +1,124 @@
-"""``Dataset``: the operations that every indexed dataset has."""
+"""``Dataset``: the operations that every indexed dataset has.
+
+Each gives a view, which is index arithmetic over the dataset beneath it. So a loader shuffles,
+splits and resumes any chain of them as it does a plain dataset.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from aloader._util import checks
 from aloader.datasets.protocol import Indexed
+from aloader.datasets.reading import column_of, lengths_of
+from aloader.datasets.views.concat import Concat
+from aloader.datasets.views.forwarding import Forwarding
+from aloader.datasets.views.mapped import Mapped
+from aloader.datasets.views.picks import picks_of
+from aloader.datasets.views.selection import Selection
+from aloader.datasets.views.split import split
+from aloader.datasets.views.wrapped import Wrapped, as_indexed, check_indexed
 
 
 class Dataset(Indexed):
-    """The base of every indexed dataset that aloader gives."""
+    """An indexed dataset that can be selected from, split, joined, mapped and prepared.
+
+    Every dataset that aloader opens is one. ``Dataset(x)`` wraps any other, and a format of your
+    own subclasses it.
+
+    Args:
+        dataset: Anything with ``__len__`` and a sync or async ``__getitem__``.
+        version: Text that you change whenever its samples do. ``prepare`` needs it.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return super().__new__(_View if cls is Dataset else cls)
+
+    def __init__(self, dataset: Any = None, *, version: str | None = None) -> None:
+        pass
+
+    def __len__(self) -> int:
+        raise NotImplementedError(f"{type(self).__name__} must define __len__")
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.select(index) if type(index) is slice else super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Python's own loop over indices would end quietly at a sample's ``IndexError``."""
+        return (self[index] for index in range(len(self)))
+
+    def __add__(self, other: Any) -> Dataset:
+        """These samples, and then those of ``other``."""
+        return _joined(self, other)
+
+    def __radd__(self, other: Any) -> Dataset:
+        """``sum`` starts from 0."""
+        return self if type(other) is int and other == 0 else _joined(other, self)
+
+    def column(self, name: Any) -> np.ndarray:
+        """One field of every sample. Stored fields are read without decoding the others."""
+        return column_of(self._beneath("column"), name)
+
+    def lengths(self, name: Any) -> np.ndarray:
+        """Each sample's length in one field. Stored and prepared fields aren't read for that."""
+        return lengths_of(self._beneath("lengths"), name)
+
+    def select(self, which: Any) -> Dataset:
+        """The samples at some indices, in that order, or those where a boolean mask is true."""
+        return Dataset(Selection(self._beneath("select"), picks_of(which, len(self))))
+
+    def split(
+        self, shares: Iterable[float], *, seed: int = 0, stratify: Any = None
+    ) -> list[Dataset]:
+        """Random disjoint parts, the same on every machine. Each keeps the samples' order.
+
+        Args:
+            shares: Fractions that add up to 1, or counts that add up to the length.
+            stratify: A column's name, or a value for each sample. Each value is shared out alike.
+        """
+        beneath, seed = self._beneath("split"), checks.seed(seed)
+        strata = self.column(stratify) if isinstance(stratify, (str, int)) else stratify
+        return [Dataset(part) for part in split(beneath, shares, seed, strata)]
+
+    def map(self, function: Callable[[Any], Any], *, batched: bool = False) -> Dataset:
+        """Apply ``function`` to each sample whenever it is read, which is in a loader's workers.
+
+        Args:
+            batched: It takes a dict of columns, and returns one with the same number of rows.
+        """
+        if not callable(function):
+            raise TypeError(f"map takes a function, not {function!r}")
+        return Dataset(Mapped(self._beneath("map"), function, checks.boolean("batched", batched)))
+
+    def _beneath(self, operation: str) -> Indexed:
+        """What a view of this dataset reads from."""
+        return self
+
+
+class _View(Forwarding, Dataset):
+    def __init__(self, dataset: Any, *, version: str | None = None) -> None:
+        if version is not None and not (isinstance(version, str) and version):
+            raise TypeError(f"version must be some text, not {version!r}")
+        check_indexed(dataset, "dataset")
+        if isinstance(dataset, Dataset):
+            dataset = dataset._beneath("Dataset")
+        super().__init__(as_indexed(dataset) if version is None else Wrapped(dataset, version))
+
+    def _beneath(self, operation: str) -> Indexed:
+        return self._inner
+
+
+def _joined(*datasets: Any) -> Dataset:
+    parts = [(d if isinstance(d, Dataset) else Dataset(d))._beneath("+") for d in datasets]
+    # After a map the labels may be any, so only those that come as stored are compared.
+    first, second = (getattr(part, "classes", None) for part in parts)
+    mapped = any(isinstance(part, Mapped) for part in parts)
+    if not mapped and first is not None and second is not None and list(first) != list(second):
+        raise ValueError(
+            "the datasets have different classes, so one label would mean two things. Open both "
+            "with the same classes, or map the labels of one to those of the other."
+        )
+    return Dataset(Concat(parts))

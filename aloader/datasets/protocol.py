@@ -7,7 +7,10 @@ give faster. A subclass that overrides ``__getitem__`` is never bypassed.
 from __future__ import annotations
 
 import abc
+import hashlib
+import json
 import operator
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +18,7 @@ import numpy as np
 
 from aloader import context
 
-_WINDOW_BYTES = 256 << 20
+WINDOW_BYTES = 256 << 20
 
 
 class Blocks(NamedTuple):
@@ -25,6 +28,61 @@ class Blocks(NamedTuple):
     """The number of samples up to the end of each block, as ``int64``. No block is empty."""
     window: int | None
     """How many blocks a shuffle mixes at once. None where any sample is as near as any other."""
+    size: int | None = None
+    """The bytes of all blocks. If they fit in a window's memory, they are shuffled as a whole."""
+    arrange: Callable[[np.ndarray], np.ndarray] | None = None
+    """From places in the blocks to indices, for samples that aren't numbered as they are stored."""
+    in_turn: bool = False
+    """Whether the blocks are shuffled already, and are cheap only one after the other."""
+
+    @property
+    def windowed(self) -> bool:
+        return self.window is not None and (self.size is None or self.size > WINDOW_BYTES)
+
+
+class Fingerprint(NamedTuple):
+    """Tells data from other data. It survives a move, and edits to code."""
+
+    shape: int
+    """Of what can't change, such as the counts of samples."""
+    names: int
+    """Of the files' names. It is compared where either side has no ``content``."""
+    content: int | None
+    """Of a few of the bytes, where they are at hand."""
+
+    @classmethod
+    def of(cls, facts: Any, parts: Sequence[Fingerprint | None] = ()) -> Fingerprint:
+        """Of ``facts``, which JSON can hold, and of the datasets that this one is made from."""
+        shapes, names, contents = ([part[n] if part else 0 for part in parts] for n in range(3))
+        content = None if None in contents else checksum(contents)
+        return cls(checksum([facts, shapes]), checksum(names), content)
+
+    def matches(self, other: Fingerprint) -> bool:
+        if self.content is None or other.content is None:
+            return self[:2] == other[:2]
+        return (self.shape, self.content) == (other.shape, other.content)
+
+
+def checksum(facts: Any) -> int:
+    return zlib.crc32(json.dumps(facts).encode())
+
+
+def digest(facts: Any) -> str:
+    """For ``Indexed.version``."""
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+class Singly(Sequence[Any]):
+    """A batch's samples, each of which is made when it is asked for."""
+
+    def __init__(self, make: Callable[[int], Any], count: int) -> None:
+        self._make, self._count = make, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._make(range(self._count)[at])
 
 
 class Out:
@@ -36,6 +94,12 @@ class Out:
         allocate: Callable[[tuple[int, ...], np.dtype[Any]], np.ndarray] = np.empty,
     ) -> None:
         self._places, self._allocate = places, allocate
+
+    @classmethod
+    def here(cls) -> Out:
+        """For a batch of just the sample that is being made."""
+        cursor = context.cursor.get()
+        return cls([0 if cursor is None else cursor.place])
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """An array to fill and return as a column. Where it can, it lies in the batch's slab."""
@@ -54,14 +118,22 @@ class Out:
 class Indexed(abc.ABC):
     """The protocol. ``aloader.Dataset`` adds the operations that users call."""
 
+    _awaits = False
+    """Whether indexing may give a coroutine though ``__getitem__`` isn't declared async."""
+    _moves = False
+    """Whether an index may give another sample in another epoch."""
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: Any) -> Any:
-        index, length = operator.index(index), len(self)
-        if not -length <= index < length:
-            raise IndexError(f"index {index} is out of range for {length} samples")
-        return self.read_sample(index % length)
+        return self.read_sample(self._checked(index))
+
+    def _checked(self, index: Any) -> int:
+        number, length = operator.index(index), len(self)
+        if not -length <= number < length:
+            raise IndexError(f"index {number} is out of range for {length} samples")
+        return number % length
 
     def read_sample(self, index: int) -> Any:
         """The sample at ``index``, which is from 0 to ``len(self) - 1``."""
@@ -90,13 +162,17 @@ class Indexed(abc.ABC):
     def read_ahead(self, numbers: Sequence[int]) -> None:  # noqa: B027
         """Start to fetch these blocks, soonest first. Return at once, and raise nothing."""
 
-    def fingerprint(self) -> str | None:
-        """Text that tells this data from other data, and survives a move and edits to code."""
+    def fingerprint(self) -> Fingerprint | None:
+        """What a state is checked against, within an epoch."""
         return None
 
     def version(self) -> str | None:
         """Text that changes whenever any sample does. None if that can't be known."""
         return None
+
+    def with_decode(self, spec: Any) -> Indexed:
+        """The same samples under another ``decode=``."""
+        raise TypeError(f"with_decode needs a dataset that holds media, and {self!r} holds none")
 
 
 def reads_as_stored(dataset: Indexed, method: str) -> bool:
@@ -115,6 +191,10 @@ def blocks_of(dataset: Any) -> Blocks | None:
     return blocks if blocks is not None and blocks.ends[-1:].tolist() == [len(dataset)] else None
 
 
+def version_of(dataset: Indexed) -> str | None:
+    return dataset.version() if reads_as_stored(dataset, "version") else None
+
+
 def batch_reader_of(dataset: Any) -> Callable[[np.ndarray, Out], Sequence[Any] | None] | None:
     has_one = isinstance(dataset, Indexed) and type(dataset).read_batch is not Indexed.read_batch
     return dataset.read_batch if has_one and reads_as_stored(dataset, "read_batch") else None
@@ -122,5 +202,5 @@ def batch_reader_of(dataset: Any) -> Callable[[np.ndarray, Out], Sequence[Any] |
 
 def default_window(blocks: int, size: int) -> int:
     """For ``size`` bytes in all."""
-    fitting = _WINDOW_BYTES * blocks // max(size, 1)
+    fitting = WINDOW_BYTES * blocks // max(size, 1)
     return max(4, min(fitting, max(8, blocks // 16), 128))

@@ -89,6 +89,8 @@ def reading_awaits(kind: SourceKind, dataset: Any) -> bool:
         return _is(inspect.isasyncgenfunction, dataset._read)
     if kind is not SourceKind.INDEXED:
         return False
+    if getattr(type(dataset), "_awaits", None) is not None and dataset._awaits:
+        return True
     # These two pass on whatever their datasets return, coroutines included.
     if has_torchs(dataset, "__getitem__", "Subset"):
         return reading_awaits(kind, dataset.dataset)

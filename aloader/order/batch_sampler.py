@@ -137,7 +137,7 @@ class BatchSampler(SplitSampler):
             shape = BlockShape(blocks.window, self._batch_size, ranks.world_size)
         if blocks is None or shape is None:
             return Permutation(self._length, key), None
-        return BlockOrder(blocks.ends, shape, key), shape
+        return BlockOrder(blocks, shape, key), shape
 
     def _ahead(self, order: _Order, positions: np.ndarray) -> list[tuple[int, ...]]:
         if isinstance(order, BlockOrder):

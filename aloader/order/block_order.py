@@ -2,7 +2,8 @@
 
 The blocks are shuffled and laid end to end. Each rank gets one stretch of that line, as long as its
 share of the epoch, so only the blocks at the seams are read by two ranks. A stretch is cut into
-windows of whole blocks, and the samples of each window are shuffled.
+windows of whole blocks, and the samples of each window are shuffled. Blocks that must be read in
+turn aren't shuffled, and the line starts at a random one.
 
 It is still one permutation of all positions, so any topology can finish an epoch that another one
 began. The order for a seed and a ``BlockShape`` is a stored format.
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from aloader.datasets.protocol import Blocks
 from aloader.order.permutation import Permutation, derive_key
 
 
@@ -33,9 +35,13 @@ class _Stretch(NamedTuple):
 
 
 class BlockOrder:
-    def __init__(self, ends: np.ndarray, shape: BlockShape, key: int) -> None:
-        self._shape, self._key = shape, key
-        self._blocks = Permutation(len(ends), derive_key(key, 0))(np.arange(len(ends)))
+    def __init__(self, blocks: Blocks, shape: BlockShape, key: int) -> None:
+        self._shape, self._key, self._arrange = shape, key, blocks.arrange
+        ends, numbers = blocks.ends, np.arange(len(blocks.ends))
+        if blocks.in_turn:
+            self._blocks = np.roll(numbers, derive_key(key, 0) % len(ends))
+        else:
+            self._blocks = Permutation(len(ends), derive_key(key, 0))(numbers)
         self._line = np.diff(ends, prepend=0)[self._blocks].cumsum()
         self._shifts = ends[self._blocks] - self._line
         self._full, rest = divmod(int(ends[-1]), shape.batch_size * shape.world_size)
@@ -50,7 +56,10 @@ class BlockOrder:
             mixed = Permutation(stop - start, derive_key(self._key, 1, rank, window))
             places[chosen] = start + mixed(offsets)
         indices: np.ndarray = places + self._shifts[self._line.searchsorted(places, "right")]
-        return indices
+        return indices if self._arrange is None else self._arrange(indices)
+
+    def at(self, position: int) -> int:
+        return int(self(np.array([position]))[0])
 
     def ahead(self, positions: np.ndarray) -> list[tuple[int, ...]]:
         """For each position, the blocks of its window and of that rank's next one."""

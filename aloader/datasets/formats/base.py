@@ -18,15 +18,17 @@ import numpy as np
 
 from aloader._util import checks
 from aloader.datasets.dataset import Dataset
+from aloader.datasets.formats.fingerprint import files_fingerprint
 from aloader.datasets.index.build import open_index, save_index
 from aloader.datasets.index.scanner import Scanner
-from aloader.datasets.protocol import Blocks, default_window
+from aloader.datasets.protocol import Blocks, Fingerprint, default_window, digest
 from aloader.errors import DataError, warn
 from aloader.storage import File, Storage, find_files
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 BLOCK_BYTES = 32 << 20  # The order for a seed depends on it, so it can never change.
+_MOST_WHOLE = 4096  # Blocks that a shuffle may keep open at once.
 
 
 class FileOptions(TypedDict, total=False):
@@ -72,6 +74,7 @@ class IndexedFiles(Dataset):
             raise TypeError(f"{type(self).__name__} has no option {name!r}")
         window, progress = options.get("window"), options.get("progress")
         self._window = None if window is None else checks.integer("window", window, 1)
+        self._cache_size = options.get("cache_size")
         self._progress = None if progress is None else checks.boolean("progress", progress)
         if not isinstance(source, Found):
             storage = storage_for(options)
@@ -155,10 +158,31 @@ class IndexedFiles(Dataset):
         return np.array(rows[1:], np.int64)
 
     def blocks(self) -> Blocks:
-        ends, window = self._block_table[:, 0].copy(), self._window
-        if window is None and self._is_dear():
-            window = default_window(len(ends), sum(s.size for s in self._index.summaries))
-        return Blocks(ends, window)
+        ends = self._block_table[:, 0].copy()
+        if self._window is not None or not self._is_dear():
+            return Blocks(ends, self._window)
+        size = self._window_bytes()
+        fits = len(ends) <= _MOST_WHOLE and (
+            self._cache_size is None or 2 * size <= self._cache_size
+        )
+        window = default_window(len(ends), sum(s.size for s in self._index.summaries))
+        return Blocks(ends, window, size if fits else None)
+
+    def fingerprint(self) -> Fingerprint:
+        sizes = [(each.samples, each.size) for each in self._index.summaries]
+        return files_fingerprint(self._files, sizes)
+
+    def version(self) -> str:
+        files = [(file.name, file.size, str(file.version)) for file in self._files]
+        return digest([self._scanner.key(), files, self._settings()])
+
+    def _settings(self) -> Any:
+        """The options that change the samples and not the index, as JSON holds them."""
+        return None
+
+    def _window_bytes(self) -> int:
+        """What all the blocks take once they are fetched and decoded."""
+        return sum(each.size for each in self._index.summaries)
 
     def _is_dear(self) -> bool:
         return self._always_windowed or any(f.remote or f.compression for f in self._files)

@@ -45,6 +45,7 @@ def test_rows_equal_numpys_by_every_path(tmp_path, array, order, save):
     path = tmp_path / f"{next(_numbers)}.{'npy' if save is np.save else 'npz'}"
     save(path, np.asarray(array, order=order))
     dataset = Arrays(path)
+    every = np.arange(len(array))
     for dataset._maps_all in (True, False):
         for rows in (everything(dataset), dataset.read_batch(every, Out(every))):
             rows = rows if save is np.save else [row["arr_0"] for row in rows]

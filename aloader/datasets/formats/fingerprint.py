@@ -1,0 +1,38 @@
+"""The fingerprint of a list of files. It is a stored format, and makes no request."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from aloader.datasets.protocol import Fingerprint, checksum
+from aloader.errors import DataError
+from aloader.storage import File
+from aloader.storage.names import sort_key
+
+_PROBED_FILES = 32
+_PROBES = 8
+_PROBE_BYTES = 512
+
+
+def files_fingerprint(files: Sequence[File], sizes: Any) -> Fingerprint:
+    """Plain local files may be renamed, since some of their bytes are compared instead."""
+    paths = [file.name.replace(os.sep, "/") for file in files]
+    skip = os.path.commonprefix(paths).rfind("/") + 1
+    names = checksum([sort_key(path[skip:]).partition("\0")[0] for path in paths])
+    content = None
+    if not any(file.remote or file.compression for file in files):
+        probed = files[:: -(-len(files) // _PROBED_FILES)]
+        try:
+            content = checksum([*map(_probe, probed), len(probed) < len(files) and names])
+        except DataError:  # A file has gone, which must not keep a state from being saved.
+            content = None
+    return Fingerprint(checksum(sizes), names, content)
+
+
+def _probe(file: File) -> int:
+    length = min(_PROBE_BYTES, file.size)
+    offsets = [(file.size - length) * number // (_PROBES - 1) for number in range(_PROBES)]
+    return zlib.crc32(b"".join(file.read_many(offsets, [length] * _PROBES))) if length else 0

@@ -1,0 +1,1 @@
+"""Datasets that are made from other datasets. They are cheap, picklable and immutable."""
