@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import os
+import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from aloader.config import assemble, check_config, choose_sampler
+from aloader._util.threads import holding
+from aloader.config import assemble, check_config
 from aloader.datasets.sources import SourceKind, kind_of
 from aloader.devices.choice import choose_device
 from aloader.engine.engine import Engine
@@ -17,15 +19,18 @@ from aloader.engine.feeds.live import LiveFeed
 from aloader.engine.feeds.threaded import ThreadedFeed
 from aloader.engine.metrics import Metrics
 from aloader.engine.pass_monitor import PassMonitor
-from aloader.engine.passes import END, EnginePass, OnDemandPass
+from aloader.engine.passes import END, EnginePass, OnDemandPass, in_turn
 from aloader.engine.trace import Trace
 from aloader.errors import LoaderError
-from aloader.executors.in_process import LocalWorker
+from aloader.executors.in_process import LocalWorker, outcome_of
 from aloader.executors.ray.settings import RayWorkers
 from aloader.order.feed import Feed
+from aloader.order.lane_order import IterableOrder
+from aloader.order.lane_pass import LanePass
 from aloader.order.live_order import LiveOrder
 from aloader.order.ranks import Placement, as_launched, launched, torchs_group
 from aloader.order.sampler import Sampler, SamplerPass
+from aloader.sampling import Sampling, choose_sampler
 from aloader.stats import Stats, summarise
 
 
@@ -42,10 +47,13 @@ class Loader:
         shuffle: A new order in each epoch, which depends only on the seed and the epoch.
         seed: For the order, ``aloader.rng()`` and the workers' global generators.
         drop_last: Leave out an epoch's last batch if it is short.
-        sampler: Your own iterable of indices. It is used as it is, and not split by rank.
-        batch_sampler: The same for lists of indices, or a ``BatchSampler`` or ``TokenBatches``.
-        distributed: Split the data among the ranks of ``torch.distributed``, or else those that
-            ``RANK`` and ``WORLD_SIZE`` name.
+        sampler: A sequence of indices, which is shuffled and split as a dataset would be. Or your
+            own sampler, which is used as it is.
+        batch_sampler: Your own source of lists of indices, a ``BatchSampler`` or ``TokenBatches``.
+        weights: Draw samples at random by these weights, or by the column of this name.
+        balance: Draw equally from each value of this column, or of this array.
+        distributed: Split the data among the ranks of ``torch.distributed``, or else those of
+            the launcher. Under several ranks, it must be given as True or False.
         rank: With ``world_size``, split the data among ranks that you name.
         even: Give every rank the same number of steps. With False, each sample exactly once.
         transform: From sample to sample, sync or async. It runs in the worker.
@@ -70,7 +78,10 @@ class Loader:
 
     _engine: Engine | None = None
     _local: LocalWorker | None = None
-    _live: LiveFeed | None = None
+    _feed: tuple[SamplerPass, Feed] | None = None
+    """Of a pass that may be taken up again, with all that it has read ahead."""
+    _ranks: tuple[Any, Any] | None = None
+    """What the workers were told of the ranks."""
     _metrics: Metrics | None = None
     _drew_ahead = False
 
@@ -84,6 +95,8 @@ class Loader:
         drop_last: bool = False,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Iterable[Any]] | None = None,
+        weights: Any = None,
+        balance: Any = None,
         distributed: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -120,31 +133,25 @@ class Loader:
             on_error=on_error,
             max_errors=max_errors,
             trace=trace,
-            any_sample_will_do=not has_sampler,
+            any_sample_will_do=not has_sampler and weights is None and balance is None,
         )
-        self._sampler = choose_sampler(
-            kind,
-            dataset,
-            batch_size,
-            Placement(distributed, rank, world_size),
-            shuffle=shuffle,
-            seed=seed,
-            drop_last=drop_last,
-            even=even,
-            sampler=sampler,
-            batch_sampler=batch_sampler,
-            max_wait=max_wait,
-            workers=self._config.workers,
-        )
+        placement = Placement(distributed, rank, world_size)
+        order = shuffle, seed, drop_last, even, sampler, batch_sampler, weights, balance, max_wait
+        asked = Sampling(batch_size, placement, *order)
+        self._sampler = choose_sampler(kind, dataset, asked, self._config.workers)
         unsized = batch_size is None or batch_sampler is not None
         self._batch_size = None if unsized else int(batch_size or 0)
         self._device = None if device is None else choose_device(device)
         self._closed = False
+        self._starting = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy hasn't started. Workers get one wherever the dataset or a function leads here."""
-        running = ("_engine", "_local", "_live", "_metrics", "_drew_ahead")
+        running = ("_engine", "_local", "_feed", "_metrics", "_drew_ahead", "_starting")
         return {name: value for name, value in vars(self).items() if name not in running}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _starting=threading.RLock())
 
     @property
     def dataset(self) -> Any:
@@ -170,6 +177,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was delivered. Prefetching doesn't move it."""
+        self._find_end()
         return self._sampler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -192,7 +200,7 @@ class Loader:
         return _AsyncBatches(self)
 
     def __iter__(self) -> Iterator[Any]:
-        return _Batches(self)
+        return _SyncBatches(self)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -224,8 +232,20 @@ class Loader:
             engine.join()
             engine.issue_warnings()
 
+    def _find_end(self) -> None:
+        """A stream that is read on demand doesn't know by itself that its last batch has gone."""
+        last = self._sampler._last
+        if self._closed or self._local is None or not isinstance(last, LanePass):
+            return
+        if not self._drew_ahead and (step := last.probe()) is not None:
+            last.sift(step, outcome_of(self._local.run_job(step.job)[0]))
+            if last.at_end:
+                last.finish()
+
     def _request_close(self) -> Engine | None:
         self._closed = True
+        if self._engine is None:
+            holding(self._starting, int)  # Another thread may be starting it.
         if self._engine is not None:
             self._engine.request_close()
         else:  # Whatever is open was read on demand, in the caller's thread.
@@ -245,34 +265,50 @@ class Loader:
     def _begin(self, loop: asyncio.AbstractEventLoop | None) -> EnginePass:
         """``loop`` is the consumer's, if it has one."""
         self._check_open()
-        sampler_pass = self._sampler._begin(ordered=self._config.ordered)
-        engine = self._engine or self._start()
-        feed = self._feed_for(sampler_pass, engine, loop or engine.loop)
-        return EnginePass(engine, sampler_pass, self._monitor(), self._check_open, feed)
+        self._follow_ranks()
+        sampler_pass, engine = self._begin_order(on_demand=False), self._engine or self._start()
+        if self._feed is None or self._feed[0] is not sampler_pass:
+            self._feed = sampler_pass, self._feed_for(sampler_pass, engine, loop or engine.loop)
+        return EnginePass(engine, sampler_pass, self._monitor(), self._check_open, self._feed[1])
+
+    def _begin_order(self, on_demand: bool) -> SamplerPass:
+        if isinstance(self._sampler, IterableOrder):
+            self._sampler.on_demand = on_demand
+        return self._sampler._begin(ordered=self._config.ordered)
 
     def _feed_for(
         self, sampler_pass: SamplerPass, engine: Engine, loop: asyncio.AbstractEventLoop
     ) -> Feed:
-        if not isinstance(self._sampler, LiveOrder):
-            self._drew_ahead = self._sampler._may_block
-            return ThreadedFeed(sampler_pass, engine) if self._sampler._may_block else sampler_pass
-        if self._live is None or self._live.sampler_pass is not sampler_pass:
-            self._live = LiveFeed(self._sampler, sampler_pass, engine, loop)
-        return self._live
+        order = self._sampler
+        self._drew_ahead = order._may_block or isinstance(order, LiveOrder) or order._goes_on()
+        if isinstance(order, LiveOrder):
+            return LiveFeed(order, sampler_pass, engine, loop)
+        return ThreadedFeed(sampler_pass, engine) if order._may_block else sampler_pass
 
     def _begin_blocking(self) -> EnginePass | OnDemandPass:
-        local, order = self._local_worker(), self._sampler
-        # Reading ahead, once begun or needed for a device, must go on: what it holds can't be lost.
-        reads_ahead = isinstance(order, LiveOrder) and not (
-            order.on_demand and self._live is None and self._device is None
-        )
-        # So must drawing from a sampler on a thread, which a replaced pass may still be doing.
+        local, order, copies = self._local_worker(), self._sampler, self._device is not None
+        # What was read ahead can't be lost, so where a pass may go on, so must the reading. So
+        # must drawing from a sampler on a thread, which a replaced pass may still be doing.
+        if isinstance(order, LiveOrder):
+            reads_ahead = copies or not order.on_demand
+        else:
+            reads_ahead = copies and order._goes_on()
         if local is None or not local.recipe.runs_in_turn or reads_ahead or self._drew_ahead:
             return self._begin(None)
         self._check_open()
-        sampler_pass = order._begin(ordered=self._config.ordered)
-        engine = None if self._device is None else self._engine or self._start()
+        sampler_pass = self._begin_order(on_demand=not copies)
+        engine = (self._engine or self._start()) if copies else None
         return OnDemandPass(local, sampler_pass, self._monitor(), self._check_open, engine)
+
+    def _follow_ranks(self) -> None:
+        """A dataset may ask its worker for the rank, so workers don't outlast a change of it."""
+        ranks, config = (torchs_group(), as_launched()), self._config
+        asks = config.workers and config.recipe.dataset is not None and not config.recipe.like_torch
+        if (engine := self._engine) is not None and asks and ranks != self._ranks:
+            engine.request_close()
+            engine.join()
+            self._engine = self._feed = self._sampler._last = None
+        self._ranks = ranks
 
     def _monitor(self) -> PassMonitor:
         config = self._config
@@ -311,39 +347,46 @@ class Loader:
         return engine
 
 
-class _AsyncBatches:
-    """One pass, which begins at the first ``__anext__``."""
+class _Batches:
+    """One pass, which begins when its first batch is asked for. Threads may share it."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader: Loader | None = loader
-        self._pass: EnginePass | None = None
+        self._pass: Any = None
+        self._turn: dict[None, int] = {}
 
+    def _begun(self, begin: Callable[..., Any], *args: Any) -> Any:
+        self._pass = self._pass or begin(*args)
+        return self._pass
+
+
+class _AsyncBatches(_Batches):
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
-        if self._loader is not None:
-            self._pass = self._pass or self._loader._begin(asyncio.get_running_loop())
-            if (batch := await self._pass.next_async()) is not END:
+        if (loader := self._loader) is not None:
+            loop = asyncio.get_running_loop()
+            own = self._pass or holding(loader._starting, self._begun, loader._begin, loop)
+            if (batch := await own.next_async()) is not END:
                 return batch
             self._loader = self._pass = None
         raise StopAsyncIteration
 
 
-class _Batches:
-    """One pass, which begins at the first ``__next__``."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader: Loader | None = loader
-        self._pass: EnginePass | OnDemandPass | None = None
-
+class _SyncBatches(_Batches):
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        if self._loader is not None:
-            self._pass = self._pass or self._loader._begin_blocking()
-            if (batch := self._pass.next_blocking()) is not END:
-                return batch
+        if (batch := in_turn(self._turn, self._next)) is END:
+            raise StopIteration
+        return batch
+
+    def _next(self) -> Any:
+        if (loader := self._loader) is None:
+            return END
+        own = self._pass or holding(loader._starting, self._begun, loader._begin_blocking)
+        if (batch := own.next_blocking()) is END:
             self._loader = self._pass = None
-        raise StopIteration
+        return batch

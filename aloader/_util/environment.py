@@ -8,6 +8,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from aloader._util.launchers import ranks_on_this_machine
+
 _MAX_DEFAULT_WORKERS = 8
 
 
@@ -18,30 +20,46 @@ def default_workers(root: Path = Path("/")) -> int:
 def usable_cpus(root: Path = Path("/")) -> int:
     """This rank's share of the usable CPUs. ``root`` is where ``proc`` and ``sys`` are."""
     affinity = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-    cpus = min([len(affinity) if affinity else os.cpu_count() or 1, *_quotas(root)])
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    share = cpus // max(1, int(ranks)) if ranks.isdecimal() else cpus
-    return max(1, share)
+    # A launcher may have bound this rank to its share already, so that isn't divided again.
+    shared = [os.cpu_count() or 1, *_limits(root)]
+    if (allotted := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
+        shared.append(int(allotted))
+    share = min(shared) // ranks_on_this_machine()
+    return max(1, min(share, len(affinity)) if affinity else share)
 
 
-def _quotas(root: Path) -> Iterator[int]:
-    """The CPU quotas of this process's control group and of those above it, versions 2 and 1."""
+def _limits(root: Path) -> Iterator[int]:
+    """The CPU quotas and sets of this process's control group and those above it."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for line in lines:
         _, controllers, path = line.split(":", 2)
-        if not controllers:
-            mount, files = "", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
         group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / mount / level
-            with contextlib.suppress(OSError, ValueError):  # No such file, or no limit.
-                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
-                if quota > 0:
-                    yield math.ceil(quota / period)
+        for controller, count, files in _CONTROLS:
+            if controller in controllers.split(","):
+                for level in (group, *group.parents):
+                    folder = root / "sys/fs/cgroup" / controller / level
+                    with contextlib.suppress(OSError, ValueError):  # No such file, or no limit.
+                        if (cpus := count(" ".join((folder / f).read_text() for f in files))) > 0:
+                            yield cpus
+
+
+def _quota(text: str) -> int:
+    quota, period = map(int, text.split())
+    return math.ceil(quota / period) if quota > 0 else 0
+
+
+def _members(text: str) -> int:
+    """Of a list such as "0-3,8"."""
+    runs = [[*map(int, run.split("-"))] for run in text.split(",")]
+    return sum(run[-1] - run[0] + 1 for run in runs)
+
+
+_CONTROLS = (
+    ("", _quota, ["cpu.max"]),
+    ("", _members, ["cpuset.cpus.effective"]),
+    ("cpu", _quota, ["cpu.cfs_quota_us", "cpu.cfs_period_us"]),
+    ("cpuset", _members, ["cpuset.cpus"]),
+)

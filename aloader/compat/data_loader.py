@@ -24,6 +24,7 @@ from aloader.compat.passes import Pass
 from aloader.compat.pinning import can_pin
 from aloader.datasets.sources import SourceKind, is_torch_iterable, reading_awaits
 from aloader.devices.choice import choose_device
+from aloader.engine.passes import in_turn
 from aloader.order import state as states
 from aloader.stats import Stats
 
@@ -194,6 +195,8 @@ class _Iterator:
         self._pass: Pass | None = None
         self._inner: InnerLoader | None = None
         self._batches: Any = None
+        self._turn: dict[None, int] = {}
+        self._tasks_turn = asyncio.Lock()
         self._ended, self._loads = False, self._state.loads
         # After a load it waits, since Lightning tells the sampler its epoch only after iter().
         if self._state.loaded is None:
@@ -216,6 +219,7 @@ class _Iterator:
             self._inner = self._engage(self._pass)
             self._batches = start(self._inner)
         began = perf_counter()
+        self._inner.go_on()
         self._pass.prepare(self._inner.wake)
         self._inner.drew(began)
         self._settle()
@@ -237,15 +241,9 @@ class _Iterator:
         """After a batch or an error."""
         assert self._pass is not None
         self._state.latest = self._pass
-        if self._pass.finished:
-            self._pass.detach()
-            self._state.epoch += 1
-            self._end()
-
-    def _end(self) -> None:
-        assert self._inner is not None
-        self._inner.release()
-        self._ended, self._inner, self._batches = True, None, None
+        if self._state.settle(self._pass) and self._inner is not None:
+            self._inner.release()
+            self._ended, self._inner, self._batches = True, None, None
 
 
 class _SyncIterator(_Iterator):
@@ -253,6 +251,9 @@ class _SyncIterator(_Iterator):
         return self
 
     def __next__(self) -> Any:
+        return in_turn(self._turn, self._next)
+
+    def _next(self) -> Any:
         if not self._ready(iter):
             raise StopIteration
         try:
@@ -266,9 +267,10 @@ class _AsyncIterator(_Iterator):
         return self
 
     async def __anext__(self) -> Any:
-        if not self._ready(aiter):
-            raise StopAsyncIteration
-        try:
-            return await anext(self._batches)
-        finally:
-            self._settle()
+        async with self._tasks_turn:
+            if not self._ready(aiter):
+                raise StopAsyncIteration
+            try:
+                return await anext(self._batches)
+            finally:
+                self._settle()

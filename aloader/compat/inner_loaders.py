@@ -69,6 +69,7 @@ class SuppliedOrder(Sampler):
     """Stands in for a sampler, where the steps are drawn by someone else."""
 
     _kind = "supplied"
+    _keeps_pass = True
     new_pass: Callable[[Position], SamplerPass]
 
     def __len__(self) -> int:
@@ -87,7 +88,7 @@ class SuppliedOrder(Sampler):
 class InnerLoader(Loader):
     def __init__(self, loader: Any, settings: LoaderSettings) -> None:
         iterable = is_torch_iterable(loader.dataset)
-        options: dict[str, Any] = {"sampler": ()}
+        options: dict[str, Any] = {"sampler": (), "distributed": False}
         if iterable:
             options = {"drop_last": settings.drop_last}
         if settings.timeout is not None:
@@ -146,6 +147,11 @@ class InnerLoader(Loader):
 
     def release(self) -> None:
         self._user = None
+
+    def go_on(self) -> None:
+        """The consumer asks for another batch, so one that has failed counts as delivered."""
+        if (last := self._sampler._last) is not None:
+            last.go_on()
 
     def wake(self) -> None:
         if self._engine is not None:

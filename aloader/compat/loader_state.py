@@ -15,7 +15,10 @@ import torch
 from aloader.compat.generators import GLOBALS, Generators
 from aloader.compat.passes import IndexedPass, IterablePass, Pass, Seeds
 from aloader.compat.sampler_run import SamplerRun
+from aloader.context import MIX_VERSION, MixStart
+from aloader.datasets.protocol import Fingerprint
 from aloader.datasets.sources import is_torch_iterable
+from aloader.datasets.views.wrapped import fingerprint_of
 from aloader.errors import StateError
 from aloader.order import state as states
 from aloader.order.index_source import IndexSource
@@ -35,6 +38,9 @@ class LoaderState:
         """A state that no pass has gone on from yet."""
         self._seeds: Seeds | None = None
         self._used: set[str] = set()
+        self._mix = MixStart(MIX_VERSION, 0)
+        """Where mixes stand for the next pass that begins."""
+        self._fingerprint: tuple[int, Fingerprint | None] = 0, None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy hasn't started."""
@@ -45,6 +51,11 @@ class LoaderState:
         saved, own = (None, None) if loaded is None else (loaded["pass"], loaded[states.FOREIGN])
         if saved and saved.get("sampler_epoch") not in (None, source.epoch()):
             saved = own = None  # The sampler has been told another epoch since.
+        latest, in_place = self.latest, window and not loader.num_workers
+        if isinstance(latest, IterablePass) and latest.is_consumed and in_place:  # noqa: SIM102
+            if not latest.finished:
+                return latest  # It has read ahead, which torch's loader wouldn't have.
+        self._mix = self._next_mix()
         if is_torch_iterable(loader.dataset):
             seeds = self._next_seeds(loader) if saved is None else self._seeds
             assert seeds is not None
@@ -56,8 +67,18 @@ class LoaderState:
         self.loaded = None
         return self.latest
 
+    def settle(self, own: Pass) -> bool:
+        """Count a pass as an epoch, once it has finished. The result is whether it has."""
+        if own.finished and not own.counted:
+            own.detach()
+            own.counted, self.epoch = True, self.epoch + 1
+        return own.counted
+
     def state_dict(self, loader: Any) -> dict[str, Any]:
         latest, saved, own = self.latest, None, None
+        if latest is not None:
+            latest.find_end()
+            self.settle(latest)
         if self.loaded is not None:
             saved, own = copy.deepcopy((self.loaded["pass"], self.loaded[states.FOREIGN]))
         elif latest is not None and not latest.finished:
@@ -75,6 +96,8 @@ class LoaderState:
             "generators": _only(generators.capture(), names),
             "generator_seeds": generators.seeds(),
             "pass": saved,
+            "mix": list(self._next_mix()[:2]),
+            **({"data": list(data)} if saved and (data := self._data(loader)) else {}),
             states.FOREIGN: own,
         }
         return states.seal(_KIND, fields)
@@ -90,6 +113,8 @@ class LoaderState:
         if saved is not None or state[states.FOREIGN] is not None:
             settings["world_size"] = ranks.world_size
         states.require_same(state, settings)
+        if "data" in state:
+            states.require_same_data(state, self._data(loader))
         seeds = _generators_of(loader).seeds()
         if lacking := state["generator_seeds"].keys() - seeds.keys():
             raise StateError(f"the state is of a {min(lacking)} with a generator, unlike this one")
@@ -111,6 +136,7 @@ class LoaderState:
         _generators_of(loader).restore(state["generators"])
         self.epoch, self.latest, self.loaded = state["epoch"], None, state
         self._seeds = None if state["seeds"] is None else Seeds(*state["seeds"])
+        self._mix = MixStart(*state.get("mix", (1, state["epoch"])))
         self.loads += 1
         self._used = set(state["generators"])
 
@@ -123,7 +149,9 @@ class LoaderState:
         if twice:
             run = _sampler_run_of(loader)
             run.open(just_loaded=just_loaded)
-        opened = _indexed_pass(loader, seeds, run, window)
+        # Ranks agree on their sampler's epoch, also where a trainer has loaded no state.
+        mix = self._mix._replace(epoch=max(self._mix.epoch, _source_of(loader).epoch() or 0))
+        opened = _indexed_pass(loader, seeds, run, mix, window)
         opened.fill()
         return opened
 
@@ -133,9 +161,22 @@ class LoaderState:
         # The loaded generators have been through all of this, and through the draws ahead.
         with _generators_of(loader).kept():
             run.resume(saved, own)
-            resumed = _indexed_pass(loader, self._seeds, run, window)
+            mix = self._mix._replace(epoch=saved.get("mix_epoch", 0))
+            resumed = _indexed_pass(loader, self._seeds, run, mix, window)
             resumed.fill(saved["ahead"])
         return resumed
+
+    def _next_mix(self) -> MixStart:
+        """A pass moves mixes on, unless it was left after one batch, as for a look at the data."""
+        latest = self.latest
+        if isinstance(latest, IndexedPass) and (latest.finished or latest.delivered > 1):
+            return latest.mix._replace(epoch=latest.mix.epoch + 1)
+        return self._mix
+
+    def _data(self, loader: Any) -> Fingerprint | None:
+        if self._fingerprint[0] != id(loader.dataset):
+            self._fingerprint = id(loader.dataset), fingerprint_of(loader.dataset)
+        return self._fingerprint[1]
 
     def _next_seeds(self, loader: Any) -> Seeds:
         if loader.persistent_workers and self._seeds is not None:
@@ -173,9 +214,11 @@ def _sampler_run_of(loader: Any) -> SamplerRun:
     return SamplerRun(_source_of(loader), _generators_of(loader), loader.batch_sampler is not None)
 
 
-def _indexed_pass(loader: Any, seeds: Seeds, run: SamplerRun, window: int) -> IndexedPass:
+def _indexed_pass(
+    loader: Any, seeds: Seeds, run: SamplerRun, mix: MixStart, window: int
+) -> IndexedPass:
     pinned = bool(loader.in_order) or not loader.num_workers
-    return IndexedPass(seeds, run, window=window, pinned=pinned, scope=_ranks().scope)
+    return IndexedPass(seeds, run, mix, window=window, pinned=pinned, scope=_ranks().scope)
 
 
 def _ranks() -> Ranks:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import abc
 import copy
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from aloader.compat.inner_loaders import InnerLoader, SuppliedOrder
 from aloader.compat.sampler_run import DrawPosition, SamplerRun
-from aloader.context import Job
+from aloader.context import Job, MixStart
 from aloader.errors import StateError
 from aloader.order.feed import Step
 from aloader.order.permutation import derive_key
@@ -35,6 +36,8 @@ class Seeds(NamedTuple):
 class Pass(abc.ABC):
     def __init__(self, seeds: Seeds) -> None:
         self.seeds = seeds
+        self.counted = False
+        """Whether the loader has counted it as an epoch."""
 
     @property
     @abc.abstractmethod
@@ -47,6 +50,9 @@ class Pass(abc.ABC):
 
     def detach(self) -> None:  # noqa: B027
         """``inner`` is about to run another pass."""
+
+    def find_end(self) -> None:  # noqa: B027
+        """Before a state is taken, make sure that ``finished`` is right."""
 
     def prepare(self, wake: Callable[[], None]) -> None:  # noqa: B027
         """Called before each batch. ``wake`` tells the engine that there is something new."""
@@ -85,11 +91,11 @@ class IndexedPass(Pass):
     """``window`` batches are drawn ahead of the one that is being waited for."""
 
     def __init__(
-        self, seeds: Seeds, run: SamplerRun, *, window: int, pinned: bool, scope: int
+        self, seeds: Seeds, run: SamplerRun, mix: MixStart, *, window: int, pinned: bool, scope: int
     ) -> None:
         super().__init__(seeds)
         self.run, self._window, self._pinned, self._scope = run, window, pinned, scope
-        self._seed = seeds.for_jobs
+        self._seed, self.mix = seeds.for_jobs, mix
         self.steps: deque[Step] = deque()
         self.mark: DrawPosition = run.mark
         """After the last batch that was delivered."""
@@ -103,6 +109,7 @@ class IndexedPass(Pass):
     def attach(self, inner: InnerLoader) -> None:
         order = inner.sampler
         assert isinstance(order, SuppliedOrder)
+        order._last = None
         order.new_pass = lambda position: _SuppliedSteps(position, self)
 
     def fill(self, ahead: int | None = None) -> None:
@@ -114,7 +121,7 @@ class IndexedPass(Pass):
                 # Batch k goes to worker k % n, as in torch, or a generator that a worker keeps
                 # for itself would give other draws in each run.
                 lane = before.batches if self._pinned else None
-                job = Job(indices, self._seed, 0, before.offset, self._scope)
+                job = Job(indices, self._seed, 0, before.offset, self._scope, mix=self.mix)
                 self.steps.append(Step(job, Point(0, run.mark.offset, run.mark), lane))
 
     def prepare(self, wake: Callable[[], None]) -> None:
@@ -129,7 +136,9 @@ class IndexedPass(Pass):
     def describe(self) -> tuple[dict[str, Any], Any]:
         if self.delivered != self.first and self._window and not self._pinned:
             raise StateError("with in_order=False there is a state only between epochs")
-        return copy.deepcopy((self.run.describe(self.mark), self.mark.own))
+        return copy.deepcopy(
+            (self.run.describe(self.mark) | {"mix_epoch": self.mix.epoch}, self.mark.own)
+        )
 
 
 class IterablePass(Pass):
@@ -140,6 +149,7 @@ class IterablePass(Pass):
         self._saved = saved
         """A state of the ``Loader``: the one to start from, and later the last."""
         self._order: Any = None
+        self._inner: Callable[[], InnerLoader | None] = lambda: None
         self._finished = False
 
     @property
@@ -148,6 +158,9 @@ class IterablePass(Pass):
 
     def attach(self, inner: InnerLoader) -> None:
         order, start = inner.sampler, Point(0)
+        if order is self._order:  # It goes on.
+            return
+        order._last, self._inner = None, weakref.ref(inner)
         if self._saved is not None:
             order.load_state_dict(self._saved)
             start = order._position.point._replace(epoch=0)
@@ -155,6 +168,14 @@ class IterablePass(Pass):
         order._position.load(start)
         order._position._warned = True  # torch's loader is left in the middle without a word.
         self._order = order
+
+    @property
+    def is_consumed(self) -> bool:
+        return self._order is not None and self._order.consumed
+
+    def find_end(self) -> None:
+        if self._order is not None and (inner := self._inner()) is not None:
+            inner._find_end()
 
     def detach(self) -> None:
         if self._order is not None and self.finished:

@@ -105,8 +105,10 @@ class Mix(Dataset, Mixing):
             for blocks in self._stored
         )
         self._identity = checksum([seed, self._sizes, counts])
-        self._moves = any(counts[n] % self._sizes[n] or sources[n]._moves for n in self._used)
-        self._moves |= any(self._windows[number] for number in self._used)
+        self._moves = any(
+            counts[n] % self._sizes[n] or self._windows[n] or getattr(sources[n], "_moves", False)
+            for n in self._used
+        )
         self._recent: dict[Any, Any] = {}
 
     def __len__(self) -> int:
@@ -150,13 +152,10 @@ class Mix(Dataset, Mixing):
 
     def read_ahead(self, numbers: Sequence[int]) -> None:
         start = self._start()
-        if run := self._run(start):
-            firsts = np.array(numbers) * run
-            self._locate(
-                np.minimum(np.stack([firsts, firsts + run - 1], 1), len(self) - 1).ravel(),
-                start,
-                ahead=True,
-            )
+        if (blocks := self.blocks_from(start)) is not None:
+            ends, runs = blocks.ends, np.array(numbers)
+            bounds = np.stack([np.where(runs, ends[runs - 1], 0), ends[runs] - 1], 1)
+            self._locate(bounds.ravel(), start, ahead=True)
 
     def fingerprint(self) -> Fingerprint:
         parts = [self._sources[number].fingerprint() for number in self._used]
@@ -177,7 +176,10 @@ class Mix(Dataset, Mixing):
     def blocks_from(self, start: MixStart) -> Blocks | None:
         if not (run := self._run(start)):
             return None
-        return Blocks(np.append(np.arange(run, len(self), run), len(self)), 1, in_turn=True)
+        ends = self._kept(
+            ("runs", run), lambda: np.append(np.arange(run, len(self) - run // 2, run), len(self))
+        )
+        return Blocks(ends, 1, in_turn=True)
 
     def _beneath(self, operation: str) -> Indexed:
         raise TypeError(

@@ -120,8 +120,6 @@ class Indexed(abc.ABC):
 
     _awaits = False
     """Whether indexing may give a coroutine though ``__getitem__`` isn't declared async."""
-    _moves = False
-    """Whether an index may give another sample in another epoch."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

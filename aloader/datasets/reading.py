@@ -152,9 +152,11 @@ def _listed(values: list[Any]) -> Any:
 def _as_array(values: list[Any]) -> np.ndarray:
     if all(isinstance(value, _NUMBERS) for value in values):
         array = np.array(values)
-        if array.dtype.kind != "f" or np.all(np.isnan(array) | (array.astype(object) == values)):
+        if array.dtype.kind != "f" or all(
+            float(value) == int(value) for value in values if isinstance(value, (int, np.integer))
+        ):
             return array  # No large integer was rounded.
-    elif all(isinstance(value, np.ndarray) for value in values):
-        if len({(value.shape, value.dtype) for value in values}) == 1:
-            return np.stack(values)
+    arrays = all(isinstance(value, np.ndarray) for value in values)
+    if arrays and len({(value.shape, value.dtype) for value in values}) == 1:
+        return np.stack(values)
     return np.fromiter(values, object, len(values))

@@ -7,6 +7,7 @@ Nor can a Ctrl-C: nothing is called between counting a batch as delivered and re
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -28,6 +29,21 @@ END = object()
 _NOT_YET = object()
 
 
+def in_turn(turn: dict[None, int], take: Callable[[], Any]) -> Any:
+    """Call ``take`` on one thread at a time. ``turn`` starts empty.
+
+    Releasing a lock is a call, at which a Ctrl-C would lose the batch that was just delivered.
+    """
+    me = threading.get_ident()
+    try:
+        while turn.setdefault(None, me) != me:
+            time.sleep(TURN)
+        return take()
+    finally:
+        if None in turn and turn[None] == me:
+            del turn[None]
+
+
 class EnginePass:
     def __init__(
         self,
@@ -46,13 +62,17 @@ class EnginePass:
         self._number = sampler_pass.number
         self._outbox = engine.begin(feed)
         self._turn_ends = 0.0
+        self._turn: dict[None, int] = {}
+
+    def __del__(self) -> None:
+        self._pass.left(self._number)
 
     async def next_async(self) -> Any:
         self._attend(asyncio.get_running_loop())
         if self._outbox.ready and time.monotonic() > self._turn_ends:
             await asyncio.sleep(0)
             self._turn_ends = time.monotonic() + TURN
-        while (batch := self._take()) is _NOT_YET:
+        while (batch := in_turn(self._turn, self._take)) is _NOT_YET:
             await self._outbox.wait()
             self._turn_ends = time.monotonic() + TURN
         return batch
@@ -81,6 +101,7 @@ class EnginePass:
         engine, outbox = self._engine, self._outbox
         self._check_open()
         self._pass.check_current(self._number)
+        self._pass.go_on()
         if engine.warnings:
             engine.issue_warnings()
         ended = outbox.ended  # Read first: once it is true, `ready` has all that it ever will.
@@ -93,7 +114,7 @@ class EnginePass:
             try:
                 outcome = self._monitor.admit(self._hand_over(taken[1]))
                 engine.poke()
-                self._pass.delivered(taken[0])
+                _report(self._pass, taken[0], outcome)
             except Released:
                 pass
             except BaseException:
@@ -155,13 +176,17 @@ class OnDemandPass:
         self._step: Step | None = None
         self._due: deque[tuple[Step, Outcome]] = deque()
 
+    def __del__(self) -> None:
+        self._pass.left(self._number)
+
     def next_blocking(self) -> Any:
         self._check_open()
         self._pass.check_current(self._number)
+        self._pass.go_on()
         self._monitor.asked = self._monitor.asked or perf_counter()
         while self._copies is None and self._make():
             outcome = self._monitor.admit(self._due[0][1])
-            self._pass.delivered(self._due[0][0])
+            _report(self._pass, self._due[0][0], outcome)
             del self._due[0]
             if outcome is not None and outcome.error is None:
                 return outcome.batch
@@ -207,3 +232,10 @@ class OnDemandPass:
             step, self._step = self._step, None
             self._due += self._pass.sift(step, outcome_of(result))
         return True
+
+
+def _report(sampler_pass: SamplerPass, step: Step, outcome: Outcome | None) -> None:
+    if outcome is None or outcome.error is None:
+        sampler_pass.delivered(step)
+    else:
+        sampler_pass.failed(step)

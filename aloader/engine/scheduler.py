@@ -5,6 +5,8 @@
 - At most ``workers * depth`` batches are undelivered, so a slow consumer stops the workers.
 - Where samples overlap and order doesn't matter, short jobs may go beyond both limits, until a
   worker holds as many samples as it can run at once.
+- Where order doesn't matter, a worker with room is given a job of its own lanes, so that a lane
+  which is stuck holds up no other worker.
 - One slow batch can leave the consumer waiting and the other workers idle. In that state, each call
   of ``widen`` raises the limit on undelivered batches, up to ``STRETCH`` times the usual one.
 - Every job of the current pass goes to its feed's ``sift`` exactly once, in order if ``ordered``.
@@ -37,6 +39,7 @@ class Scheduler:
         self._alone: set[int] = set()
         self._sizes: dict[int, int] = {}  # Of the jobs that workers hold.
         self._by_samples = concurrency > 1 and not ordered
+        self._by_lanes = False
         self._slack = 0
         self._busy = 1  # How many jobs keep a worker's concurrency filled.
         self._feed: Feed | None = None
@@ -75,6 +78,7 @@ class Scheduler:
 
     def begin(self, feed: Feed | None) -> None:
         self._feed, self._next_due = feed, self._next_id
+        self._by_lanes = feed is not None and feed.lanes > 0 and not self._ordered
         self._drop_jobs()
         self.due.clear()
 
@@ -141,9 +145,13 @@ class Scheduler:
         assigned: list[tuple[int, int, Step]] = []
         waiting += len(self.due)
         self.stalled = False
-        while (worker := self._least_loaded()) is not None:
+        passed_over: set[int] = set()
+        while (worker := self._least_loaded(passed_over)) is not None:
             if not (self._again or self._take_step(waiting, worker)):
-                break
+                if not self._by_lanes:
+                    break
+                passed_over.add(worker)
+                continue
             step = self._steps[self._again[0]]
             if step.lane is not None:
                 worker = step.lane % self._workers
@@ -169,12 +177,16 @@ class Scheduler:
         for leftovers in self._steps, self._early, self._again:
             leftovers.clear()
 
-    def _least_loaded(self) -> int | None:
+    def _least_loaded(self, passed_over: set[int]) -> int | None:
         """None if no worker has room."""
         best, least = None, 0
         for worker, held in self._held.items():
             load = self._samples_in(worker) if self._by_samples else len(held)
-            if (best is None or load < least) and self._can_take(worker):
+            if (
+                (best is None or load < least)
+                and worker not in passed_over
+                and self._can_take(worker)
+            ):
                 best, least = worker, load
         return best
 
@@ -197,7 +209,8 @@ class Scheduler:
         short = free and feed.batch_size is not None and not waiting
         if not (short or self._has_room(waiting, idle)):
             return False
-        if (step := feed.next_step(idle)) is None:
+        step = feed.next_step_for(worker, self._workers) if self._by_lanes else feed.next_step(idle)
+        if step is None:
             return False
         self.add((step,))
         if self._concurrency > 1:

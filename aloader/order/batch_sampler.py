@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,10 +25,20 @@ from aloader.order.permutation import Permutation, derive_key
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
 from aloader.order.sampler import IndexSampler
+from aloader.order.weights import Draws, Weights
 
 # Indices are computed for up to this many samples at a time, to spread NumPy's cost per call.
 _CHUNK = 4096
-_Order = Permutation | BlockOrder | None
+_Lookup = Callable[[np.ndarray], Any]
+
+
+class _Order(NamedTuple):
+    """An epoch's order, as functions of its positions."""
+
+    indices: _Lookup
+    ahead: _Lookup | None = None
+    """For each position, the storage blocks that are needed now and next."""
+    shape: BlockShape | None = None
 
 
 class SplitSampler(IndexSampler):
@@ -66,6 +76,8 @@ class BatchSampler(SplitSampler):
 
     _kind = "indexed"
     _blocks: Blocks | None = None
+    _weights: Weights | None = None
+    _checked: tuple[np.ndarray | None, int] = None, 0
 
     def __init__(
         self,
@@ -106,17 +118,17 @@ class BatchSampler(SplitSampler):
         size, seed, epoch = self._batch_size, self._seed, start.epoch
         stride = size * ranks.world_size
         full, last = self._plan(start.offset, ranks)
-        order, shape = self._order(start, ranks)
+        order, ahead_of, shape = self._order(start, ranks)
 
         def indices_at(positions: np.ndarray) -> Any:
-            flat = positions.ravel()
-            return (flat if order is None else order(flat)).reshape(positions.shape).tolist()
+            return self._listed(order(positions.ravel()).reshape(positions.shape))
 
         done, count = 0, 1  # The first batch doesn't wait for the indices of later ones.
         while (count := min(count, full - done)) > 0:
             bases = range(start.offset + done * stride, self._length, stride)[:count]
             firsts = np.array(bases) + ranks.rank * size
-            rows, hints = indices_at(firsts[:, None] + np.arange(size)), self._ahead(order, firsts)
+            rows = indices_at(firsts[:, None] + np.arange(size))
+            hints = [()] * count if ahead_of is None else ahead_of(firsts)
             for base, indices, ahead in zip(bases, rows, hints, strict=True):
                 done += 1
                 more = done < full or last
@@ -128,47 +140,83 @@ class BatchSampler(SplitSampler):
             indices = indices_at(np.arange(last.start, last.stop))
             yield Step(Job(indices, seed, epoch, last.start), Point(epoch + 1))
 
-    def _order(self, start: Point, ranks: Ranks) -> tuple[_Order, BlockShape | None]:
+    def _listed(self, indices: np.ndarray) -> Any:
+        return indices.tolist()
+
+    def _stored(self) -> tuple[Blocks | None, np.ndarray | None]:
+        """The blocks, and their numbers in the dataset if those differ."""
+        mix = self._mix.mix
+        return self._blocks if mix is None else mix.blocks_from(self._mix.at(0)), None
+
+    def _order(self, start: Point, ranks: Ranks) -> _Order:
         """An epoch that has begun keeps the kind of order that it began with."""
-        if not self._shuffle:
-            return None, None
-        key, blocks, shape = derive_key(self._seed, start.epoch), self._blocks, start.detail
-        if start.offset == 0 and blocks is not None and blocks.window is not None:
-            shape = BlockShape(blocks.window, self._batch_size, ranks.world_size)
-        if blocks is None or shape is None:
-            return Permutation(self._length, key), None
-        return BlockOrder(blocks, shape, key), shape
+        key, shape, (blocks, numbers) = (
+            derive_key(self._seed, start.epoch),
+            start.detail,
+            self._stored(),
+        )
+        if self._shuffle and start.offset == 0 and blocks is not None and blocks.windowed:
+            shape = BlockShape(blocks.window or 1, self._batch_size, ranks.world_size)
+        draws = None
+        if self._weights is not None:
+            draws = Draws(self._weights, shape and blocks, key)
+            if shape is not None:
+                blocks, numbers = draws.blocks, draws.numbers
+        order: _Lookup = Permutation(self._length, key) if self._shuffle else np.asarray
+        ahead: _Lookup | None = None
+        if blocks is not None and shape is not None:
+            order = by_blocks = BlockOrder(blocks, shape, key)
+            ahead = by_blocks.ahead
+        elif blocks is not None and blocks.window is not None:
+            if not self._shuffle and blocks.arrange is None:
+                ahead = functools.partial(next_in_turn, blocks.ends, blocks.window)
+            elif not blocks.windowed:
+                ahead = functools.partial(_every_block, range(len(blocks.ends)))
+        if ahead is not None and numbers is not None:
+            ahead = functools.partial(_renumbered, ahead, numbers)
+        return _Order(order if draws is None else lambda at: draws(order(at)), ahead, shape)
 
-    def _ahead(self, order: _Order, positions: np.ndarray) -> list[tuple[int, ...]]:
-        if isinstance(order, BlockOrder):
-            return order.ahead(positions)
-        if order is None and self._blocks is not None and self._blocks.window is not None:
-            return next_in_turn(self._blocks.ends, self._blocks.window, positions)
-        return [()] * len(positions)
-
-    @functools.cached_property
     def _blocks_checksum(self) -> int | None:
-        return self._blocks and zlib.crc32(self._blocks.ends.astype("<i8").tobytes())
+        blocks = self._stored()[0]
+        if blocks is not None and self._checked[0] is not blocks.ends:
+            self._checked = blocks.ends, zlib.crc32(blocks.ends.astype("<i8").tobytes())
+        return blocks and self._checked[1]
+
+    def _settings(self) -> dict[str, Any]:
+        """What can change only between epochs."""
+        weights = {} if self._weights is None else {"weights_checksum": self._weights.checksum}
+        return {"shuffle": self._shuffle, **weights}
 
     def _describe(self, point: Point) -> dict[str, Any]:
-        fields: dict[str, Any] = {"length": self._length, "shuffle": self._shuffle}
+        fields: dict[str, Any] = {"length": self._length, **self._settings()}
         if point.detail is not None:
-            fields["blocks"] = point.detail._asdict() | {"checksum": self._blocks_checksum}
+            fields["blocks"] = point.detail._asdict() | {"checksum": self._blocks_checksum()}
         return fields
 
     def _restore(self, state: Mapping[str, Any]) -> Point:
         epoch, offset = state["epoch"], state["offset"]
-        states.require_same(state, {"length": self._length})
+        if offset or "sources" not in state.get("mix", ()):  # A mix's length follows its weights.
+            states.require_same(state, {"length": self._length})
         if offset == 0:
             return Point(epoch)
-        states.require_same(state, {"shuffle": self._shuffle})
+        states.require_same(state, {"weights_checksum": None} | self._settings())
         if self._drop_last and self._plan(offset, self._placement.get())[0] == 0:
             return Point(epoch + 1)  # What is left makes no step of this size.
         if (saved := state.get("blocks")) is None:
             return Point(epoch, offset)
-        if saved["checksum"] != self._blocks_checksum:
+        if saved["checksum"] != self._blocks_checksum():
             raise StateError(
                 "the state was saved in an epoch that was shuffled by storage blocks, and this "
                 "dataset isn't stored in the same ones. Finish the epoch on the same files."
             )
         return Point(epoch, offset, BlockShape(*map(saved.__getitem__, BlockShape._fields)))
+
+
+def _every_block(numbers: range, positions: np.ndarray) -> list[range]:
+    return [numbers] * len(positions)
+
+
+def _renumbered(ahead: _Lookup, numbers: np.ndarray, positions: np.ndarray) -> list[Any]:
+    hints = ahead(positions)
+    known = {hint: tuple(numbers[list(hint)].tolist()) for hint in set(hints)}
+    return [known[hint] for hint in hints]

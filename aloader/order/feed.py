@@ -34,6 +34,10 @@ class Feed(abc.ABC):
     def next_step(self, idle: bool = True) -> Step | None:
         """None if there is none for now, or none left. ``idle``: a worker is waiting for it."""
 
+    def next_step_for(self, worker: int, workers: int) -> Step | None:
+        """For a feed with ``lanes``, where order doesn't matter: a step of that worker's lanes."""
+        raise NotImplementedError
+
     def hear(self, step: Step, outcome: Any) -> None:  # noqa: B027
         """A step's outcome has come, though it may not be due yet."""
 

@@ -12,6 +12,7 @@ from typing import Any
 from aloader.datasets.sources import Shards
 from aloader.errors import StateError
 from aloader.order import state as states
+from aloader.order.consumption import is_consumed
 from aloader.order.lane_pass import LaneCursor, LanePass, LanePlan, LaneProgress
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
@@ -26,37 +27,45 @@ class _LaneOrder(Sampler):
     def __init__(self, batch_size: int, drop_last: bool, seed: int, placement: Placement) -> None:
         super().__init__(seed, placement)
         self._batch_size, self._drop_last = batch_size, drop_last
+        self._owner: Ranks | None = None
+        """Whose lanes the position describes."""
 
     @abc.abstractmethod
     def _plan(self, ranks: Ranks) -> LanePlan: ...
 
     @abc.abstractmethod
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self, ranks: Ranks) -> dict[str, Any]:
         """What must be the same to go on from the middle of an epoch."""
 
     @abc.abstractmethod
     def _ranks(self) -> Ranks: ...
 
     def _new_pass(self, start: Point, ranks: Ranks, ordered: bool) -> SamplerPass:
+        if start.detail is not None and ranks != self._owner:
+            if start.offset:
+                raise _other_rank(self._owner, ranks)
+            start = Point(start.epoch)
+        self._owner = ranks
         return LanePass(self._position, start, self._plan(ranks), ordered)
 
     def _describe(self, point: Point) -> dict[str, Any]:
-        cycle, turn, cursors, _ = point.detail or LaneProgress(0, 0, (), ())
+        cycle, turn, cursors, *_ = (point.detail or LaneProgress(0, 0, (), ())).settled()
+        ranks = self._owner if point.detail and self._owner else self._ranks()
         saved = [None if cursor is None else list(cursor) for cursor in cursors]
         fields = {"cycle": cycle, "turn": turn, "cursors": copy.deepcopy(saved)}
-        return self._ranks()._asdict() | self._settings() | fields
+        return ranks._asdict() | self._settings(ranks) | fields
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._owner = self._ranks()
 
     def _restore(self, state: Mapping[str, Any]) -> Point:
         if state["offset"] == 0:
             return Point(state["epoch"])
-        rank, world_size = self._ranks()
-        if (state["rank"], state["world_size"]) != (rank, world_size):
-            raise StateError(
-                f"a stream's state is per rank. This one is from rank {state['rank']} of "
-                f"{state['world_size']}, and here is rank {rank} of {world_size}. Save and load "
-                "each rank's own, and change the number of ranks only between epochs."
-            )
-        states.require_same(state, self._settings())
+        theirs, ranks = Ranks(state["rank"], state["world_size"]), self._ranks()
+        if theirs != ranks:
+            raise _other_rank(theirs, ranks)
+        states.require_same(state, self._settings(ranks))
         return Point(state["epoch"], state["offset"], self._progress(state))
 
     def _progress(self, state: Mapping[str, Any]) -> LaneProgress:
@@ -116,11 +125,11 @@ class ShardOrder(_LaneOrder):
             shards._steps,
         )
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self, ranks: Ranks) -> dict[str, Any]:
         return {
             "shards": len(self._shards._shards),
             "shard_names_checksum": self._names_checksum,
-            "lanes": self._plan(self._ranks()).lanes,
+            "lanes": self._plan(ranks).lanes,
             "shuffle": self._shuffle,
             "shuffle_buffer": self._shards._shuffle_buffer,
             "steps": self._shards._steps,
@@ -133,6 +142,7 @@ class IterableOrder(_LaneOrder):
     """A torch ``IterableDataset``: one lane for each worker. It splits itself by rank, or not."""
 
     _kind = "iterable"
+    _keeps_pass = True
 
     def __init__(
         self,
@@ -146,6 +156,9 @@ class IterableOrder(_LaneOrder):
     ) -> None:
         super().__init__(batch_size, drop_last, seed, placement)
         self._dataset, self._lanes = dataset, max(1, workers)
+        self.consumed = is_consumed(dataset)
+        self.on_demand = False
+        """Whether the next pass is read on the consumer's thread, as batches are asked for."""
 
     def __len__(self) -> int:
         if self._lanes > 1:
@@ -158,12 +171,16 @@ class IterableOrder(_LaneOrder):
 
     _ranks_for_pass = _ranks
 
+    def _goes_on(self) -> bool:
+        return self.consumed
+
     def _plan(self, ranks: Ranks) -> LanePlan:
         lanes, size = self._lanes, self._batch_size
         scope = 1 + ranks.rank * lanes
-        return LanePlan(range(lanes), lanes, scope, self._seed, size, False, self._drop_last, None)
+        how = False, self._drop_last, None, self.on_demand
+        return LanePlan(range(lanes), lanes, scope, self._seed, size, *how)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self, ranks: Ranks) -> dict[str, Any]:
         return {
             "workers": self._lanes,
             "batch_size": self._batch_size,
@@ -174,7 +191,7 @@ class IterableOrder(_LaneOrder):
 
     def _describe(self, point: Point) -> dict[str, Any]:
         fields = super()._describe(point)
-        finals = copy.deepcopy(point.detail.finals) if point.detail else ()
+        finals = copy.deepcopy(point.detail.settled().finals) if point.detail else ()
         places = [c[1] if c else final for c, final in zip(fields["cursors"], finals, strict=True)]
         return fields | {states.FOREIGN: [place and place.pop() for place in places]}
 
@@ -194,6 +211,14 @@ class IterableOrder(_LaneOrder):
                 cursor.place.append(saved)
             finals.append([None, saved] if cursor is None and saved is not None else None)
         return progress._replace(finals=tuple(finals))
+
+
+def _other_rank(theirs: Any, here: Ranks) -> StateError:
+    return StateError(
+        f"a stream's state is per rank. This one is from rank {theirs[0]} of {theirs[1]}, and "
+        f"here is rank {here.rank} of {here.world_size}. Save and load each rank's own, and "
+        "change the number of ranks only between epochs."
+    )
 
 
 def _name_of(shard: Any) -> Any:

@@ -2,18 +2,22 @@
 
 - The lanes take turns. No one knows when a lane will end, so it is asked until it says so, and the
   empty answers are dropped. The batches' order doesn't depend on how far ahead that ran.
-- A batch that might be the epoch's last is held until that is known.
+- Where order doesn't matter, each worker's lanes take turns among themselves, and one that is still
+  busy is passed over.
+- A batch that might be the epoch's last is held until that is known. But a lane that is read on
+  demand reads nothing ahead, and only a ``probe`` finds its end early.
 - With ``steps``, once all lanes have ended they start again, in a new cycle.
 - A job that comes back without word of its lane ends the pass, and moves nothing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from aloader.context import Job
-from aloader.errors import DataError
+from aloader.errors import DataError, LoaderError
 from aloader.order.feed import Step
 from aloader.order.position import Point, Position
 from aloader.order.sampler import SamplerPass
@@ -42,6 +46,8 @@ class LaneJob(NamedTuple):
     drop_last: bool
     check: int | None = None
     """What the last job reported of this one's first sample, if that is known."""
+    ahead: int = 1
+    """Samples to read past the job's own. With fewer left, the lane counts as ended."""
 
 
 class LaneReport(NamedTuple):
@@ -52,6 +58,8 @@ class LaneReport(NamedTuple):
     """If it has just ended, the place from which its next epoch starts. Usually None."""
     check: int | None
     """A checksum of the next sample, for a worker that has to read the lane again."""
+    digest: bytes | None = None
+    """Of all the lane's samples so far, where another lane with the same would be a copy of it."""
 
 
 class LaneProgress(NamedTuple):
@@ -61,6 +69,16 @@ class LaneProgress(NamedTuple):
     turn: int
     cursors: tuple[LaneCursor | None, ...]
     finals: tuple[Any, ...]
+    changes: Sequence[tuple[int, LaneCursor | None, Any]] = ()
+    """Lanes that have moved since. Copying all cursors for each batch would cost too much."""
+    moves: int = 0
+    """How many of ``changes`` had happened. The list goes on growing."""
+
+    def settled(self) -> LaneProgress:
+        cursors, finals = list(self.cursors), list(self.finals)
+        for slot, cursor, final in self.changes[: self.moves]:
+            cursors[slot], finals[slot] = cursor, final
+        return LaneProgress(self.cycle, self.turn, tuple(cursors), tuple(finals))
 
 
 class LanePlan(NamedTuple):
@@ -72,46 +90,75 @@ class LanePlan(NamedTuple):
     shuffle: bool
     drop_last: bool
     steps: int | None
+    on_demand: bool = False
 
 
 class LanePass(SamplerPass):
     _cycle: int
-    _turn: int
     _cursors: list[LaneCursor | None]
     _finals: list[Any]
     _asked: list[int]
     """Where each lane's next job starts."""
+    _by_worker: list[tuple[deque[int], deque[int]]]
+    """Each worker's lanes in turn, and those of them that have no job."""
 
     def __init__(self, position: Position, start: Point, plan: LanePlan, ordered: bool) -> None:
         super().__init__(position, start.epoch, iter(()), ordered)
         self.batch_size, self.lanes = plan.batch_size, len(plan.mine)
-        self._plan = plan
+        self._plan, self._reading = plan, self.number
         self._made = start.offset
         self._outstanding = 0
         self._held: tuple[Step, Any] | None = None
         self._checks: dict[tuple[int, int], int | None] = {}  # By the scope and start of a job.
+        self._digests: dict[bytes, int] = {}
         self._begin_cycle(start.detail or self._fresh(0))
         self._barren = 0  # Cycles begun since the last batch.
         self._after_last_answer()
 
     def next_step(self, idle: bool = True) -> Step | None:
-        plan, count = self._plan, len(self._cursors)
+        return self._step_among(self._turns, deque())
+
+    def next_step_for(self, worker: int, workers: int) -> Step | None:
+        if not self._by_worker:
+            shares = [range(each, len(self._cursors), workers) for each in range(workers)]
+            self._by_worker = [(deque(share), deque(share)) for share in shares]
+        return self._step_among(*self._by_worker[worker])
+
+    @property
+    def at_end(self) -> bool:
+        return self._end is not None
+
+    def probe(self) -> Step | None:
+        """A step of no samples, which tells whether the last delivered batch ended the epoch."""
+        idle = not self._outstanding and self.deliveries == self._taken > 0
+        current = self.number == self._position.passes and not self._position.is_chosen
+        if not (self._plan.on_demand and idle and current) or self.exhausted:
+            return None
+        return self._step(0, 0, self._plan.batch_size if self._plan.drop_last else 1)
+
+    def _step_among(self, turns: deque[int], unasked: deque[int]) -> Step | None:
+        plan = self._plan
         if plan.steps is not None and self._made + self._outstanding >= plan.steps:
             return None
-        for slot in (turn % count for turn in range(self._turn, self._turn + count)):
-            if (cursor := self._cursors[slot]) is None:
-                continue
-            lane, start = plan.mine[slot], self._asked[slot]
-            self._turn, self._asked[slot] = slot + 1, start + plan.batch_size
-            self._outstanding += 1
-            scope = plan.first_scope + self._cycle * plan.lanes + lane
-            check = self._checks.setdefault((scope, start), None)
-            how = plan.shuffle, plan.drop_last, check
-            cargo = LaneJob(lane, plan.lanes, self._cycle, self.number, cursor, *how)
-            indices = range(start, start + plan.batch_size)
-            job = Job(indices, plan.seed, self.epoch, start, scope, cargo)
-            return Step(job, Point(self.epoch), lane=slot)
+        while unasked or turns:
+            queue = unasked or turns
+            if self._cursors[slot := queue.popleft()] is not None:
+                if queue is turns:
+                    turns.append(slot)
+                return self._step(slot, plan.batch_size, int(not plan.on_demand))
         return None
+
+    def _step(self, slot: int, size: int, ahead: int) -> Step:
+        plan, cursor, start = self._plan, self._cursors[slot], self._asked[slot]
+        assert cursor is not None
+        self._asked[slot] += size
+        self._busy[slot] += 1
+        self._outstanding += 1
+        scope = plan.first_scope + self._cycle * plan.lanes + plan.mine[slot]
+        how = plan.shuffle, plan.drop_last, self._checks.setdefault((scope, start), None), ahead
+        cargo = LaneJob(plan.mine[slot], plan.lanes, self._cycle, self._reading, cursor, *how)
+        job = Job(range(start, start + size), plan.seed, self.epoch, start, scope, cargo)
+        return Step(job, Point(self.epoch), lane=slot)
 
     def hear(self, step: Step, outcome: Any) -> None:
         job, report = step.job, outcome.report
@@ -131,36 +178,56 @@ class LanePass(SamplerPass):
         if self.exhausted:
             return ()
         report: LaneReport | None = outcome.report
-        if report is None:
+        slot = step.lane
+        assert slot is not None
+        if report is None or (
+            report.digest and self._digests.setdefault(report.digest, slot) != slot
+        ):
             due = self._release()
-            self.end(outcome.error)
+            self.end(outcome.error if report is None else _same_batches())
             return due
-        assert step.lane is not None
-        known = self._cursors[step.lane]
-        if known is not None and (report.cursor is None or report.cursor.taken > known.taken):
-            self._cursors[step.lane] = report.cursor
-        self._finals[step.lane] = report.final or self._finals[step.lane]
+        self._busy[slot] -= 1
+        if self._by_worker and not self._busy[slot]:
+            self._by_worker[slot % len(self._by_worker)][1].append(slot)
+        self._move(slot, report)
         due = []
         if report.samples:
             due = self._release()
             self._made += 1
             self._barren = 0
-            progress = LaneProgress(
-                self._cycle, step.lane + 1, tuple(self._cursors), tuple(self._finals)
-            )
+            progress = self._base._replace(turn=slot + 1, moves=len(self._changes))
             self._held = step._replace(after=Point(self.epoch, self._made, progress)), outcome
         due += self._after_last_answer()
-        if self._plan.steps is not None or self._more_is_certain():
+        # A lane that has been read from has a cursor only if it has seen another sample.
+        more_is_certain = self._begun and not self._plan.drop_last
+        if self._plan.steps is not None or self._plan.on_demand or more_is_certain:
             due += self._release()
         return due
+
+    def _move(self, slot: int, report: LaneReport) -> None:
+        known, cursor = self._cursors[slot], report.cursor
+        if known is not None and (cursor is None or cursor.taken > known.taken):
+            self._cursors[slot] = cursor
+            self._open -= cursor is None
+            self._begun += (cursor is not None) - bool(known.taken)
+        self._finals[slot] = report.final or self._finals[slot]
+        self._changes.append((slot, self._cursors[slot], self._finals[slot]))
+        if len(self._changes) >= len(self._cursors):
+            self._rebase()
+
+    def _rebase(self) -> None:
+        self._changes: list[tuple[int, LaneCursor | None, Any]] = []
+        cursors, finals = tuple(self._cursors), tuple(self._finals)
+        self._base = LaneProgress(self._cycle, 0, cursors, finals, self._changes)
 
     def _after_last_answer(self) -> list[tuple[Step, Any]]:
         """End the epoch or the cycle, if it is over."""
         steps = self._plan.steps
-        ended = not self._outstanding and all(cursor is None for cursor in self._cursors)
+        ended = not (self._outstanding or self._open)
         if ended if steps is None else self._made >= steps:
             carried = self._fresh(0, self._finals) if any(self._finals) else None
-            due = self._release(Point(self.epoch + 1, 0, carried))
+            due = self._release(end := Point(self.epoch + 1, 0, carried))
+            self._end = end
             self.end()
             return due
         # Shuffling deals the shards again for each cycle, so a later one may do better.
@@ -170,10 +237,6 @@ class LanePass(SamplerPass):
         elif ended:
             self.end(DataError(f"this rank's shards hold no batch, so it can't take {steps} steps"))
         return []
-
-    def _more_is_certain(self) -> bool:
-        """A lane that has been read from has a cursor only if it has seen another sample."""
-        return not self._plan.drop_last and any(c is not None and c.taken for c in self._cursors)
 
     def _release(self, after: Point | None = None) -> list[tuple[Step, Any]]:
         if self._held is None:
@@ -188,6 +251,21 @@ class LanePass(SamplerPass):
         return LaneProgress(cycle, 0, tuple(LaneCursor(0, at) for at in places or nothing), nothing)
 
     def _begin_cycle(self, progress: LaneProgress) -> None:
-        self._cycle, self._turn = progress.cycle, progress.turn
+        progress = progress.settled()
+        self._cycle = progress.cycle
         self._cursors, self._finals = list(progress.cursors), list(progress.finals)
         self._asked = [0 if cursor is None else cursor.taken for cursor in self._cursors]
+        self._busy = [0] * len(self._cursors)
+        self._open = sum(cursor is not None for cursor in self._cursors)
+        self._begun = sum(map(bool, self._asked))
+        self._turns = deque(range(len(self._cursors)))
+        self._turns.rotate(-progress.turn)
+        self._by_worker = []
+        self._rebase()
+
+
+def _same_batches() -> LoaderError:
+    return LoaderError(
+        "two workers gave the same samples, so the dataset doesn't split itself among them. Have "
+        "its __iter__ take a share by torch.utils.data.get_worker_info(), or use workers=1."
+    )

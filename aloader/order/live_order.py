@@ -10,6 +10,7 @@ from typing import Any
 from aloader.batch.copying import snapshot
 from aloader.context import Job
 from aloader.errors import LoaderError, StateError
+from aloader.order.consumption import plain_state
 from aloader.order.feed import Step
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
@@ -20,6 +21,7 @@ class LiveOrder(Sampler):
     """A source that is read once, in this process. It counts epochs, and has no position."""
 
     _kind = "live"
+    _keeps_pass = True
 
     def __init__(
         self,
@@ -37,7 +39,9 @@ class LiveOrder(Sampler):
         self.one_shot = hasattr(source, "__next__") or hasattr(source, "__anext__")
         self.on_demand = max_wait is None and not hasattr(source, "__aiter__")
         """Whether the consumer's own thread can read it, with no loop and no clock."""
-        self._last: SamplerPass | None = None
+        self.cut_off = False
+        """Whether the last pass's reading was cancelled, as when its event loop ended."""
+        self._before: list[Any] | None = None
         self._open: Any = None
         self._opened_early: Any = None
         self._reopened = False
@@ -95,17 +99,15 @@ class LiveOrder(Sampler):
     def _ranks_for_pass(self) -> Ranks:
         return self._placement.identity()
 
-    def _begin(self, *, ordered: bool = True) -> SamplerPass:
-        last = self._last
-        if last is None or last.finished or not (self.one_shot or self._gives_same_iterator()):
-            self._last = super()._begin(ordered=ordered)
-        else:
-            last.renew()  # It can't start again, and what was read ahead must not be lost.
-        assert self._last is not None
-        return self._last
+    def _goes_on(self) -> bool:
+        """A source starts again only if it holds plain data, which reading has left as it was."""
+        unchanged = self._before is not None and self._before == plain_state(self.source)
+        again = unchanged or self._position.is_chosen or self.cut_off
+        return self.one_shot or not again or self._gives_same_iterator()
 
     def _new_pass(self, start: Point, ranks: Ranks, ordered: bool) -> SamplerPass:
-        self._scope = ranks.scope
+        self._scope, self.cut_off = ranks.scope, False
+        self._before = None if self.one_shot else plain_state(self.source)
         return SamplerPass(self._position, start.epoch, self._read_here(start.epoch), ordered)
 
     def step(self, epoch: int, start: int, items: list[Any]) -> Step:

@@ -18,6 +18,9 @@ from aloader.errors import StateError
 class Mixing(abc.ABC):
     """What is asked of a mix."""
 
+    _moves: bool
+    """Whether an index may give another sample in another epoch."""
+
     @abc.abstractmethod
     def start_of(self, version: int, epoch: int) -> MixStart:
         """Where it stands after that many epochs under its own weights."""

@@ -47,10 +47,10 @@ def hash_all(values: np.ndarray, key: int) -> np.ndarray:
 
 def scaled(values: np.ndarray, times: int, plus: int, over: int) -> np.ndarray:
     """``(values * times + plus) // over``, exactly, also where the product is past ``int64``."""
-    if (int(values.max(initial=0)) + 1) * times + plus < 1 << 63:
-        return (values * times + plus) // over
-    exact: np.ndarray = (values.astype(object) * times + plus) // over
-    return exact.astype(np.int64)
+    fits = (int(values.max(initial=0)) + 1) * times + plus < 1 << 63
+    return np.asarray(
+        ((values if fits else values.astype(object)) * times + plus) // over, np.int64
+    )
 
 
 class Permutation:

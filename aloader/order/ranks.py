@@ -7,7 +7,7 @@ import sys
 from typing import Any, NamedTuple
 
 from aloader._util import checks
-from aloader.errors import warn
+from aloader._util.launchers import launcher
 
 
 class Ranks(NamedTuple):
@@ -36,17 +36,16 @@ def torchs_group() -> Ranks | None:
 
 
 def launched() -> Ranks | None:
-    """The ranks of ``torch.distributed`` if it is running, or else those in the environment."""
-    if (ranks := torchs_group()) is not None:
+    """The ranks of ``torch.distributed`` if it is running, or else those of the launcher."""
+    if (ranks := torchs_group()) is not None or (names := launcher()) is None:
         return ranks
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if not rank and world_size in ("", "1"):
-        return None
+    rank, world_size = os.environ.get(names.rank, ""), os.environ.get(names.world_size, "")
     try:
         return check_ranks(int(rank), int(world_size))
     except ValueError:
         raise ValueError(
-            f"RANK={rank!r} and WORLD_SIZE={world_size!r} in the environment don't name a rank"
+            f"{names.rank}={rank!r} and {names.world_size}={world_size!r} in the environment "
+            "don't name a rank"
         ) from None
 
 
@@ -58,7 +57,7 @@ def as_launched() -> Ranks:
 
 
 class Placement:
-    """The ranks that data is split among, found when first needed and then fixed."""
+    """The ranks that data is split among, as they are whenever this is asked."""
 
     def __init__(self, distributed: Any, rank: Any, world_size: Any) -> None:
         if distributed is not None:
@@ -70,35 +69,28 @@ class Placement:
             raise ValueError("distributed=False contradicts rank and world_size")
         self._distributed = distributed
         self.chosen = distributed is not None or self._ranks is not None
-        self._alone_by_default = False
 
     @property
     def asks_for_split(self) -> bool:
         return bool(self._distributed) or self._ranks not in (None, ALONE)
 
-    def get(self) -> Ranks:
-        if self._ranks is None and self._distributed:
-            self._ranks = launched()  # If nothing is launched yet, look again next time.
-        return self._ranks or ALONE
+    def contradicts(self, other: Placement) -> bool:
+        """Whether this asks for a split that ``other`` doesn't make."""
+        if self._ranks is not None and self.asks_for_split:
+            return self._ranks != other._ranks
+        return self.asks_for_split and not other.asks_for_split
 
-    def settle(self) -> Ranks:
-        """``get``, for the start of a pass."""
-        if not self.chosen and self.identity().world_size > 1:
-            self.chosen = True
-            warn(
-                "This process is one of several ranks, and each will get the same batches. Pass "
-                "distributed=True to split the data, or distributed=False to keep it this way."
+    def get(self) -> Ranks:
+        return self._ranks or (launched() if self._distributed else None) or ALONE
+
+    def require_answer(self) -> None:
+        """Only the user knows whether the ranks are data-parallel."""
+        if not self.chosen and (count := as_launched().world_size) > 1:
+            raise ValueError(
+                f"this process is one of {count} ranks, so say whether they share out the data. "
+                "Pass distributed=True to split it, or distributed=False if each is to read all "
+                "that it is given."
             )
-        if self._alone_by_default and launched() not in (None, ALONE):
-            self._alone_by_default = False
-            warn(
-                "The ranks were launched after this loader's first pass, so it doesn't split the "
-                "data among them. Make the loader after init_process_group."
-            )
-        elif self._ranks is None and self._distributed:
-            self._alone_by_default = launched() is None
-        self._ranks = self.get()
-        return self._ranks
 
     def identity(self) -> Ranks:
         """Which rank this is, whether or not the loader splits the data."""

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from aloader._util import checks
+from aloader.datasets.protocol import Fingerprint
 from aloader.errors import LoaderError, StateError, deliverable, is_interruption
 from aloader.order import state as states
 from aloader.order.feed import Feed, Step
+from aloader.order.mix_position import MixPosition
 from aloader.order.position import Point, Position
 from aloader.order.ranks import Placement, Ranks
 
@@ -19,16 +22,24 @@ class Sampler(abc.ABC):
     """What its states call this kind of order."""
     _may_block: ClassVar[bool] = False
     """Whether taking a step runs the user's code."""
+    _keeps_pass = False
+    """Whether the last pass is needed once its iterator has gone."""
 
     def __init__(self, seed: int, placement: Placement) -> None:
         self._seed = checks.seed(seed)
         self._placement = placement
         self._position = Position()
+        self._last: SamplerPass | None = None
+        self._mix = MixPosition()
+        self._find_fingerprint: Callable[[], Fingerprint | None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
 
     @property
     def epoch(self) -> int:
         """The epoch that the position is in."""
-        return self._position.point.epoch
+        return self._position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass."""
@@ -43,13 +54,22 @@ class Sampler(abc.ABC):
             )
         point = self._position.point
         fields = {"seed": self._seed, "epoch": point.epoch, "offset": point.offset}
-        return states.seal(self._kind, fields | self._describe(point))
+        data = {"data": list(self._fingerprint)} if point.offset and self._fingerprint else {}
+        mix = self._mix.describe(point.epoch)
+        return states.seal(self._kind, fields | self._describe(point) | data | mix)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from ``state``, with its seed. A failure changes nothing."""
         state = states.unseal(state, self._kind)
-        point = self._restore(state)
-        self._seed = state["seed"]
+        if "data" in state:
+            states.require_same_data(state, self._fingerprint)
+        before, self._mix = self._mix, self._mix.restored(state, state["epoch"])
+        try:
+            point = self._restore(state)
+        except BaseException:
+            self._mix = before
+            raise
+        self._seed, self._last = state["seed"], None
         self._position.load(point)
 
     @abc.abstractmethod
@@ -57,9 +77,23 @@ class Sampler(abc.ABC):
         """This rank's steps in a whole epoch."""
 
     def _begin(self, *, ordered: bool = True) -> SamplerPass:
+        last = self._last
+        if last is not None and not last.finished and self._goes_on():
+            last.renew()
+            return last
         ranks = self._ranks_for_pass()
         start = self._position.begin(ranks.world_size > 1)
-        return self._new_pass(start, ranks, ordered)
+        new = self._new_pass(start, ranks, ordered)
+        self._last = new if self._keeps_pass else None
+        return new
+
+    def _goes_on(self) -> bool:
+        """Whether a pass that was left must go on, because what it read ahead won't come again."""
+        return False
+
+    @functools.cached_property
+    def _fingerprint(self) -> Fingerprint | None:
+        return None if self._find_fingerprint is None else self._find_fingerprint()
 
     def _close(self) -> None:  # noqa: B027
         """Close what a pass has opened in the consumer's own thread."""
@@ -68,7 +102,8 @@ class Sampler(abc.ABC):
         """Close an async source that no pass has read."""
 
     def _ranks_for_pass(self) -> Ranks:
-        return self._placement.settle()
+        self._placement.require_answer()
+        return self._placement.get()
 
     @abc.abstractmethod
     def _new_pass(self, start: Point, ranks: Ranks, ordered: bool) -> SamplerPass:
@@ -87,7 +122,10 @@ class IndexSampler(Sampler):
     """A sampler whose steps are lists of indices, known before any sample is read."""
 
     def _new_pass(self, start: Point, ranks: Ranks, ordered: bool) -> SamplerPass:
-        return SamplerPass(self._position, start.epoch, self._steps(start, ranks), ordered)
+        steps = self._steps(start, ranks)
+        if (mix := self._mix.for_jobs(start.epoch)) is not None:
+            steps = (step._replace(job=step.job._replace(mix=mix)) for step in steps)
+        return SamplerPass(self._position, start.epoch, steps, ordered)
 
     @abc.abstractmethod
     def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]: ...
@@ -107,6 +145,7 @@ class SamplerPass(Feed):
         self._taken = self.deliveries = 0
         self._end: Point | None = None
         self._error: Exception | None = None
+        self._failed: Step | None = None
 
     def next_step(self, idle: bool = True) -> Step | None:
         try:
@@ -145,9 +184,25 @@ class SamplerPass(Feed):
                 "one pass at a time. For two at once, make two loaders."
             )
 
+    def left(self, number: int) -> None:
+        """The iterator that had this pass under that number has gone."""
+        self._position.left(number)
+
+    def failed(self, step: Step) -> None:
+        """Its error is being raised. A state stays before it until the consumer goes on."""
+        self._position.stall()
+        self._failed = step
+
+    def go_on(self) -> None:
+        if self._failed is not None:
+            try:
+                self.delivered(self._failed)
+            finally:
+                self._failed = None
+
     def delivered(self, step: Step) -> None:
         if self._end is not None and self.deliveries + 1 == self._taken:
-            self.finish()
+            self._complete()
         elif self._ordered:
             self._position.advance(step.after)
         else:
@@ -155,7 +210,13 @@ class SamplerPass(Feed):
         self.deliveries += 1  # Last, so that a call which is interrupted can be made again.
 
     def finish(self) -> None:
-        """Every step has been delivered, if there were any."""
+        """Every step has been delivered, if there were any, and the consumer has asked for more."""
+        try:
+            self._complete()
+        finally:
+            self._position.ran_out()
+
+    def _complete(self) -> None:
         if self.finished:
             return
         if self._error is None:

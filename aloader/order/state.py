@@ -11,14 +11,16 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from aloader.datasets.protocol import Fingerprint
 from aloader.errors import StateError
 
-VERSION = 1
+VERSION = 2
+"""Version 2 added the data's fingerprint, and where a mix stands."""
 FOREIGN = "sampler"
 """The one key whose value is the user's own. It may be anything, so the checksum leaves it out."""
 
 
-def seal(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+def seal(kind: str, fields: Mapping[str, Any]) -> dict[str, Any]:
     state = {"version": VERSION, "kind": kind, **fields}
     return {**state, "checksum": _checksum(state)}
 
@@ -50,10 +52,20 @@ def unseal(state: Any, kind: str) -> Mapping[str, Any]:
 
 def require_same(state: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
     for key, value in expected.items():
-        if state[key] != value:
+        if state.get(key) != value:
             raise StateError(
-                f"the state was saved with {key}={state[key]!r}, but here {key}={value!r}"
+                f"the state was saved with {key}={state.get(key)!r}, but here {key}={value!r}"
             )
+
+
+def require_same_data(state: Mapping[str, Any], here: Fingerprint | None) -> None:
+    """Within an epoch, since a position means nothing in other data."""
+    if here is not None and "data" in state and not here.matches(Fingerprint(*state["data"])):
+        raise StateError(
+            "the state was saved within an epoch over other data: other files, the same ones in "
+            "another order, another selection, or a mix with other weights. Finish the epoch on "
+            "the same data, or load a state from between epochs."
+        )
 
 
 def own_states(holders: Mapping[str, Any]) -> dict[str, Any] | None:

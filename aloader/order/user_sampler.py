@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import base64
 import copy
+import inspect
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,7 @@ from aloader.errors import LoaderError, StateError
 from aloader.order import state as states
 from aloader.order.feed import Step
 from aloader.order.index_source import IndexSource, Replay, checksum, indices_of, plain
+from aloader.order.listed_sampler import is_plain_sequence
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
 from aloader.order.sampler import IndexSampler, SamplerPass
@@ -64,6 +66,9 @@ class UserSampler(IndexSampler):
         self._user = IndexSource(source, self._kind)
         self._told: int | None = 0
         self._used_up = False
+        # An iterator of the user's own class may start again in its __iter__.
+        restarts = inspect.isfunction(type(source).__iter__)
+        self._keeps_pass = isinstance(source, Iterator) and not restarts
         self._midway = False
         """Whether the source is part of the way through an epoch."""
         self._stands_at: _Note | None = None
@@ -88,13 +93,33 @@ class UserSampler(IndexSampler):
         self._told = self._user.epoch()
 
     def _ranks_for_pass(self) -> Ranks:
-        return self._placement.identity()
+        ranks = self._placement.identity()
+        if ranks.world_size > 1 and self._placement.asks_for_split and not self._splits_itself():
+            raise ValueError(
+                f"the loader can't split this {self._kind} among the ranks. Give the indices as a "
+                "list in sampler, or use a sampler that has num_replicas. If each rank has its "
+                "own already, pass distributed=False."
+            )
+        if is_plain_sequence(self._source):
+            self._placement.require_answer()
+        return ranks
+
+    def _splits_itself(self) -> bool:
+        own = self._user.part_with("_placement")
+        return self._user.part_with("num_replicas") is not None or (
+            own is not None and own._placement.asks_for_split
+        )
+
+    def _goes_on(self) -> bool:
+        return self._keeps_pass
 
     def _begin(self, *, ordered: bool = True) -> SamplerPass:
         theirs = self._user.epoch()
         if theirs is not None and (theirs != self._told or type(theirs) is not type(self._told)):
             self.set_epoch(theirs)  # The user has told the sampler directly, as torch requires.
-        sampler_pass = super()._begin(ordered=ordered)
+        last, sampler_pass = self._last, super()._begin(ordered=ordered)
+        if sampler_pass is last:
+            return sampler_pass
         self._tell(self.epoch)
         if self._position.point.detail is None:  # Noted now, for a save before the first batch.
             note = self._stands_at = self._note_start()

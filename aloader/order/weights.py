@@ -12,7 +12,7 @@ storage blocks if those matter, and otherwise the classes that are to be balance
 from __future__ import annotations
 
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,25 +23,37 @@ from aloader.order.permutation import derive_key, hash_all, scaled
 _TOTAL = 2.0**52
 
 
+class _Line(NamedTuple):
+    ends: np.ndarray
+    """Where each sample's weight ends."""
+    groups: np.ndarray
+    """How many samples lie up to the end of each group."""
+    indices: np.ndarray | None
+    """Which those samples are, unless they lie in order."""
+
+
 class Weights:
-    def __init__(
-        self, weights: np.ndarray, classes: np.ndarray | None, blocks: Blocks | None
-    ) -> None:
-        self.length = len(weights)
-        self._blocks = blocks if blocks is not None and blocks.windowed else None
-        units = np.ceil(weights / weights.max() * (_TOTAL / self.length)).astype("<i8")
-        self.checksum = zlib.crc32(units.data)
-        self._indices, self._groups = None, np.array([self.length])
-        if self._blocks is not None:
-            self._groups, arrange = self._blocks.ends, self._blocks.arrange
-            self._indices = None if arrange is None else arrange(np.arange(self.length))
-        elif classes is not None:
-            self._indices = classes.argsort(kind="stable")
-            self._groups = np.bincount(classes).cumsum()
-        self._line = (units if self._indices is None else units[self._indices]).cumsum()
+    def __init__(self, weights: np.ndarray, classes: np.ndarray | None = None) -> None:
+        self._units = np.ceil(weights / weights.max() * (_TOTAL / len(weights))).astype("<i8")
+        self.checksum = zlib.crc32(self._units.data, classes is not None)
+        self._classes = classes
+        self._lines: dict[bool, _Line] = {}
+
+    def line(self, blocks: Blocks | None) -> _Line:
+        if (key := blocks is None) not in self._lines:
+            indices, groups = None, np.array([len(self._units)])
+            if blocks is not None:
+                groups = blocks.ends
+                indices = None if blocks.arrange is None else blocks.arrange(np.arange(groups[-1]))
+            elif self._classes is not None:
+                indices = self._classes.argsort(kind="stable")
+                groups = np.bincount(self._classes).cumsum()
+            units = self._units if indices is None else self._units[indices]
+            self._lines[key] = _Line(units.cumsum(), groups, indices)
+        return self._lines[key]
 
     @classmethod
-    def given(cls, weights: Any, length: int, blocks: Blocks | None) -> Weights:
+    def given(cls, weights: Any, length: int) -> Weights:
         array = _one_each("weights", weights, length)
         if array.dtype.kind not in "biuf":
             raise TypeError(
@@ -54,28 +66,27 @@ class Weights:
             )
         if not array.any():
             raise ValueError("weights must have at least one that is above zero")
-        return cls(array, None, blocks)
+        return cls(array)
 
     @classmethod
-    def balancing(cls, values: Any, length: int, blocks: Blocks | None) -> Weights:
+    def balancing(cls, values: Any, length: int) -> Weights:
         classes = classes_of("balance", values, length)
         if not length:
             raise ValueError("balance needs a dataset that has samples")
-        return cls(1 / np.bincount(classes)[classes], classes, blocks)
+        return cls(1 / np.bincount(classes)[classes], classes)
 
 
 class Draws:
     """One epoch's slots."""
 
-    def __init__(self, weights: Weights, key: int) -> None:
-        self._weights, self._key = weights, derive_key(key, 2)
-        self._bounds = np.append(0, weights._line[weights._groups - 1])
+    def __init__(self, weights: Weights, blocks: Blocks | None, key: int) -> None:
+        line = self._line = weights.line(blocks)
+        self._key, self._bounds = derive_key(key, 2), np.append(0, line.ends[line.groups - 1])
         total = int(self._bounds[-1])
-        self._slots = scaled(self._bounds, weights.length, derive_key(key, 3) % total, total)
+        self._slots = scaled(self._bounds, len(line.ends), derive_key(key, 3) % total, total)
         self.numbers = np.flatnonzero(np.diff(self._slots))
         """The groups that have any slot."""
-        stored = weights._blocks
-        self.blocks = stored and Blocks(self._slots[1:][self.numbers], stored.window)
+        self.blocks = blocks and Blocks(self._slots[1:][self.numbers], blocks.window)
 
     def __call__(self, slots: np.ndarray) -> np.ndarray:
         """The index in each slot."""
@@ -84,8 +95,8 @@ class Draws:
         start, span = self._bounds[groups], self._bounds[groups + 1] - self._bounds[groups]
         within = (hash_all(slots.astype(np.uint64), self._key) >> np.uint64(11)) / 2.0**53
         points = np.minimum(((slots - first + within) / count * span).astype(np.int64), span - 1)
-        places = self._weights._line.searchsorted(start + points, "right")
-        return places if self._weights._indices is None else self._weights._indices[places]
+        places: np.ndarray = self._line.ends.searchsorted(start + points, "right")
+        return places if self._line.indices is None else self._line.indices[places]
 
 
 def classes_of(name: str, values: Any, length: int) -> np.ndarray:

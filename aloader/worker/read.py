@@ -24,7 +24,7 @@ from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.context import Cursor, Job, WorkerInfo
 from aloader.datasets.columns import Columns
-from aloader.datasets.protocol import Indexed, Out, batch_reader_of
+from aloader.datasets.protocol import Indexed, Out, Singly, batch_reader_of
 from aloader.datasets.sources import SourceKind, is_async, reading_awaits
 from aloader.wire.failures import Failure, name_samples
 from aloader.wire.recipe import Recipe, is_built_in
@@ -88,12 +88,14 @@ class JobReader:
         self._recipe, self._worker, self._stopwatch = recipe, worker, stopwatch
         self._seed, self._own_process = seed or (lambda job: None), seed is not None
         self._lanes, self._awaitable, self._going_on = lanes, awaitable, going_on
-        self._serial, self._announced = recipe.runs_in_turn, tuple[int, ...]()
+        self._serial = recipe.runs_in_turn
+        self._announced: Sequence[int] = ()
         waits = is_async(recipe.transform) or recipe.on_threads
         self._getitem = awaitable(getattr(recipe.dataset, "__getitem__", None), waits)
         self._getitems = recipe.read_many and awaitable(recipe.read_many, True)
         # Threads were asked for because reads wait, and the batch reader would wait for each.
-        read_batch = None if recipe.on_threads else batch_reader_of(recipe.dataset)
+        by_sample = recipe.on_threads or reading_awaits(recipe.kind, recipe.dataset)
+        read_batch = None if by_sample else batch_reader_of(recipe.dataset)
         self._read_batch = read_batch and awaitable(lambda given: read_batch(*given), False)
         self.reads_batches = bool(lanes or self._getitems or self._read_batch)
         """Whether a job starts with ``read_batch``. If not, all its places are to be made."""
@@ -115,7 +117,11 @@ class JobReader:
         if job.ahead and job.ahead != self._announced:
             self._announced = job.ahead
             if isinstance(self._recipe.dataset, Indexed):
-                self._recipe.dataset.read_ahead(job.ahead)
+                token = context.cursor.set(Cursor(self._worker, job))
+                try:
+                    self._recipe.dataset.read_ahead(job.ahead)
+                finally:
+                    context.cursor.reset(token)
         if self._lanes is None:  # A lane seeds each of its reads itself.
             self._seed(job)
         bad_samples = BadSamples(self._recipe, job, observer)
@@ -217,6 +223,8 @@ class JobReader:
         bad_samples, builder, serial = work.bad_samples, work.builder, self._serial
         dataset, indices, samples = self._recipe.dataset, bad_samples.indices, builder.samples
         add_quickly = builder.add_quickly
+        lazy = not serial and type(fetched) is Singly  # Reading these runs the user's code.
+        later = self._awaitable(fetched.__getitem__, True) if lazy else None
         direct, observed, staging = serial and not self._getitems, bad_samples.observer, 0.0
         for place in places:
             cursor.place = place
@@ -224,7 +232,7 @@ class JobReader:
                 if observed:
                     bad_samples.enter(place)
                 if fetched is not None:
-                    sample = fetched[place]
+                    sample = await later(place) if later else fetched[place]
                 else:
                     sample = dataset[indices[place]] if direct else await self._read(indices[place])
                 if transform is not None:
@@ -267,11 +275,8 @@ class JobReader:
         bad_samples.size = fetched.size
         if fetched.failure is not None:
             bad_samples.give_up(0, fetched.failure)
-        elif fetched.unread and self._recipe.on_error == "raise":
+        elif fetched.unread:  # Whatever on_error says, since more than one sample is lost.
             bad_samples.give_up(0, Failure.of_all(list(fetched.unread.values())))
-        else:
-            for place, failure in fetched.unread.items():
-                bad_samples.fail(place, failure)
 
     def _new_builder(self, job: Job, arena: Arena) -> BatchBuilder:
         recipe = self._recipe

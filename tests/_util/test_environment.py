@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from aloader._util.environment import default_workers
+from aloader._util.environment import default_workers, usable_cpus
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,8 @@ from aloader._util.environment import default_workers
             None,
             2,
         ),
+        (64, "0::/", {"cpuset.cpus.effective": "0-4,9\n"}, "2", 3),
+        (64, "4:cpuset:/job", {"cpuset/job/cpuset.cpus": "8-11"}, None, 4),
         (6, "3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1"}, None, 6),
     ],
 )
@@ -33,7 +35,35 @@ def test_the_default_is_this_ranks_share_of_the_usable_cpus(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: cpus)
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
     if ranks:
         monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     assert default_workers(tmp_path) == expected
+
+
+MPI = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "16", "OMPI_COMM_WORLD_LOCAL_SIZE": "8"}
+SRUN = {"SLURM_PROCID": "9", "SLURM_STEP_NUM_TASKS": "20", "SLURM_STEP_TASKS_PER_NODE": "8(x2),4"}
+
+
+@pytest.mark.parametrize(
+    ("machine", "bound", "variables", "expected"),
+    [
+        (96, 12, {"LOCAL_WORLD_SIZE": "8"}, 12),
+        (96, 12, MPI, 12),
+        (16, 16, MPI, 2),
+        (16, 16, {"PMI_RANK": "0", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "4"}, 4),
+        (16, 16, SRUN | {"SLURM_NODEID": "1"}, 2),
+        (16, 16, SRUN | {"SLURM_NODEID": "2"}, 4),
+        (128, 16, SRUN | {"SLURM_NODEID": "0", "SLURM_CPUS_ON_NODE": "16"}, 2),
+        (16, 16, {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_TASKS_PER_NODE": "8"}, 16),
+    ],
+)
+def test_cpus_are_shared_among_a_launchers_ranks_once(
+    tmp_path, monkeypatch, machine, bound, variables, expected
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(bound)), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: machine)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert usable_cpus(tmp_path) == expected

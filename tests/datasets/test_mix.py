@@ -11,8 +11,10 @@ import pytest
 import torch
 from hypothesis import given, strategies as st
 
-from aloader import Loader, TokenBatches, WorkerError, mix
+from aloader import DataLoader, Loader, StateError, TokenBatches, WorkerError, mix
+from aloader.datasets.protocol import Out
 from aloader.order.permutation import Permutation
+from tests.datasets.test_dataset import Stored
 from tests.resuming import assert_resumes, plain, with_draw
 from tests.support import Awaited, Made, lists
 
@@ -209,3 +211,50 @@ async def test_an_async_source_is_seen_behind_torchs_wrappers():
     sources = [Subset(Awaited(9), [7, 8]), ConcatDataset([Awaited(1), Made(1, lambda _: 5)])]
     async with Loader(mix(sources, [1, 1]), 4, workers=0) as loader:
         assert [sorted(batch) async for batch in loader] == [[0, 5, 7, 8]]
+
+
+@given(sources, st.integers(54, 150), st.integers(0, 5))
+def test_sources_in_blocks_are_used_evenly_and_a_batch_equals_its_samples(parts, length, window):
+    stored = [Stored(n * APART, size, 3, window or None) for n, (size, _) in enumerate(parts)]
+    dataset = mix([mix(stored, [weight for _, weight in parts], length=length)], [1], length=70)
+    assert list(dataset.read_batch(np.arange(70), Out(range(70)))) == list(dataset)
+    loader, uses = Loader(dataset, 35, shuffle=True, workers=0), Counter()
+    for _ in range(4):
+        uses.update(x for batch in loader for x in batch["x"].tolist())
+        assert all(spread(uses, source(n, len(each))) <= 1 for n, each in enumerate(stored))
+
+
+@pytest.mark.parametrize("count", [8, 200])
+def test_scattered_indices_of_a_huge_mix_are_read_together_as_singly(count):
+    dataset = mix([Stored(0, 100, 10**10), [{"x": -1}] * 5000], [1, 3], length=2**63 - 1)
+    indices = np.random.default_rng(0).integers(0, len(dataset), count)
+    assert list(dataset.read_batch(indices, Out(range(count)))) == [dataset[i] for i in indices]
+
+
+def test_a_run_goes_on_under_new_weights_with_each_source_where_it_was():
+    def loader(weights, length):
+        every = [Stored(0, 10, 10), Stored(100, 10, 10, None), Stored(200, 10, 10)]
+        return Loader(
+            mix(every[: len(weights)], weights, length=length), 10, shuffle=True, workers=0
+        )
+
+    state, found = None, []
+    for weights, length, epochs in ([3, 1], 40, 2), ([0, 1], 30, 1), ([4, 5, 10], 190, 1):
+        with loader(weights, length) as run:
+            if state is not None:
+                run.load_state_dict(state)
+            found += [x for _ in range(epochs) for batch in run for x in batch["x"].tolist()]
+            state = run.state_dict()
+    assert sorted(found) == list(range(300))
+    with pytest.raises(StateError, match=r"datasets\[2\]"):
+        loader([1, 1], 10).load_state_dict(state)
+
+
+def test_it_moves_on_under_a_data_loader_and_resumes_there():
+    def loader():
+        seeded = torch.Generator().manual_seed(0)
+        return DataLoader(mixed([30, 2], [1, 1], length=12), 4, shuffle=True, generator=seeded)
+
+    next(iter(run := loader()))
+    assert {x for _ in range(5) for x in torch.cat(list(run)).tolist()} >= set(range(30))
+    assert_resumes(loader)

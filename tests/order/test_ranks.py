@@ -1,8 +1,11 @@
 """How a loader finds its rank, and which options about order it refuses."""
 
+import functools
+
+import numpy as np
 import pytest
 
-from aloader import BatchSampler, Loader, TokenBatches
+from aloader import BatchSampler, Loader, Shards, StateError, TokenBatches
 from tests.optional import torch
 from tests.resuming import plain
 
@@ -29,13 +32,46 @@ def launch(monkeypatch):
     return launch
 
 
-def test_the_rank_is_read_at_first_use_and_then_kept(make, launch):
+def test_the_ranks_are_read_when_each_pass_begins(make, launch):
     batches = make(distributed=True)
     assert len(batches) == 6
+    assert plain(list(batches)) == EVERYTHING
     launch(1, 3)
     assert len(batches) == 2
     launch(0, 2)
-    assert plain(list(batches)) == [[1], [4]]
+    assert plain(list(batches)) == [[0], [2], [4]]
+
+
+def test_a_process_that_lightning_has_started_is_alone_until_its_group_is(
+    make, launch, monkeypatch
+):
+    launch("", 2)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert len(make(distributed=True)) == 6
+
+
+SBATCH = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "3", "SLURM_PROCID": "0"}
+SRUN = SBATCH | {"SLURM_STEP_NUM_TASKS": "3", "SLURM_PROCID": "2"}
+OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "3"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (SBATCH, EVERYTHING),
+        (SRUN, [[2], [5]]),
+        (SRUN | {"WORLD_SIZE": "3"}, [[2], [5]]),
+        (SRUN | {"SLURM_PTY_PORT": "4000"}, EVERYTHING),
+        (SRUN | OPEN_MPI, [[1], [4]]),
+        (SRUN | OPEN_MPI | {"RANK": "0", "WORLD_SIZE": "3"}, [[0], [3]]),
+        ({"PMI_RANK": "1", "PMI_SIZE": "3"}, [[1], [4]]),
+        ({"MV2_COMM_WORLD_RANK": "1", "MV2_COMM_WORLD_SIZE": "3"}, [[1], [4]]),
+    ],
+)
+def test_the_innermost_launcher_names_the_rank(monkeypatch, variables, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert plain(list(MAKERS["loader"](distributed=True))) == expected
 
 
 @pytest.mark.torch
@@ -62,27 +98,94 @@ def test_an_environment_that_names_no_rank_is_an_error_only_where_it_was_asked_f
     assert plain(list(make())) == EVERYTHING
 
 
-def test_not_choosing_under_several_ranks_warns_once_at_the_users_line(make, launch):
+def test_not_choosing_under_several_ranks_is_refused(make, launch):
+    early = make()
     launch(1, 2)
-    batches = make()
-    with pytest.warns(UserWarning, match="distributed=True") as caught:
-        assert plain([*batches, *batches]) == EVERYTHING * 2
-    assert [warning.filename for warning in caught] == [__file__]
+    for batches in lambda: early, make:
+        with pytest.raises(
+            ValueError, match=r"one of 2 ranks.*distributed=True.*distributed=False"
+        ):
+            list(batches())
     assert plain(list(make(distributed=False))) == EVERYTHING
 
 
-async def test_the_warning_points_at_an_async_loop_too(launch):
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"dataset": range(6), "sampler": [0, 1]},
+        {"dataset": range(6), "batch_sampler": [[0, 1]]},
+        {"dataset": Shards([range(6)], iter)},
+    ],
+)
+def test_plain_lists_and_shards_need_an_answer_too(launch, arguments):
     launch(1, 2)
-    with pytest.warns(UserWarning, match="distributed=True") as caught:
-        async with MAKERS["loader"]() as loader:
-            async for _ in loader:
-                pass
-    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(ValueError, match="distributed=True"):
+        Loader(**arguments)
 
 
-def test_a_users_sampler_under_several_ranks_does_not_warn(launch):
+class Own:
+    def __iter__(self):
+        return iter(range(6))
+
+
+class Shared(Own):
+    num_replicas = 2
+
+
+class Around:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        return ([index] for index in self.sampler)
+
+
+def test_a_sampler_object_and_a_live_source_need_no_answer(launch):
     launch(1, 2)
-    assert plain(list(MAKERS["loader"](sampler=range(6)))) == EVERYTHING
+    assert plain(list(MAKERS["loader"](sampler=Own()))) == EVERYTHING
+    assert plain(list(Loader(Own(), workers=0))) == EVERYTHING
+
+
+def test_a_sampler_that_splits_itself_is_left_and_any_other_refused(launch):
+    launch(1, 2)
+    make = functools.partial(MAKERS["loader"], distributed=True)
+    assert plain(list(make(sampler=Shared()))) == EVERYTHING
+    assert plain(list(make(batch_sampler=Around(Shared())))) == EVERYTHING
+    assert plain(list(make(batch_sampler=BatchSampler(6, 1, distributed=True)))) == EVERYTHING[1::2]
+    unbatched = Loader(np.arange(6), None, sampler=BatchSampler(6, 1), distributed=True, workers=0)
+    assert plain(list(unbatched)) == EVERYTHING[1::2]
+    for given in {"sampler": Own()}, {"batch_sampler": Around(Own())}, {"batch_sampler": [[0]]}:
+        with pytest.raises(ValueError, match="can't split this"):
+            make(**given)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("kind", [list, tuple, np.array, lambda _: range(0, 40, 2)])
+def test_a_sequence_of_indices_is_split_and_resumes_on_other_ranks(kind, shuffle):
+    def ranks(count):
+        options = {"sampler": kind(range(0, 40, 2)), "shuffle": shuffle, "workers": 0}
+        return [Loader(range(40), 2, rank=n, world_size=count, **options) for n in range(count)]
+
+    first, later = ranks(2), ranks(3)
+    found = [next(iter(loader)).tolist() for loader in first]
+    for loader in later:
+        loader.load_state_dict(first[0].state_dict())
+        found += plain(list(loader))
+    indices = [index for batch in found for index in batch]
+    assert sorted(indices) == list(range(0, 40, 2))
+    assert (indices[:4] != [0, 2, 4, 6]) == shuffle
+
+
+def test_a_sequence_may_hold_any_keys_and_change_between_epochs():
+    keys = ["b", "a"]
+    loader = Loader({"a": 1, "b": 2}, sampler=keys, workers=0)
+    next(batches := iter(loader))
+    state = loader.state_dict()
+    assert plain(list(batches)) == [[1]]
+    keys.insert(0, "a")
+    assert (len(loader), plain(list(loader))) == (3, [[1], [2], [1]])
+    with pytest.raises(StateError, match="indices"):
+        loader.load_state_dict(state)
 
 
 def test_fewer_samples_than_ranks_are_repeated_only_for_equal_steps():
@@ -108,8 +211,8 @@ def test_fewer_samples_than_ranks_are_repeated_only_for_equal_steps():
         ({"distributed": "auto"}, "distributed"),
         ({"batch_size": None, "drop_last": True}, "drop_last"),
         ({"sampler": 3}, "sampler"),
-        ({"sampler": [0], "shuffle": True}, "shuffle"),
-        ({"sampler": [0], "even": False}, "even"),
+        ({"sampler": Own(), "shuffle": True}, "shuffle"),
+        ({"sampler": Own(), "even": False}, "even"),
         ({"sampler": BatchSampler(6, 2)}, "batch_sampler"),
         ({"batch_sampler": [[0]], "sampler": [0]}, "sampler"),
         ({"batch_sampler": [[0]], "batch_size": 2}, "batch_size"),
@@ -134,15 +237,6 @@ def test_fewer_samples_than_ranks_are_repeated_only_for_equal_steps():
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(options, named):
     with pytest.raises((TypeError, ValueError), match=named):
         Loader(range(6), **options)
-
-
-def test_a_launch_after_the_first_pass_is_a_warning(monkeypatch):
-    loader = Loader(range(4), 2, distributed=True, workers=0)
-    list(loader)
-    monkeypatch.setenv("RANK", "1")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(UserWarning, match="launched after"):
-        list(loader)
 
 
 def test_the_loaders_ranks_apply_to_a_batch_sampler_that_names_none():

@@ -145,11 +145,42 @@ async def test_a_cancelled_wait_does_not_move_it(make, gate):
         assert loader.state_dict() == make().state_dict()
 
 
-def test_a_batch_that_raised_counts_as_delivered(make):
-    loader = make(Made(12, lambda index: 1 / 0))
-    with pytest.raises(ZeroDivisionError):
-        take(loader)
-    assert loader.state_dict() == state_at(make, 0, 1)
+@pytest.mark.parametrize("failing", [0, 1, 3])
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_state_stays_before_a_failed_batch_until_the_caller_goes_on(make, failing, concurrency):
+    bad = order(make, 0)[failing][0]
+    with make(
+        Made(12, lambda index: index + 0 // (index != bad)), concurrency=concurrency
+    ) as loader:
+        take(batches := iter(loader), failing)
+        with pytest.raises(ZeroDivisionError):
+            next(batches)
+        assert loader.state_dict() == state_at(make, 0, failing)
+        assert take(batches, 1) == order(make, 0)[failing + 1 : failing + 2]
+        assert loader.state_dict() == state_at(make, 0, min(failing + 2, 4))
+
+
+@pytest.mark.parametrize("done", [None, 1, 3])
+def test_one_look_at_a_batch_costs_nothing_and_more_move_on(make, done):
+    def peeked():
+        loader = make() if done is None else resumed(make, 0, done)
+        assert take(loader, 1) == rest[:1]
+        assert loader.epoch == 0
+        return loader
+
+    rest = order(make, 0)[done:]
+    loader = peeked()
+    assert [take(loader), take(loader)] == [rest, order(make, 1)]
+    (loader := peeked()).set_epoch(0)
+    assert take(loader) == rest
+    if done is None:
+        loader = peeked()
+        assert [take(loader, 1) for _ in range(3)] == [order(make, n)[:1] for n in range(3)]
+
+
+def test_a_pass_of_one_batch_that_runs_out_is_no_peek(make):
+    loader = resumed(make, 0, 3)
+    assert [take(loader), take(loader)] == [order(make, 0)[3:], order(make, 1)]
 
 
 def test_the_last_batch_saves_as_the_next_epochs_start(make):
@@ -204,6 +235,7 @@ def test_going_back_before_the_loaded_epoch_warns_at_the_users_line(make):
 
 async def test_abandoning_a_resumed_epoch_warns_once_at_the_users_line(make):
     async with resumed(make, 2, 1) as loader:
+        await anext(aiter(loader))  # A peek.
         await anext(aiter(loader))
         with pytest.warns(UserWarning, match="rest of epoch 2") as caught:
             assert plain(await anext(aiter(loader))) == order(make, 3)[0]
@@ -269,7 +301,7 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(make):
     refused = [
         (None, "dict"),
         ({}, "not a loader's state"),
-        ({**good, "version": 2}, "Upgrade"),
+        ({**good, "version": 3}, "Upgrade"),
         ({**good, "extra": object()}, "damaged"),
         (Loader(range(12), **KINDS[other_kind]()).state_dict(), f"from '{other_kind}' order"),
         *(({**good, key: -1}, "damaged") for key in good),

@@ -120,8 +120,8 @@ def saved_after(loader, count):
 
 
 @each_sampler
-def test_it_is_used_as_it_is_told_the_epoch_and_not_split_again(make):
-    loader = loader_over(make(), rank=1, world_size=2)
+def test_it_is_used_as_it_is_told_the_epoch(make):
+    loader = loader_over(make())
     assert [flat(loader) for _ in range(3)] == alone(make(), 3)
 
 
@@ -474,3 +474,11 @@ def test_a_sampler_may_start_before_epoch_0_and_reuse_its_list():
 
     loader = Loader(np.arange(6), None, sampler=Reusing(), workers=0)
     assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3], [4, 5]]
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_generator_as_sampler_loses_nothing_to_a_break(concurrency):
+    sampler = (index for index in range(60))
+    with Loader(range(60), 2, sampler=sampler, workers=0, concurrency=concurrency) as loader:
+        found = [next(iter(loader)).tolist() for _ in range(30)]
+    assert [index for batch in found for index in batch] == list(range(60))

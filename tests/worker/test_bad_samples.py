@@ -187,14 +187,21 @@ def test_replace_raises_where_nothing_is_good():
         list(loader)
 
 
-@pytest.mark.parametrize(("on_error", "sizes"), [("skip", [4, 3, 4, 1]), ("replace", [4, 4, 4, 4])])
-def test_a_readers_error_costs_the_rest_of_its_shard(on_error, sizes, workers):
-    shards = Shards([range(10), range(10, 20)], lambda shard: map(failing(5, 17), shard), lanes=1)
-    with Loader(shards, 4, on_error=on_error, drop_last=True, workers=workers) as loader:
-        batches = list(loader)
-    assert list(map(len, batches)) == sizes
-    assert set(np.concatenate(batches).tolist()) == {*range(5), *range(10, 17)}
-    assert "shard range(0, 10)" in loader.stats().errors[0]
+@pytest.mark.parametrize("on_error", ["skip", "replace"])
+def test_a_readers_error_is_raised_since_the_reader_cannot_go_on(on_error, workers):
+    def broken(shard):
+        yield from shard[:5]
+        raise ConnectionError
+
+    with Loader(Shards([range(10)], broken), 4, on_error=on_error, workers=workers) as loader:
+        batches = iter(loader)
+        assert next(batches).tolist() == [0, 1, 2, 3]
+        with pytest.raises(ConnectionError, match=r"shard range\(0, 10\)"):
+            next(batches)
+        state = loader.state_dict()
+    with Loader(Shards([range(10)], iter), 4, workers=0) as mended:
+        mended.load_state_dict(state)
+        assert np.concatenate(list(mended)).tolist() == list(range(4, 10))
 
 
 def test_an_error_of_the_whole_batch_is_still_raised():

@@ -20,7 +20,7 @@ _PROBE_BYTES = 512
 def files_fingerprint(files: Sequence[File], sizes: Any) -> Fingerprint:
     """Plain local files may be renamed, since some of their bytes are compared instead."""
     paths = [file.name.replace(os.sep, "/") for file in files]
-    skip = os.path.commonprefix(paths).rfind("/") + 1
+    skip = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - it is cut at a slash
     names = checksum([sort_key(path[skip:]).partition("\0")[0] for path in paths])
     content = None
     if not any(file.remote or file.compression for file in files):

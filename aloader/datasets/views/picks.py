@@ -50,7 +50,7 @@ class RangePicks(Picks):
         self._range, self.count, self.rising = indices, len(indices), indices.step > 0
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
-        return self._range.start + places * self._range.step
+        return np.asarray(self._range.start + places * self._range.step)
 
     def at(self, place: int) -> int:
         return self._range[place]

@@ -39,11 +39,11 @@ class Selection(Forwarding):
         return self._picked(super().read_lengths(name))
 
     def blocks(self) -> Blocks | None:
-        return self._layout and self._layout[0]
+        return self.layout and self.layout[0]
 
     def read_ahead(self, numbers: Sequence[int]) -> None:
-        if self._layout is not None:
-            self._inner.read_ahead(self._layout[1][list(numbers)].tolist())
+        if self.layout is not None:
+            self._inner.read_ahead(self.layout[1][list(numbers)].tolist())
 
     def fingerprint(self) -> Fingerprint:
         return Fingerprint.of(self._picks.facts(), [super().fingerprint()])
@@ -61,7 +61,7 @@ class Selection(Forwarding):
         return picked
 
     @functools.cached_property
-    def _layout(self) -> tuple[Blocks, np.ndarray] | None:
+    def layout(self) -> tuple[Blocks, np.ndarray] | None:
         """The blocks, and the number that each has in the inner dataset."""
         if (inner := super().blocks()) is None or not len(self):
             return None

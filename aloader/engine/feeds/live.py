@@ -136,6 +136,8 @@ class LiveFeed(Feed):
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         if task.cancelled() or task.exception() is not None:
             self._fail(_cancelled())
+        if task.cancelling() and not self._stopped:
+            self._order.cut_off = True
         self._end()
 
     def _add(self, item: Any) -> float:

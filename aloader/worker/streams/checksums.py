@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
+import pickle
 import zlib
 from typing import Any
 
@@ -24,6 +27,21 @@ def of_identity(samples: list[Any]) -> int:
 def of_content(sample: Any) -> int:
     labels, arrays, others = _extracts(sample)
     return zlib.crc32(b",".join(labels + arrays + others))
+
+
+def of_everything(sample: Any) -> int:
+    """Equal for two samples only if they are."""
+    digest = hashlib.blake2b(digest_size=16)
+
+    def note(leaf: Any) -> Any:
+        try:
+            digest.update(pickle.dumps(tensors.to_array(leaf) if tensors.is_plain(leaf) else leaf))
+        except Exception:
+            digest.update(os.urandom(16))
+        return leaf
+
+    tree.map_leaves(note, sample)
+    return int.from_bytes(digest.digest())
 
 
 def _extracts(samples: Any) -> tuple[list[bytes], list[bytes], list[bytes]]:

@@ -19,6 +19,7 @@ from aloader.errors import StateError
 from aloader.order.lane_pass import LaneCursor
 from aloader.order.permutation import derive_key
 from aloader.order.state import own_states
+from aloader.wire.failures import Failure
 from aloader.worker.streams import checksums
 from aloader.worker.streams.lanes import END, Lane
 from aloader.worker.torch_context import stand_in_for_torch
@@ -34,7 +35,10 @@ class IterableLane(Lane):
         super().__init__(job, worker, awaits=False)
         self._dataset, self._like_torch = worker.dataset, like_torch
         place: Any = self.order.cursor.place or (None, None)
-        self._check, self._own = place
+        self._stateful = not _shuffles_in_a_buffer(self._dataset)
+        self._check, self._own = place[0], place[1] if self._stateful else None
+        self._digest = 0 if self.order.lanes > 1 and not like_torch else None
+        self._is_first = True
         self._at_start: dict[str, Any] | None = None
         self._resumes_at, self._ended = self.taken, False
         if self._own is None:
@@ -47,27 +51,43 @@ class IterableLane(Lane):
         if self._reader is None:
             self._open()
         self._read(count)
-        samples = [self._ahead.popleft() for _ in range(min(count, len(self._ahead)))]
-        before, self.taken = self.taken, self.taken + len(samples)
+        ahead = self._ahead
+        samples = [ahead.popleft() for _ in range(min(count, len(ahead)))]
+        failed = self._like_torch and bool(samples) and type(samples[-1]) is Failure
+        before, self.taken = self.taken, self.taken + (count if failed else len(samples))
         own = self._own_state(self._reader)
         place = [checksums.of_identity(samples[-_CHECKED:]) if own is None else None, own]
-        self._read(1)
-        at_the_seam = self.taken == self._resumes_at or not self._ahead
-        if (
-            before < self._resumes_at
-            and at_the_seam
-            and (not self._ahead or place[0] != self._check)
-        ):
-            raise StateError(
-                "the dataset didn't repeat the samples that were delivered before the state was "
-                "saved or its worker was lost. Seed its shuffling, or give it state_dict and "
-                "load_state_dict."
-            )
-        if self._ahead:
+        self._read(self.looks_ahead)
+        if self._ended and len(ahead) < self.looks_ahead:
+            ahead.clear()
+        more = bool(ahead) or not self._ended
+        if before < self._resumes_at:
+            differs = self._check is not None and place[0] != self._check
+            if differs if self.taken == self._resumes_at else not more:
+                raise StateError(
+                    "the dataset didn't repeat the samples that were delivered before the state "
+                    "was saved or its worker was lost. Seed its shuffling, or give it state_dict "
+                    "and load_state_dict."
+                )
+        if self._digest is not None:
+            self._digest = (self._digest + sum(map(checksums.of_everything, samples))) % 2**128
+        self.digest = self._digest_to_compare(samples, more)
+        if more:
             return samples, LaneCursor(self.taken, place)
         if (own := self._own_state(None)) is not None:
             self.final = [None, own]
         return samples, None
+
+    def _digest_to_compare(self, samples: list[Any], more: bool) -> bytes | None:
+        """Of the first batch and, for a dataset that never asks which worker it is in, of all."""
+        digest, first, asked = self._digest, self._is_first, bool(self._worker._asked)
+        self._is_first, self._digest = False, None if asked else digest
+        if digest is None or not samples or (more and not first):
+            return None
+        # A dataset that splits itself may still make one sample over and over.
+        if asked and len({*map(checksums.of_everything, samples)}) == 1:
+            return None
+        return f"{self.taken} {digest}".encode()
 
     async def close(self) -> None:
         await super().close()
@@ -100,7 +120,10 @@ class IterableLane(Lane):
                 self._reader, self._ended = iter(self._dataset), False
 
     def _read(self, count: int) -> None:
-        while len(self._ahead) < count and not self._ended:
+        ahead = self._ahead
+        while len(ahead) < count and not self._ended:
+            if self._like_torch and ahead and type(ahead[-1]) is Failure:
+                break  # As in torch, an error ends its batch, and the next starts after it.
             try:
                 sample = next(self._reader, END)
             except BaseException as error:
@@ -114,7 +137,16 @@ class IterableLane(Lane):
         holders = {"dataset": self._dataset}
         if iterator is not self._dataset:
             holders["iterator"] = iterator
-        return own_states(holders)
+        return own_states(holders) if self._stateful else None
+
+
+def _shuffles_in_a_buffer(dataset: Any) -> bool:
+    """Hugging Face's state leaves out its buffer, so such a dataset is read again to resume."""
+    stages = [getattr(dataset, "_ex_iterable", None)]
+    for stage in stages:
+        if stage is not None:
+            stages += [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+    return any(type(stage).__name__ == "BufferShuffledExamplesIterable" for stage in stages)
 
 
 def _tell_epoch(dataset: Any, epoch: int) -> None:

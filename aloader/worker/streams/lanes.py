@@ -49,6 +49,9 @@ class Lane(abc.ABC):
         self.observer = Observer()
         self.final: Any = None
         """Once it has ended, the place from which the next epoch starts, if that matters."""
+        self.looks_ahead = 1
+        self.digest: bytes | None = None
+        """See ``LaneJob.ahead`` and ``LaneReport.digest``."""
 
     @abc.abstractmethod
     async def take(self, count: int) -> tuple[list[Any], LaneCursor | None]:
@@ -105,7 +108,7 @@ class Lanes:
         observer, token = observer or Observer(), context.cursor.set(None)
         try:
             observer.enter(READING)
-            samples, cursor, final = await self._read(job, order, observer)
+            samples, cursor, final, digest = await self._read(job, order, observer)
             # In this process no worker can be lost.
             check = None if cursor is None or self._seed is None else self._check(order.lane)
         except BaseException as error:
@@ -119,7 +122,7 @@ class Lanes:
             samples = []
         size = len(job.indices) if order.drop_last else len(samples)
         job = job._replace(indices=job.indices[: len(samples)], cargo=samples)
-        report = LaneReport(len(samples), cursor, final, check)
+        report = LaneReport(len(samples), cursor, final, check, digest)
         return Fetched(job, report, unread, size, observer.failure)
 
     async def close(self, only: int | None = None) -> None:
@@ -138,11 +141,11 @@ class Lanes:
 
     async def _read(
         self, job: Job, order: LaneJob, observer: Observer
-    ) -> tuple[list[Any], LaneCursor | None, Any]:
+    ) -> tuple[list[Any], LaneCursor | None, Any, bytes | None]:
         now = order.pass_number, order.cycle
         ended = self._ended.get(order.lane)
         if ended is not None and ended[:2] == now and job.start > ended[2]:
-            return [], None, None
+            return [], None, None, None
         lane, replayed = self._open.get(order.lane), False
         if (
             lane is None
@@ -153,7 +156,7 @@ class Lanes:
                 await lane.close()
             lane = self._open[order.lane] = self._open_lane(job)
             replayed = True
-        lane.observer, size = observer, len(job.indices)
+        lane.observer, lane.looks_ahead, size = observer, order.ahead, len(job.indices)
         while True:
             # Skipped batches are seeded as they were, for a reader that uses a global generator.
             start = lane.taken
@@ -171,7 +174,7 @@ class Lanes:
         samples = samples if start == job.start else []
         if replayed and order.check is not None:
             _require_same(samples, order)
-        return samples, cursor, lane.final
+        return samples, cursor, lane.final, lane.digest
 
 
 def _require_same(samples: list[Any], order: LaneJob) -> None:

@@ -8,6 +8,7 @@ The dealing of shards and the order in a window are stored formats.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from aloader.order.permutation import Permutation, derive_key
 from aloader.wire.failures import Failure
 from aloader.worker.streams.lanes import END, Lane
 
+_dealing = functools.lru_cache(4)(Permutation)  # All of a cycle's lanes share one.
+
 
 class ShardLane(Lane):
     def __init__(self, job: Job, worker: WorkerInfo, awaits: bool) -> None:
@@ -30,7 +33,7 @@ class ShardLane(Lane):
         numbers = np.arange(order.lane, len(source._shards), order.lanes)
         self._key = derive_key(job.seed, job.epoch, order.cycle)
         if order.shuffle:
-            numbers = Permutation(len(source._shards), self._key)(numbers)
+            numbers = _dealing(len(source._shards), self._key)(numbers)
         self._numbers: list[int] = numbers.tolist()
         self._window = source._shuffle_buffer if order.shuffle else 0
         place: Any = order.cursor.place or (0, 0, None)

@@ -235,6 +235,41 @@ async def test_a_source_that_can_be_iterated_again_starts_again(source, workers)
             assert np.concatenate(await lists(loader)).tolist() == list(range(20))
 
 
+class Inbox:
+    def __init__(self):
+        self.queue = queue.SimpleQueue()
+        for item in [*range(60), None]:
+            self.queue.put(item)
+
+    def __iter__(self):
+        yield from iter(self.queue.get, None)
+
+
+class Popping:
+    def __init__(self):
+        self.items = list(range(60))
+
+    async def __aiter__(self):
+        while self.items:
+            yield self.items.pop(0)
+
+
+class Counting:
+    at = 0
+
+    def __iter__(self):
+        while self.at < 60:
+            self.at += 1
+            yield self.at - 1
+
+
+@pytest.mark.parametrize("kind", [Inbox, Popping, Counting])
+async def test_break_loses_nothing_of_a_source_that_reading_uses_up(kind, workers):
+    async with Loader(kind(), 4, workers=workers) as loader:
+        found = [await anext(aiter(loader)) for _ in range(15)]
+    assert np.concatenate(found).tolist() == list(range(60))
+
+
 def test_a_source_whose_loop_has_ended_raises_after_what_was_read():
     with Loader(awaited(itertools.count()), 2, workers=0) as loader:
         batches = aiter(loader)

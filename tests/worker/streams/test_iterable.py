@@ -1,6 +1,8 @@
 """torch's IterableDataset, with Hugging Face's and webdataset's as they are."""
 
+import functools
 import json
+import os
 import random
 import tarfile
 
@@ -74,15 +76,105 @@ def test_it_has_one_worker_by_default_and_then_a_length():
         len(Loader(numbers(5), workers=2))
 
 
-async def test_several_workers_on_a_dataset_that_never_asks_get_one_warning():
-    class Careless(IterableDataset):
-        def __iter__(self):
-            return iter(range(3))
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
 
-    with pytest.warns(UserWarning, match="get_worker_info") as caught:
-        async with Loader(Careless(), 3, workers=2) as loader:
-            assert await lists(loader) == [[0, 1, 2]] * 2
-    assert len(caught) == 1
+    def __iter__(self):
+        return iter(self.samples())
+
+
+@pytest.mark.filterwarnings("ignore:The IterableDataset never asks")
+@pytest.mark.parametrize(
+    ("samples", "delivered"),
+    [
+        (lambda: range(8), 1),
+        (lambda: (torch.full((3,), n + 0 * get_worker_info().id) for n in range(8)), 1),
+        (lambda: random.sample(range(8), 8), 3),
+    ],
+)
+def test_workers_that_give_the_same_samples_are_refused(samples, delivered):
+    with Loader(Stream(samples), 4, workers=2) as loader:
+        batches = iter(loader)
+        for _ in range(delivered):
+            next(batches)
+        with pytest.raises(aloader.LoaderError, match=r"same samples.*get_worker_info"):
+            next(batches)
+
+
+def test_workers_whose_samples_only_look_alike_are_not():
+    with Loader(Stream(lambda: [0] * (4 + 0 * get_worker_info().id)), 2, workers=2) as loader:
+        assert epoch(loader) == [[0, 0]] * 4
+
+
+def test_workers_learn_of_ranks_that_start_after_them(monkeypatch):
+    with Loader(Stream(lambda: [int(os.environ.get("RANK", -1))]), 1) as loader:
+        assert epoch(loader) == [[-1]]
+        monkeypatch.setenv("RANK", "1")
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        assert epoch(loader) == [[1]]
+
+
+class Shared(IterableDataset):
+    def __init__(self):
+        self.numbers = iter(range(40))
+
+    def __iter__(self):
+        yield from iter(self.numbers.__next__, None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (Loader, {"workers": 0}),
+        (Loader, {"workers": 0, "device": "cpu"}),
+        (Loader, {"workers": 1}),
+        (aloader.DataLoader, {}),
+        (aloader.DataLoader, {"device": "cpu"}),
+    ],
+)
+def test_break_loses_nothing_of_an_iterator_that_the_dataset_holds(kind, options):
+    with kind(Shared(), 4, **options) as loader:
+        assert flat(next(iter(loader)).tolist() for _ in range(10)) == list(range(40))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("kind", [functools.partial(Loader, workers=0), aloader.DataLoader])
+def test_without_workers_no_sample_is_read_before_it_is_needed(kind, drop_last):
+    def taking(left):
+        return Stream(lambda: (left.pop() for _ in range(len(left))))
+
+    loader = kind(taking(list(range(20))), 4, drop_last=drop_last)
+    assert flat(next(iter(loader)).tolist() for _ in range(5)) == list(range(19, -1, -1))
+    for count in 8, 9:
+        make = functools.partial(kind, Stream(lambda n=count: range(n)), 4, drop_last=drop_last)
+        resuming.assert_resumes(make)
+
+
+def test_a_data_loader_goes_on_after_an_error_as_torchs_does():
+    def fails_at_five(n):
+        return n + 0 // (n - 5)
+
+    def found(kind):
+        batches, seen = iter(kind(Stream(lambda: map(fails_at_five, range(16))), 4)), []
+        while True:
+            try:
+                seen.append(next(batches).tolist())
+            except ZeroDivisionError:
+                seen.append(None)
+            except StopIteration:
+                return seen
+
+    assert found(aloader.DataLoader) == found(torch.utils.data.DataLoader)
+
+
+@pytest.mark.parametrize("kind", [functools.partial(Loader, workers=0), aloader.DataLoader])
+def test_a_shuffled_hugging_face_stream_resumes_with_its_buffer(kind):
+    def fresh():
+        stream = datasets.Dataset.from_dict({"x": range(200)}).to_iterable_dataset(4)
+        return kind(stream.shuffle(seed=0, buffer_size=50).map(dict), 10)
+
+    assert sorted(assert_resumes(fresh, 7, "x")[1]) == list(range(200))
 
 
 def test_resume_by_skipping_repeats_the_global_generators_and_transforms_nothing_skipped(gate):
@@ -243,9 +335,10 @@ def counting_epochs():
         def __iter__(self):
             info = get_worker_info()
             share = range(3 + 4 * info.id if info else 5)
+            first = 10 * info.id if info else 0
             while self.at < len(share):
                 self.at += 1
-                yield 100 * self.epochs + self.at
+                yield 100 * self.epochs + first + self.at
             self.epochs, self.at = self.epochs + 1, 0
 
     return Counting()

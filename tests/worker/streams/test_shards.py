@@ -1,7 +1,9 @@
 """Shards: lanes read in the workers, with the same batches and resume for any worker count."""
 
 import asyncio
+import itertools
 import json
+import sys
 import threading
 
 import numpy as np
@@ -397,3 +399,53 @@ async def test_a_reader_stays_on_one_thread_or_task(workers):
         shards = Shards(spans([20, 20]), reader)
         async with Loader(shards, 2, concurrency=4, workers=workers) as loader:
             assert flat(await lists(loader)) == [True] * 40
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_out_of_order_a_stalled_lane_holds_up_no_other(gate, asynchronous):
+    def stalling(shard):
+        if not shard.start:
+            gate.wait()
+        yield from shard
+
+    async def stalling_async(shard):
+        await soon(lambda: shard.start or gate.is_open())
+        for sample in shard:
+            yield sample
+
+    # Sync lanes of one worker share its thread, so there each has a worker of its own.
+    shards = Shards(
+        spans([30] * (4 if asynchronous else 2)), stalling_async if asynchronous else stalling
+    )
+    with Loader(shards, 1, workers=2, ordered=False) as loader:
+        batches, others = iter(loader), 30 * (len(shards._shards) - 1)
+        early = [next(batches).item() for _ in range(others - 1)]
+        gate.open()
+        assert min(early) >= 100
+        assert len({*early, *flat(epoch(batches))}) == others + 30
+
+
+def test_the_work_for_a_batch_does_not_grow_with_the_lanes():
+    def lines_run(lanes):
+        count = itertools.count()
+
+        def trace(frame, event, argument):
+            next(count)
+            return trace
+
+        with Loader(Shards(range(lanes), lambda n: [n] * 2, lanes=lanes), 1, workers=0) as loader:
+            sys.settrace(trace)
+            try:
+                assert sum(1 for _ in loader) == 2 * lanes
+            finally:
+                sys.settrace(None)
+        return next(count)
+
+    assert lines_run(600) < 11 * lines_run(60)
+
+
+def test_a_peek_leaves_the_epoch_whole():
+    with Loader(Shards(spans([3, 3]), read), 2, shuffle=True, workers=0) as loader:
+        first = next(iter(loader)).tolist()
+        assert (batches := epoch(loader))[0] == first
+        assert (len(flat(batches)), loader.epoch) == (6, 1)
