@@ -21,6 +21,7 @@ from aloader.datasets.views.picks import picks_of
 from aloader.datasets.views.selection import Selection
 from aloader.datasets.views.split import split
 from aloader.datasets.views.wrapped import Wrapped, as_indexed, check_indexed
+from aloader.media.transforms import adapt
 
 
 class Dataset(Indexed):
@@ -91,7 +92,8 @@ class Dataset(Indexed):
         """
         if not callable(function):
             raise TypeError(f"map takes a function, not {function!r}")
-        return Dataset(Mapped(self._beneath("map"), function, checks.boolean("batched", batched)))
+        function = function if checks.boolean("batched", batched) else adapt(function)
+        return Dataset(Mapped(self._beneath("map"), function, bool(batched)))
 
     def _beneath(self, operation: str) -> Indexed:
         """What a view of this dataset reads from."""

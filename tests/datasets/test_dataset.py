@@ -327,3 +327,30 @@ class Labelled(Made):
 def test_a_bad_operation_is_refused_by_name(operation, error, message):
     with pytest.raises(error, match=message):
         operation(Stored(0, 2, 5))
+
+
+def test_a_balanced_stratified_pair_from_a_photo_folder_decodes_no_image(tmp_path):
+    for label, count in ("cat", 50), ("dog", 10):
+        (tmp_path / label).mkdir()
+        for number in range(count):
+            (tmp_path / label / f"{number}.jpg").write_text("This would fail to decode.")
+    photos = aloader.open_dataset(tmp_path)
+    train, held_out = photos.split([0.8, 0.2], stratify="label")
+    assert (held_out.classes, Counter(held_out.column("label"))) == (["cat", "dog"], {0: 10, 1: 2})
+    assert not {*train.column("path")} & {*held_out.column("path")}
+    assert len(Loader(train, 8, balance="label")) == 6
+    loader = Loader(train.with_decode(False), 8, balance="label", workers=0)
+    labels = next(batches := iter(loader))["label"].tolist()
+    (tmp_path / "cat/0.jpg").rename(tmp_path / "cat/zero.jpg")
+    renamed = aloader.open_dataset(tmp_path).split([0.8, 0.2], stratify="label")[0]
+    with pytest.raises(aloader.StateError, match="other data"):
+        Loader(renamed, 8, balance="label").load_state_dict(loader.state_dict())
+    (tmp_path / "cat/zero.jpg").rename(tmp_path / "cat/0.jpg")
+    assert Counter(labels + [n for batch in batches for n in batch["label"]]) == {0: 24, 1: 24}
+
+
+def test_a_v2_transform_applies_under_map():
+    from torchvision.transforms import v2
+
+    dataset = Dataset([{"image": np.zeros((8, 8, 3), np.uint8)}]).map(v2.Resize(4))
+    assert dataset[0]["image"].shape == (3, 4, 4)

@@ -159,6 +159,10 @@ def test_a_large_dataset_is_copied_once_for_all_workers(holder, gate):
     if holder == "tensor":
         held = torch.from_numpy(data)
 
+    with Loader(range(1) if holder != "tensor" else torch.ones(1), workers=1) as loader:
+        list(loader)
+        (imports,) = (resources.private_bytes(worker.pid) for worker in resources.children())
+
     def read_everything(number):
         gate.note(sum(int(row.max()) for row in held))
 
@@ -169,9 +173,7 @@ def test_a_large_dataset_is_copied_once_for_all_workers(holder, gate):
         for worker in resources.children():
             (shared,) = resources.mappings(worker.pid).values()
             assert size <= shared < size * 1.01
-            assert resources.private_bytes(worker.pid) < size * (
-                0.9 if holder == "tensor" else 0.25
-            )
+            assert resources.private_bytes(worker.pid) - imports < size / 4
     assert psutil.Process().children() == []
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from aloader.datasets.dataset import Dataset
 from aloader.datasets.formats.images.strings import PackedStrings
 from aloader.datasets.formats.limits import MAX_RECORD_BYTES
-from aloader.datasets.protocol import Out
+from aloader.datasets.protocol import Fingerprint, Out
 from aloader.errors import DataError
 from aloader.media.decoding import Decode, Decoding
 from aloader.media.images import EXTENSIONS, FORMAT_NAMES, check_header, quoted
@@ -117,6 +117,10 @@ class ImageFolder(Dataset):
         if self.decoding is None:
             return list(samples)
         return self.decoding.batch(samples, len(indices), out, "image".__eq__)
+
+    def fingerprint(self) -> Fingerprint:
+        """The names below the root decide the order and the labels."""
+        return Fingerprint.of([self.classes, self._files.checksum()])
 
     def read_column(self, name: str) -> np.ndarray | None:
         if name == "path":

@@ -5,6 +5,7 @@ Workers share a dataset's NumPy arrays, whereas each would get its own copy of a
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,6 +20,9 @@ class PackedStrings:
 
     def __len__(self) -> int:
         return len(self._ends)
+
+    def checksum(self) -> int:
+        return zlib.crc32(self._bytes.data)
 
     def __getitem__(self, index: int) -> bytes:
         index = range(len(self))[index]

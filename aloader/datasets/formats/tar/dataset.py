@@ -95,6 +95,9 @@ class TarShards(IndexedFiles):
             values.append(self._stored(entry._replace(members={name: entry.members[name]}))[name])
         return _column(values)
 
+    def _settings(self) -> Any:
+        return self.decoding and self.decoding.key
+
     def _sample(self, number: int, row: int) -> dict[str, Any]:
         entry = self._entry(number, row)
         sample = self._stored(entry)
