@@ -15,9 +15,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
 import aloader
-from aloader.datasets.formats.parquet import dataset as parquet, row_groups
+from aloader.datasets.formats.parquet import dataset as parquet, decoding, row_groups, scan
 from aloader.datasets.formats.parquet.arrow_values import getter
 from aloader.datasets.formats.parquet.dataset import Parquet
+from aloader.datasets.protocol import Out
 from aloader.errors import DataError
 from aloader.storage import File
 from aloader.storage.remote import CHUNK
@@ -96,7 +97,7 @@ def test_values_from_buffers_are_those_of_pyarrow(array, skip):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(array=arrays(), rows=st.integers(1, 12), step=st.integers(1, 4), run=st.integers(1, 200))
 def test_rows_are_those_of_pyarrow_wherever_runs_end(tmp_path, monkeypatch, array, rows, step, run):
-    monkeypatch.setattr(row_groups, "_STEP_ROWS", step)
+    monkeypatch.setattr(decoding, "_STEP_ROWS", step)
     monkeypatch.setattr(row_groups, "_RUN_BYTES", run)
     path = write(saved(tmp_path, b"", ".parquet"), {"x": array}, row_group_size=rows)
     assert exactly(Parquet(path)) == exactly(pa.table({"x": array}).to_pylist())
@@ -196,10 +197,8 @@ def test_a_file_that_was_compressed_again_is_read(tmp_path, numbered):
 
 def test_each_row_group_is_decoded_once_in_any_order_and_few_stay_mapped(numbered, monkeypatch):
     monkeypatch.setattr(parquet, "_MAPPED_GROUPS", 1)
-    decoded, decode = [], row_groups.decode
-    monkeypatch.setattr(
-        row_groups, "decode", lambda *args: decoded.append(args[1]) or decode(*args)
-    )
+    decoded, decode = [], decoding.decode
+    monkeypatch.setattr(decoding, "decode", lambda *args: decoded.append(args[1]) or decode(*args))
     dataset, order = Parquet(numbered), random.Random(0).sample(range(400), 400)
     assert dataset.blocks().ends.tolist() == list(range(10, 401, 10))
     with ThreadPoolExecutor(4) as pool:
@@ -245,7 +244,8 @@ def test_a_file_cut_short_is_refused_on_opening(tmp_path, numbered, keep):
 
 def test_damage_anywhere_in_the_footer_is_an_error_or_loses_no_row(tmp_path):
     """In a process of its own, because some such damage makes pyarrow abort."""
-    path = write(tmp_path / "a.parquet", {"x": [[1, 2]] * 4}, row_group_size=2, store_schema=False)
+    columns = {"x": [[1, 2]] * 4, "n": [1, None, 3, 4]}
+    path = write(tmp_path / "a.parquet", columns, row_group_size=2, store_schema=False)
     script = """if True:
         import pathlib, sys
         from aloader.datasets.formats.parquet.dataset import Parquet
@@ -281,12 +281,88 @@ def test_a_value_that_python_cant_hold_is_named(tmp_path):
 
 @pytest.mark.parametrize("dictionary", [True, False])
 def test_a_row_group_that_decodes_to_too_much_is_refused(tmp_path, monkeypatch, dictionary):
-    monkeypatch.setattr(row_groups, "MAX_GROUP_BYTES", 100_000)
+    monkeypatch.setattr(decoding, "MAX_GROUP_BYTES", 100_000)
     columns = {"n": range(2000), "x": ["a" * 100] * 2000}
     path = write(tmp_path / "a.parquet", columns, use_dictionary=dictionary)
     with pytest.raises(DataError, match="row group 0, is over 100,000 bytes when decoded"):
         Parquet(path)[0]
     assert Parquet(path, columns=["n"])[-1] == {"n": 1999}
+
+
+@pytest.fixture(params=["sizes in the footer", "an older writer"])
+def any_writer(request, monkeypatch):
+    if request.param == "an older writer":
+        monkeypatch.setattr(scan, "statistics", lambda *_: iter(()))
+
+
+def repeating(path, picks, texts, nested=False, **options):
+    """A tiny file, in which each row is one of ``texts``."""
+    column = pa.DictionaryArray.from_arrays(pa.array(picks, pa.int32()), texts)
+    if nested:
+        column = pa.ListArray.from_arrays(range(0, len(picks) + 1, 2), column)
+    options |= {"compression": "zstd", "dictionary_pagesize_limit": 1 << 30}
+    return write(path, {"x": column}, store_schema=False, **options)
+
+
+@pytest.fixture
+def most_held(monkeypatch):
+    """The most memory that pyarrow has held after any step of decoding."""
+    held, before, check = [0], pa.total_allocated_bytes(), decoding._check_size
+    monkeypatch.setattr(
+        decoding,
+        "_check_size",
+        lambda *args: held.append(pa.total_allocated_bytes() - before) or check(*args),
+    )
+    return lambda: max(held)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_tiny_file_of_gigabytes_is_refused_before_it_is_decoded(
+    tmp_path, any_writer, nested, monkeypatch
+):
+    path = repeating(tmp_path / "a.parquet", [0] * 2000 + [1] * 6000, ["", "x" * 2**20], nested)
+    monkeypatch.setattr(decoding, "_without_dictionary", pytest.fail)
+    assert path.stat().st_size < 2000
+    with pytest.raises(DataError, match="row group 0, is over 4,294,967,296 bytes when decoded"):
+        Parquet(path)[0]
+
+
+@pytest.mark.parametrize("small", [0, 10_000])
+def test_large_repeated_rows_are_decoded_a_few_at_a_time(
+    tmp_path, any_writer, small, most_held, monkeypatch
+):
+    monkeypatch.setattr(decoding, "_STEP_BYTES", 2**20)
+    monkeypatch.setattr(decoding, "_SAFE_BYTES", 2**20)
+    monkeypatch.setattr(row_groups, "_RUN_BYTES", 2**20)
+    monkeypatch.setattr(decoding, "MAX_GROUP_BYTES", 2**26)  # Less than if all rows were large.
+    path = repeating(tmp_path / "a.parquet", [0] * small + [1] * 500, ["a", "x" * 2**16])
+    assert Parquet(path)[-1] == {"x": "x" * 2**16}
+    assert most_held() < 2**23
+
+
+def test_rows_stored_as_differences_are_decoded_a_few_at_a_time(tmp_path, any_writer, monkeypatch):
+    monkeypatch.setattr(decoding, "_STEP_BYTES", 2**20)
+    options = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    path = write(tmp_path / "a.parquet", {"x": ["x" * 2**16] * 500}, **options)
+    steps = [len(step) for (step,) in Parquet(path)._decode(0, 0, ["x"])]
+    assert sum(steps) == 500 and max(steps) <= 16
+
+
+def test_a_large_group_of_large_rows_stays_unmapped(tmp_path, monkeypatch):
+    for name in ("_LARGE_GROUP", "_RUN_BYTES"):
+        monkeypatch.setattr(row_groups, name, 2**19)
+    monkeypatch.setattr(decoding, "_STEP_BYTES", 2**19)
+    rows = [{"n": n, "x": str(n) * 200_001} for n in range(9)]
+    dataset = Parquet(write(tmp_path / "a.parquet", pa.Table.from_pylist(rows)))
+    assert list(dataset) == list(dataset.read_batch(np.arange(9), Out(range(9)))) == rows
+    assert dataset._groups[0]._data is None and not any(dataset._groups[0]._getters)
+
+
+def test_the_decoded_size_is_that_of_the_chosen_columns(tmp_path, any_writer):
+    ids = pa.array([[7] * 50] * 1000, pa.list_(pa.uint16()))
+    path = write(tmp_path / "a.parquet", {"ids": ids, "x": ["a" * 96] * 1000}, row_group_size=300)
+    assert Parquet(path, columns=["ids"])._window_bytes() == 100_000
+    assert 100_000 < Parquet(path)._window_bytes() <= 200_000
 
 
 def test_an_empty_row_group_is_no_block(tmp_path):
@@ -303,11 +379,13 @@ def test_the_stored_forms_keep_their_meaning(tmp_path):
     path = write(tmp_path / "a.parquet", {"n": [1, 2, 3], "s": [["a"]] * 3}, row_group_size=2)
     index = Parquet(path)._index
     assert index.of(0, "ends").tolist() == [2, 3]
-    assert index.summaries[0].facts == {"columns": [["n", "numbers"], ["s", ["text"]]]}
+    assert index.of(0, "sizes").tolist() == [16, 10, 8, 5]
+    facts = {"columns": [["n", "numbers"], ["s", ["text"]]], "guesses": {}}
+    assert index.summaries[0].facts == facts
     assert index.of(0, "ranges").reshape(2, 2, 2)[0, 0, 0] == len(b"PAR1")
     batch = pa.record_batch({"n": [1, 2, 3]})
     with open(tmp_path / "decoded", "wb") as out:
-        row_groups.write_runs([batch], out)
+        row_groups.write_runs([batch.columns], ["n"], out)
     data = (tmp_path / "decoded").read_bytes()
     assert pa.ipc.open_stream(data).read_next_batch() == batch
     assert np.frombuffer(data[-24:], "<i8").tolist() == [3, len(data) - 24, 1]

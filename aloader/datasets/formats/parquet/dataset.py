@@ -11,7 +11,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from aloader.datasets.formats.base import (
     storage_for,
 )
 from aloader.datasets.formats.columns import check_names, choose, repeated
-from aloader.datasets.formats.parquet import row_groups
+from aloader.datasets.formats.parquet import decoding, row_groups
 from aloader.datasets.formats.parquet.arrow_values import pyarrow
 from aloader.datasets.formats.parquet.partitions import partition_values, table_files
 from aloader.datasets.formats.parquet.row_groups import MappedGroup
@@ -70,8 +70,7 @@ class Parquet(IndexedFiles):
         self._columns = self._choose(chosen)
         self._ends = self._index.arrays["ends"]
         # Map two windows, since a batch can span both, and more for orders that ignore windows.
-        stored = sum(each.size for each in self._index.summaries)
-        spare = min(_MAPPED_GROUPS, _MAPPED_BYTES * len(self._ends) // stored)
+        spare = min(_MAPPED_GROUPS, _MAPPED_BYTES * len(self._ends) // self._window_bytes())
         self._groups = _RecentCache(max(2 * (self.blocks().window or 1), spare))
         self._footers = _RecentCache(4)
 
@@ -108,6 +107,19 @@ class Parquet(IndexedFiles):
         at = self._index.starts["ends"][number] + group
         mapped: MappedGroup | None = self._groups.get(at)
         return mapped or self._groups.keep(at, self._map(number, group))
+
+    def _window_bytes(self) -> int:
+        """The chosen columns, decoded."""
+        size, chosen = 0, set(self._columns)
+        for number, each in enumerate(self._index.summaries):
+            if each.samples:
+                names, guesses = self._stored(number), each.facts["guesses"]
+                sums = zip(names, self._sizes(number).sum(0).tolist(), strict=True)
+                size += sum(guesses.get(name, total) for name, total in sums if name in chosen)
+        return max(size, 1)
+
+    def _sizes(self, number: int) -> np.ndarray:
+        return self._index.of(number, "sizes").reshape(-1, len(self._stored(number)))
 
     def _spans(self, number: int) -> Iterator[Span]:
         """The offset is the row group's number, since its chosen columns aren't one range."""
@@ -153,18 +165,24 @@ class Parquet(IndexedFiles):
         names = [name for name in self._columns if name in stored] or stored[:1]
         key = json.dumps([row_groups.VERSION, pyarrow().__version__, names]).encode()
         tag = f"group-{group}-{hashlib.sha256(key).hexdigest()[:32]}"
-        make = functools.partial(self._decode, number, group, names)
+        make = functools.partial(row_groups.write_runs, self._decode(number, group, names), names)
         with self._files[number].derived(tag, make) as path:
             return MappedGroup(path)
 
-    def _decode(self, number: int, group: int, names: list[str], out: BinaryIO) -> None:
-        file, size = self._files[number], self._index.summaries[number].size
+    def _decode(self, number: int, group: int, names: list[str]) -> Iterator[list[Any]]:
+        file, (_, size, facts) = self._files[number], self._index.summaries[number]
         where, read = f"{file.name!r}, row group {group},", functools.partial(self._read, number)
-        with row_groups.damage_named(where):
-            buffer = 0 if file.remote else 1 << 20
-            reader = row_groups.open_parquet(read, size, self._footers.get(number), buffer)
-        self._footers.keep(number, reader.metadata)
-        row_groups.write_runs(row_groups.decode(reader, group, names, where), out)
+        stored = decoding.Stored(
+            read, size, self._footers.get(number), 0 if file.remote else 1 << 20
+        )
+        if stored.footer is None:
+            with decoding.damage_named(where):
+                stored = stored._replace(footer=self._footers.keep(number, stored.open().metadata))
+        sizes = dict(zip(self._stored(number), self._sizes(number)[group].tolist(), strict=True))
+        is_sure = facts["guesses"].keys().isdisjoint(names)
+        yield from decoding.decode(
+            stored, group, names, sum(sizes[n] for n in names), is_sure, where
+        )
 
 
 class _RecentCache(dict[int, Any]):

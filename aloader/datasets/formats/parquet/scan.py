@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import os
+from collections import Counter
 from typing import Any, ClassVar
 
 from aloader.datasets.formats.parquet.arrow_values import pyarrow
-from aloader.datasets.formats.parquet.row_groups import damage_named, open_parquet
+from aloader.datasets.formats.parquet.decoding import Stored, damage_named
+from aloader.datasets.formats.parquet.footer import Statistics, statistics
 from aloader.datasets.index.scanner import Piece, Scan, Scanner, Summary
 from aloader.errors import DataError
 from aloader.storage import File
@@ -23,41 +26,56 @@ _KINDS = {
     "durations": ("duration",),
     "decimals": ("decimal",),
 }
+_WIDTHS = {"INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 4}
+_NARROW = {"INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2}
 
 
 @dataclasses.dataclass(frozen=True)
 class ParquetScanner(Scanner):
-    """``ends`` counts the rows up to the end of each row group. ``ranges`` has, for each row
-    group and each of the ``columns`` in the facts, where its bytes start and stop."""
+    """``ends`` counts the rows up to the end of each row group. For each row group and each of
+    the ``columns`` in the facts, ``ranges`` has where its bytes start and stop, and ``sizes`` how
+    many they are when decoded. For the columns in ``guesses``, that is a lower bound, and the fact
+    has a likelier sum."""
 
     name: ClassVar = "parquet"
-    version: ClassVar = 1
-    arrays: ClassVar = {"ends": "<i8", "ranges": "<i8"}
+    version: ClassVar = 2
+    arrays: ClassVar = {"ends": "<i8", "ranges": "<i8", "sizes": "<i8"}
 
     def scan(self, file: File) -> Scan:
         size = os.path.getsize(file.local_path()) if file.compression else file.size
         with damage_named(repr(file.name)):
-            reader = open_parquet(file.read, size, None, 0)
+            reader = Stored(file.read, size).open()
             schema, footer = reader.schema_arrow, reader.metadata
             owners = [path[0] for path in reader.reader.column_paths]
-            trial, rows = open_parquet(_stop_at_data, size, footer, 64), 0
+            widths = [_width(footer.schema.column(leaf)) for leaf in range(len(owners))]
+            trial, rows = Stored(_stop_at_data, size, footer, 64).open(), 0
+            stated, likely, unsure = statistics(file.read, size), Counter[str](), set()
             for number in range(footer.num_row_groups):
-                if not (group := footer.row_group(number)).num_rows:
-                    ranges = dict.fromkeys(owners, (0, 0))
-                else:
+                found = itertools.chain(next(stated, ()), itertools.repeat(Statistics()))
+                ranges, sizes = dict.fromkeys(owners, (0, 0)), Counter[str]()
+                if (group := footer.row_group(number)).num_rows:
                     # pyarrow aborts the process if asked to describe a damaged column, but
                     # raises if asked to read it. It checks them all before it reads any data.
                     with contextlib.suppress(_ReachedData):
                         trial.read_row_group(number, use_threads=False)
-                    ranges = _ranges(group, owners)
+                    chunks = [*map(group.column, range(len(owners)))]
+                    ranges = _ranges(chunks, owners)
+                    for name, chunk, width, each in zip(owners, chunks, widths, found):  # noqa: B905
+                        least, guess = _decoded_size(chunk, width, each)
+                        sizes[name] += least
+                        likely[name] += guess or least
+                        unsure.update([name] if guess else [])
                 rows += group.num_rows
-                yield Piece(0, {"ends": [rows], "ranges": [ranges[name] for name in schema.names]})
+                arrays = {"ends": [rows], "ranges": [ranges[name] for name in schema.names]}
+                yield Piece(0, arrays | {"sizes": [min(sizes[n], 2**56) for n in schema.names]})
         if rows != footer.num_rows:
             raise DataError(
                 f"{file.name!r} is damaged: its footer counts {footer.num_rows:,} rows, "
                 f"but {rows:,} in its row groups"
             )
-        return Summary(rows, size, {"columns": [[f.name, _describe(f.type)] for f in schema]})
+        columns = [[field.name, _describe(field.type)] for field in schema]
+        guesses = {name: likely[name] for name in schema.names if name in unsure}
+        return Summary(rows, size, {"columns": columns, "guesses": guesses})
 
 
 class _ReachedData(Exception):
@@ -68,11 +86,31 @@ def _stop_at_data(offset: int, length: int) -> bytes:
     raise _ReachedData
 
 
-def _ranges(group: Any, owners: list[str]) -> dict[str, tuple[int, int]]:
+def _width(leaf: Any) -> int:
+    """The bytes that each decoded value takes, apart from its text."""
+    return int(_NARROW.get(leaf.converted_type) or _WIDTHS.get(leaf.physical_type, leaf.length))
+
+
+def _decoded_size(chunk: Any, width: int, stated: Statistics) -> tuple[int, int | None]:
+    """At least so many bytes, and a guess if there may be more."""
+    count = max(0, chunk.num_values)
+    size = count * width if width > 0 else count // 8
+    if chunk.physical_type != "BYTE_ARRAY":
+        return size, None
+    # Of text that is stored as differences, pyarrow counts only those.
+    if stated.text_bytes is not None and "DELTA_BYTE_ARRAY" not in chunk.encodings:
+        return size + max(0, stated.text_bytes), None
+    size = max(size, chunk.total_uncompressed_size)
+    if {*chunk.encodings} <= {"PLAIN", "RLE", "BIT_PACKED", "DELTA_LENGTH_BYTE_ARRAY"}:
+        return size, None
+    usual = (len(stated.least or b"") + len(stated.greatest or b"")) // 2
+    return size, max(1, size, count * (width + usual))
+
+
+def _ranges(chunks: list[Any], owners: list[str]) -> dict[str, tuple[int, int]]:
     """``owners`` names the column that each of the stored leaves is part of."""
     ranges: dict[str, tuple[int, int]] = {}
-    for leaf, name in enumerate(owners):
-        chunk = group.column(leaf)
+    for name, chunk in zip(owners, chunks, strict=True):
         start = chunk.dictionary_page_offset or chunk.data_page_offset
         stop = start + chunk.total_compressed_size
         first, last = ranges.get(name, (start, stop))
