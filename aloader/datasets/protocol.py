@@ -105,6 +105,11 @@ class Out:
         """An array to fill and return as a column. Where it can, it lies in the batch's slab."""
         return self._allocate(shape, np.dtype(dtype))
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether the columns become the batch as they are, with no code of the user's between."""
+        return self._allocate is not np.empty
+
     def turn_to(self, at: int) -> None:
         """Make ``aloader.rng()`` the generator of the sample at ``indices[at]``."""
         if (cursor := context.cursor.get()) is not None:

@@ -145,7 +145,7 @@ class JobReader:
             out = Out(range(len(job.indices)), work.arena.allocate if plain else np.empty)
             again = functools.partial(self._seed_again, job)
             work.fetched = await work.bad_samples.read_batch(self._read_batch, out, cursor, again)
-            is_ready = plain and type(work.fetched) in (Columns, list)
+            is_ready = plain and type(work.fetched) in (Columns, list, np.ndarray)
         self._stopwatch.ended(READ, began)
         if is_ready or work.bad_samples.hopeless:
             work.builder.samples = work.fetched
