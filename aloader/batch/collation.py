@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aloader.batch import stacking, tensors, tree
+from aloader._util import typed_numbers
+from aloader.batch import stacking, tables, tensors, tree
 from aloader.batch.nests import Nest, nest_of
 from aloader.batch.stacking import Misfit, Space, differing
 from aloader.datasets.columns import Columns
 from aloader.errors import CollateError
 
-_PYTHON_NUMBERS = frozenset({bool, int, float})
+_PYTHON_NUMBERS = frozenset({bool, int, float, *typed_numbers.NUMBERS.values()})
 _NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefd")
 _HEAP = Space()
 serving: ContextVar[bool] = ContextVar("aloader.serving", default=False)
@@ -110,8 +111,8 @@ class Collator:
 
     def _field(self, values: Any, space: Space, whole: bool = False) -> Any:
         """``whole`` is whether the values are the samples themselves."""
-        if type(values) is np.ndarray and not self.lengths:  # A column, which is stacked already.
-            return values
+        if tables.is_whole(values):
+            return self._with_lengths(tables.stack_whole(values, self.pad, space), values)
         types = set(map(type, values))
         if types <= _PYTHON_NUMBERS:
             return stacking.stack_numbers(values, types)

@@ -15,12 +15,13 @@ from typing import Any
 
 import numpy as np
 
+from aloader._util.typed_numbers import DTYPES, NUMBERS
 from aloader.batch import tensors, tree
 
 # A record of NumPy's is a view of its array, unlike its other scalars.
 IMMUTABLE = frozenset(
     {type(None), bool, int, float, complex, str, bytes, *np.sctypeDict.values()} - {np.void}
-)
+) | {*NUMBERS.values()}
 
 
 def snapshot(value: Any) -> Any:
@@ -46,6 +47,8 @@ def _choose_copier(kind: Any) -> Callable[[Any], Any]:
     plain = {np.ndarray: _array, dict: _dict, list: _list, tuple: _tuple}
     if kind in plain:
         return plain[kind]  # type: ignore[return-value]
+    if kind in DTYPES:
+        return lambda items: kind(_list(items))
     if issubclass(kind, np.ndarray):
         return lambda value: value if _is_constant(value) else _own(value)
     if tensors.is_tensor_type(kind):

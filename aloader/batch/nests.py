@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aloader._util.typed_numbers import DTYPES, NUMBERS
 from aloader.batch import stacking
 from aloader.batch.stacking import Misfit
 
@@ -22,6 +23,8 @@ class Nest(NamedTuple):
     """For each axis, the length of every list at that depth."""
     numbers: list[Any]
     types: set[type]
+    marked: np.dtype[Any] | None
+    """The dtype that all the innermost lists are marked with."""
 
     @property
     def is_even(self) -> bool:
@@ -48,6 +51,8 @@ class Nest(NamedTuple):
         return array
 
     def _flat(self) -> np.ndarray:
+        if self.marked and (numbers := self._as_marked(self.marked)) is not None:
+            return numbers
         if not any(issubclass(kind, np.generic) for kind in self.types):
             return stacking.stack_numbers(self.numbers, self.types)
         # Python's integers are int64, or refused. One number of each type stands for the rest.
@@ -56,6 +61,19 @@ class Nest(NamedTuple):
         for place in dict(zip(map(type, self.numbers), count())).values():
             examples[place] = np.asarray(self.numbers[place])
         return np.array(self.numbers, stacking.common_dtype(examples))
+
+    def _as_marked(self, dtype: np.dtype[Any]) -> np.ndarray | None:
+        """None if the lists have been given a number that this dtype would change."""
+        plain = {"b": bool, "f": float}.get(dtype.kind, int)
+        if not self.types <= {plain, NUMBERS.get(dtype)}:
+            return None
+        if dtype == np.uint64:
+            fits = min(self.numbers, default=0) >= 0 and max(self.numbers, default=0) < 2**64
+            return np.array(self.numbers, dtype) if fits else None
+        wide = stacking.stack_numbers(self.numbers, {plain})
+        with np.errstate(all="ignore"):
+            narrow = wide.astype(dtype)
+        return narrow if np.array_equal(narrow, wide, equal_nan=plain is float) else None
 
     def _row_of(self, place: int) -> int:
         """The list that holds the number at ``place``."""
@@ -67,12 +85,13 @@ class Nest(NamedTuple):
 def nest_of(lists: Sequence[Any]) -> Nest | None:
     """None unless the lists hold only numbers, all at one depth. Inner ones may be tuples."""
     lengths: list[list[int]] = []
+    types = set(map(type, lists))
     while len(lengths) < _MOST_AXES:
         lengths.append(list(map(len, lists)))
         lists = list(chain.from_iterable(lists))
-        types = set(map(type, lists))
+        outer, types = types, set(map(type, lists))
         if all(issubclass(kind, _NUMBERS) for kind in types):
-            return Nest(lengths, lists, types)
+            return Nest(lengths, lists, types, DTYPES.get(outer.pop()) if len(outer) == 1 else None)
         if not all(issubclass(kind, list) or kind is tuple for kind in types):
             break
     return None

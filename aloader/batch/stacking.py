@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from aloader._util.typed_numbers import DTYPES
 from aloader.batch import tensors
 
 # Below this size a row costs less in NumPy's own loop, with one more copy, than in ours.
@@ -50,7 +51,7 @@ def differing(
 
 
 def stack_numbers(numbers: Sequence[Any], kinds: set[type]) -> np.ndarray:
-    """Python's ``bool``, ``int`` and ``float``, as the narrowest of three dtypes for them all."""
+    """Python's ``bool``, ``int`` and ``float``, in their marked dtype or the narrowest of three."""
     dtype = _number_dtype(kinds)
     try:
         array = np.fromiter(numbers, dtype, len(numbers))
@@ -68,6 +69,8 @@ def stack_numbers(numbers: Sequence[Any], kinds: set[type]) -> np.ndarray:
 def _number_dtype(kinds: set[type]) -> np.dtype[Any]:
     if kinds == _INTEGERS:
         return _INT64
+    if len(kinds) == 1 and (marked := DTYPES.get(next(iter(kinds)))):
+        return marked
     if any(issubclass(kind, float) for kind in kinds):
         return np.dtype(np.float64)
     return np.dtype(np.bool_) if kinds == {bool} else _INT64

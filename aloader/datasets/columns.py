@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -42,12 +43,23 @@ class Ragged(Sequence[np.ndarray]):
 
     def take(self, rows: np.ndarray, out: Out | None = None) -> Ragged:
         """A copy of those rows, in that order."""
+        return Ragged.of(self.views(rows), self.values, out)
+
+    def views(self, rows: np.ndarray) -> list[np.ndarray]:
         values, starts, stops = self.values, self.ends[:-1][rows], self.ends[1:][rows]
-        bounds = zip(starts.tolist(), stops.tolist(), strict=True)
-        return Ragged.of([values[start:stop] for start, stop in bounds], values, out)
+        return [values[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+    def stacked(self) -> np.ndarray | None:
+        """A view with an axis for the rows, if there are any and they have one length."""
+        lengths = np.diff(self.ends)
+        if not len(lengths) or lengths.min() != lengths.max():
+            return None
+        values = self.values[self.ends[0] : self.ends[-1]]
+        return values.reshape(len(lengths), lengths.item(0), *values.shape[1:])
 
 
 Column = np.ndarray | Ragged | list[Any]
+_SMALL_ROW = 4096  # Up to this, a second copy costs less than a loop in Python.
 _AS_PYTHON = frozenset(map(np.dtype, (np.int64, np.float64, np.bool_)))
 
 
@@ -108,6 +120,23 @@ def joined(parts: Sequence[Columns], places: Sequence[np.ndarray], out: Out) -> 
         columns,
         lambda column: in_order(part.values_of(part.columns[names[id(column)]]) for part in parts),
     )
+
+
+def parts_of(rising: np.ndarray, ends: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Each ``n`` for which ``rising[start:stop]`` lie from ``ends[n]`` up to ``ends[n + 1]``."""
+    indices, stop = rising.tolist(), 0
+    while (start := stop) < len(indices):
+        part = bisect.bisect_right(ends, indices[start])
+        stop = bisect.bisect_left(indices, ends[part], start)
+        yield part - 1, start, stop
+
+
+def copy_rows(source: np.ndarray, rows: np.ndarray, target: np.ndarray, places: np.ndarray) -> None:
+    if target[:1].nbytes <= _SMALL_ROW:
+        target[places] = source[rows]
+    else:
+        for place, row in zip(places.tolist(), rows.tolist(), strict=True):
+            target[place] = source[row]
 
 
 def _kind(column: Column) -> Any:

@@ -196,12 +196,6 @@ class IndexedFiles(Dataset):
         self._files[number].read_ahead(offset, length)
 
 
-def runs_of(values: np.ndarray) -> Iterator[tuple[int, int, int]]:
-    """Each run of equal values: the value, and where the run starts and stops."""
-    starts = np.flatnonzero(np.diff(values, prepend=-1)).tolist()
-    return zip(values[starts].tolist(), starts, [*starts[1:], len(values)], strict=False)
-
-
 def storage_for(options: Mapping[str, Any]) -> Storage:
     names = ("cache_dir", "cache_size", "storage_options")
     return Storage(**{name: options.get(name) for name in names})

@@ -1,4 +1,4 @@
-"""Parsing one JSON value, with a limit on its nesting.
+"""Parsing JSON values, with a limit on its nesting.
 
 The limit is checked before parsing, so no depth can exhaust the stack here, in collation or in
 pickling. Every refusal is a ``ValueError``, to which the caller adds the file and the place.
@@ -10,12 +10,14 @@ import contextlib
 import functools
 import json
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from aloader.datasets.formats.limits import MAX_NESTING
 
+SPACE = " \t\r\n\ufeff"  # Files that were joined end to end have byte-order marks inside.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
@@ -32,6 +34,46 @@ def parse_quickly(data: bytes) -> Any:
         with contextlib.suppress(ValueError):  # msgspec refuses NaN, 1e999 and lone surrogates.
             return decode(data)
     return json.loads(data.decode())
+
+
+def parse_rows(rows: list[bytes]) -> list[dict[str, Any]]:
+    """Objects in UTF-8, whose nesting has been checked. Each may start with byte-order marks."""
+    try:
+        records = parse_quickly(_as_list(rows))  # One parse costs less than many.
+    except ValueError:
+        records = [json.loads(row.decode().strip(SPACE)) for row in rows]
+    if len(records) != len(rows) or {*map(type, records)} != {dict}:
+        raise ValueError("a line doesn't hold one object")
+    return records  # type: ignore[no-any-return]
+
+
+def parse_columns(rows: list[bytes], names: tuple[str, ...]) -> list[list[Any]]:
+    """Each name's value in every one of those objects, or None where it lacks that key."""
+    if (decode := _fields_decoder(names)) is not None:
+        with contextlib.suppress(ValueError):
+            if len(found := decode(_as_list(rows))) == len(rows):
+                return [[*map(attrgetter(f"f{n}"), found)] for n in range(len(names))]
+    records = parse_rows(rows)
+    return [[record.get(name) for record in records] for name in names]
+
+
+def _as_list(rows: list[bytes]) -> bytes:
+    return b"[%b]" % b",".join(rows)
+
+
+@functools.lru_cache(64)
+def _fields_decoder(names: tuple[str, ...]) -> Callable[[bytes], Any] | None:
+    """It makes no dicts, and no values for the other keys."""
+    if _msgspec() is None:
+        return None
+    import msgspec
+
+    keys = {f"f{n}": name for n, name in enumerate(names)}
+    try:
+        row = msgspec.defstruct("Row", [(key, Any, None) for key in keys], rename=keys, gc=False)
+    except ValueError:  # A name has a quote, a backslash or a control character.
+        return None
+    return msgspec.json.Decoder(list[row]).decode  # type: ignore[valid-type]
 
 
 @functools.cache

@@ -139,6 +139,10 @@ def test_files_as_people_save_them_give_the_same_rows(tmp_path, data, size):
         (["TRUE", "false", "True"], [True, False, True]),
         (["9223372036854775807", "1"], [2**63 - 1, 1]),
         (["null", "NA", "007"], None),
+        (["1.5", "NA", " null", "#N/A"], [1.5, NAN, NAN, NAN]),
+        (["1", "None", "n/a"], [1.0, NAN, NAN]),
+        (["NA", "NA"], None),
+        (["9007199254740993", "NA"], None),
         (["007", "12", "13"], None),
         (["+4915112345678", "12"], None),
         (["9223372036854775808", "1"], None),
@@ -166,10 +170,10 @@ def test_the_last_cell_of_the_last_file_decides_the_type_too(tmp_path):
 
 
 def test_numbers_that_stay_text_are_pointed_out_and_options_settle_them(tmp_path):
-    values = ["1", "NA", "3"]
-    with pytest.warns(match=r"line 3: column 'x' has 'NA'.*missing=\['NA'\]"):
+    values = ["1", "?", "3"]
+    with pytest.warns(match=r"line 3: column 'x' has '\?'.*missing=\['\?'\]"):
         assert column(tmp_path, values) == exactly(values)
-    assert column(tmp_path, values, missing=["NA"]) == exactly([1.0, NAN, 3.0])
+    assert column(tmp_path, values, missing=["?"]) == exactly([1.0, NAN, 3.0])
     assert column(tmp_path, ["NA", "DE"], missing=["NA"]) == exactly(["NA", "DE"])
     assert column(tmp_path, ["-999", "2"], missing=["-999"]) == exactly([NAN, 2.0])
     assert column(tmp_path, values, dtypes={"x": str}) == exactly(values)
@@ -181,7 +185,7 @@ def test_numbers_that_stay_text_are_pointed_out_and_options_settle_them(tmp_path
 def test_dtypes_override_the_guess_and_are_checked_on_opening(tmp_path):
     assert column(tmp_path, ["007", "8"], dtypes={"x": int}) == exactly([7, 8])
     assert column(tmp_path, ["007", "8"], dtypes={"x": float}) == exactly([7.0, 8.0])
-    for value, kind in [("1.5", int), ("", int), ("NA", float), ("1", bool)]:
+    for value, kind in [("1.5", int), ("", int), ("NA", int), ("x", float), ("1", bool)]:
         with pytest.raises(DataError, match=f"line 2: column 'x' has '{value}', but dtypes"):
             column(tmp_path, [value], dtypes={"x": kind})
     with pytest.raises(ValueError, match=r"dtypes has 'xx'.*Did you mean 'x'"):

@@ -71,8 +71,8 @@ def write(path, columns, **options):
     return path
 
 
-def assert_equals_pyarrow(source):
-    assert exactly(Parquet(source)) == exactly(pq.read_table(source).to_pylist())
+def assert_equals_pyarrow(source, **options):
+    assert exactly(Parquet(source, **options)) == exactly(pq.read_table(source).to_pylist())
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -100,7 +100,8 @@ def test_rows_are_those_of_pyarrow_wherever_runs_end(tmp_path, monkeypatch, arra
     monkeypatch.setattr(decoding, "_STEP_ROWS", step)
     monkeypatch.setattr(row_groups, "_RUN_BYTES", run)
     path = write(saved(tmp_path, b"", ".parquet"), {"x": array}, row_group_size=rows)
-    assert exactly(Parquet(path)) == exactly(pa.table({"x": array}).to_pylist())
+    as_stored = Parquet(path, nulls={"x": None})
+    assert exactly(as_stored) == exactly(pa.table({"x": array}).to_pylist())
 
 
 def test_rarer_types_and_awkward_names_are_read(tmp_path):
@@ -131,7 +132,8 @@ def test_a_file_from_pandas_is_read(tmp_path):
         index=["x", "y", "z"],
     )
     frame.to_parquet(tmp_path / "a.parquet")
-    assert_equals_pyarrow(tmp_path / "a.parquet")
+    assert_equals_pyarrow(tmp_path / "a.parquet", nulls={"n": None})
+    assert exactly(row["n"] for row in Parquet(tmp_path)) == ["1.0", "nan", "3.0"]
 
 
 def test_a_file_from_hugging_face_datasets_is_read(tmp_path):
@@ -177,7 +179,7 @@ def test_files_agree_if_their_python_values_do(tmp_path):
     write(tmp_path / "a.parquet", {"n": [1], "s": ["x"], "l": [[]]})
     write(tmp_path / "b.parquet", {"other": pa.array([], pa.int8())})
     write(tmp_path / "c.parquet", {"l": [["y"]], "s": [None], "n": [0.5]})
-    expected = [{"n": 1, "s": "x", "l": []}, {"n": 0.5, "s": None, "l": ["y"]}]
+    expected = [{"n": 1.0, "s": "x", "l": []}, {"n": 0.5, "s": None, "l": ["y"]}]
     assert exactly(Parquet(tmp_path)) == exactly(expected)
     write(tmp_path / "d.parquet", {"n": [1], "s": ["x"], "l": [[1]]})
     with pytest.raises(DataError, match=r"'l' holds \['text'\] in .*c.parquet.*d.parquet"):
@@ -354,8 +356,8 @@ def test_a_large_group_of_large_rows_stays_unmapped(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "_STEP_BYTES", 2**19)
     rows = [{"n": n, "x": str(n) * 200_001} for n in range(9)]
     dataset = Parquet(write(tmp_path / "a.parquet", pa.Table.from_pylist(rows)))
-    assert list(dataset) == list(dataset.read_batch(np.arange(9), Out(range(9)))) == rows
-    assert dataset._groups[0]._data is None and not any(dataset._groups[0]._getters)
+    assert list(dataset) == rows and dataset.read_batch(np.arange(9), Out(range(9))) is None
+    assert not dataset._groups[0].stays_mapped and not any(dataset._groups[0]._runs)
 
 
 def test_the_decoded_size_is_that_of_the_chosen_columns(tmp_path, any_writer):
@@ -381,6 +383,7 @@ def test_the_stored_forms_keep_their_meaning(tmp_path):
     assert index.of(0, "ends").tolist() == [2, 3]
     assert index.of(0, "sizes").tolist() == [16, 10, 8, 5]
     facts = {"columns": [["n", "numbers"], ["s", ["text"]]], "guesses": {}}
+    facts["numbers"] = {"n": ["int64", False, 0, 3, 0]}
     assert index.summaries[0].facts == facts
     assert index.of(0, "ranges").reshape(2, 2, 2)[0, 0, 0] == len(b"PAR1")
     batch = pa.record_batch({"n": [1, 2, 3]})

@@ -7,6 +7,7 @@ the scanner, which gives the saved index another name.
 import json
 import zipfile
 
+import pandas as pd
 import pytest
 
 import aloader
@@ -60,9 +61,10 @@ def test_tokens(tmp_path, suffix, dtype, name, offset):
 
 def test_json_lines(tmp_path):
     (path := tmp_path / "a.jsonl").write_bytes(b'{"a":1}\r\n\n{"a":2,"b":3}')
-    facts = {"encoding": "utf-8", "keys": ["a", "b"], "always": ["a"]}
+    facts = {"encoding": "utf-8", "keys": ["a", "b"], "always": ["a"], "alike": False}
+    facts["numbers"] = {"a": ["int64", False, 1, 2, 0], "b": ["int64", False, 3, 3, 0]}
     assert stored(path) == (
-        "_index-jsonl-bef9f8c9.aloader",
+        "_index-jsonl-5f53e9ca.aloader",
         2,
         23,
         facts,
@@ -79,4 +81,22 @@ def test_csv(tmp_path):
     ]
     facts = {"encoding": "cp1252", "dialect": [";", True, False], "line": 1, "names": ["x", "y"]}
     arrays = {"offsets": [4, 11], "lengths": [6, 4]}
-    assert stored(path) == ("_index-csv-b90be52b.aloader", 2, 15, facts | {"kinds": kinds}, arrays)
+    assert stored(path) == ("_index-csv-19ef03d6.aloader", 2, 15, facts | {"kinds": kinds}, arrays)
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
+def test_a_table_with_a_saved_index_of_an_older_scanner_is_scanned_again(
+    tmp_path, monkeypatch, suffix
+):
+    frame, path = pd.DataFrame({"x": [1.5, None], "y": [1, 2]}), tmp_path / f"a{suffix}"
+    if suffix == ".jsonl":
+        frame.to_json(path, orient="records", lines=True)
+    else:
+        getattr(frame, f"to_{suffix[1:]}")(path, index=False)
+    scanner = type(aloader.open_dataset(path)._scanner)
+    with monkeypatch.context() as older:
+        older.setattr(scanner, "version", scanner.version - 1)
+        aloader.open_dataset(path)._save_index()
+    dataset = aloader.open_dataset(tmp_path, cache_dir=tmp_path / ".other")
+    assert not dataset._index.borrowed
+    assert repr(list(dataset)) == "[{'x': 1.5, 'y': 1}, {'x': nan, 'y': 2}]"

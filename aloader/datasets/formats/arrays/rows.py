@@ -10,12 +10,12 @@ import functools
 import mmap
 import shutil
 import zipfile
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from aloader.datasets.columns import Columns, copy_rows, parts_of
 from aloader.datasets.formats import limits
 from aloader.datasets.formats.arrays import npy
 from aloader.datasets.formats.arrays.scan import Field, naming, seekable
@@ -27,13 +27,16 @@ from aloader.datasets.formats.base import (
     Source,
     Span,
 )
+from aloader.datasets.formats.column_values import whole_column, whole_lengths
+from aloader.datasets.formats.columns import check_known
 from aloader.datasets.index.scanner import Scanner
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError
 from aloader.storage import File
 
 _MAX_MAPPINGS = 32  # Each holds a descriptor.
-_SMALL_ROW = 4096
+_SMALL_SAMPLE = 16 << 10
+_PIECE_BYTES = 1 << 20
 _HEADERS = 1 << 16
 
 
@@ -68,37 +71,94 @@ class ArrayRows(IndexedFiles):
         return vars(self) | {"_mappings": {}}
 
     def _sample(self, number: int, row: int) -> Any:
-        return self._rows(number, [row])[0]
+        sample = {}
+        for column in self._columns[number]:
+            array, rows = self._holding(number, column, [row])
+            sample[column.field.name] = array[rows[0]].copy()
+        return sample.get(None, sample)
 
-    def read_batch(self, indices: np.ndarray, out: Out) -> list[Any] | None:
-        """Small rows share one check of their file. Large ones are staged faster one by one."""
-        if sum(column.row_bytes for column in self._columns[0]) > _SMALL_ROW:
-            return None
-        places = [*map(self._locate, indices.tolist())]
-        rows = defaultdict(list)
-        for number, row in places:
-            rows[number].append(row)
-        samples = {number: iter(self._rows(number, rows[number])) for number in rows}
-        return [next(samples[number]) for number, _ in places]
+    def read_batch(self, indices: np.ndarray, out: Out) -> Any:
+        """``Columns``, or the rows of a single array."""
+        first = self._columns[0]
+        if not out.is_direct and sum(column.row_bytes for column in first) > _SMALL_SAMPLE:
+            return None  # One at a time, each is still in cache when it is transformed.
+        order = indices.argsort()
+        rising = indices[order]
+        picks = [
+            (number, rising[start:stop] - self._firsts[number], order[start:stop])
+            for number, start, stop in parts_of(rising, self._firsts)
+        ]
+        columns: dict[Any, Any] = {}
+        for field, _, row, _ in first:
+            if row.dtype.kind not in "biufc" or not row.dtype.isnative:
+                columns[field.name] = self._listed(field.name, picks, len(indices))
+                continue
+            columns[field.name] = whole = out.empty((len(indices), *row.shape[1:]), row.dtype)
+            for number, rows, places in picks:
+                copy_rows(
+                    *self._holding(number, self._named(number, field.name), rows), whole, places
+                )
+        return columns[None] if None in columns else Columns(columns, iter)
 
-    def _rows(self, number: int, rows: list[int]) -> list[Any]:
-        columns = self._columns[number]
-        if (first := columns[0]).field.name is None:
-            return self._values(number, first, rows)
-        names = [column.field.name for column in columns]
-        values = [self._values(number, column, rows) for column in columns]
-        return [dict(zip(names, row, strict=True)) for row in zip(*values, strict=True)]
+    def _listed(self, name: str | None, picks: list[Any], count: int) -> list[Any]:
+        """For values whose batch's dtype isn't simply theirs, such as text."""
+        values: list[Any] = [None] * count
+        for number, rows, places in picks:
+            array, rows = self._holding(number, self._named(number, name), rows)
+            for place, row in zip(places.tolist(), rows, strict=True):
+                values[place] = array[row].copy()
+        return values
 
-    def _values(self, number: int, column: _Column, rows: list[int]) -> list[Any]:
+    def read_column(self, name: str) -> np.ndarray:
+        self._known(name)
+        dtypes = {self._named(number, name).row.dtype for number in range(len(self._files))}
+        dtype = max(dtypes, key=lambda each: each.itemsize)  # Text may differ in width.
+        return whole_column((p.astype(dtype, copy=False) for p in self._pieces(name)), len(self))
+
+    def read_lengths(self, name: str) -> np.ndarray:
+        if shape := self._known(name).row.shape[1:]:
+            return np.full(len(self), shape[0], np.int64)
+        return whole_lengths(name, self._pieces(name), len(self))
+
+    def _pieces(self, name: str) -> Iterator[np.ndarray]:
+        for number, (samples, _, _) in enumerate(self._index.summaries):
+            column = self._named(number, name)
+            step = max(1, _PIECE_BYTES // max(column.row_bytes, 1))
+            for start in range(0, samples, step):
+                count = min(step, samples - start)
+                if (array := self._mapped(number, column)) is not None:
+                    yield array[start : start + count]
+                else:
+                    offset = column.field.offset + start * column.row_bytes
+                    yield _rows(column, self._read(number, offset, count * column.row_bytes), count)
+
+    def _known(self, name: str) -> _Column:
+        names = [column.field.name for column in self._columns[0]]
+        if names == [None] and name is not None:
+            raise ValueError(f"there is no column {name!r}: each sample is a single array")
+        check_known("name", [name], names)  # type: ignore[arg-type]
+        return self._named(0, name)
+
+    def _named(self, number: int, name: str | None) -> _Column:
+        return next(column for column in self._columns[number] if column.field.name == name)
+
+    def _holding(self, number: int, column: _Column, rows: Any) -> tuple[np.ndarray, Any]:
+        """An array to copy those rows from at once, and where it has them."""
+        if (array := self._mapped(number, column)) is not None:
+            return array, rows
+        offsets = [column.field.offset + int(row) * column.row_bytes for row in rows]
+        data = b"".join(self._read_many(number, offsets, [column.row_bytes] * len(rows)))
+        return _rows(column, data, len(rows)), np.arange(len(rows))
+
+    def _mapped(self, number: int, column: _Column) -> np.ndarray | None:
         file, (field, layout, _, size) = self._files[number], column
         plain = not (file.remote or file.compression)
-        if size and (field.member or layout.fortran or (plain and self._maps_all)):
-            array = self._mapping(number, column)
-            if plain:
-                file.read(file.size - 1, 1)  # Raises if it has changed.
-            return [array[row].copy() for row in rows]
-        stored = (self._read(number, field.offset + row * size, size) for row in rows)
-        return [column.row.view(data)[0].copy() for data in stored]
+        if not size or not (field.member or layout.fortran or (plain and self._maps_all)):
+            return None
+        array = self._mapping(number, column)
+        if plain:
+            file.read(file.size - 1, 1)  # Raises if it has changed.
+        return array
 
     def _mapping(self, number: int, column: _Column) -> np.ndarray:
         file, field, mappings = self._files[number], column.field, self._mappings
@@ -149,6 +209,10 @@ def _column(facts: list[Any]) -> _Column:
     layout = npy.layout_of((field := Field(*facts)).header)
     row = npy.Layout(layout.dtype, (1, *layout.shape[1:]), False)
     return _Column(field, layout, row, row.nbytes)
+
+
+def _rows(column: _Column, data: bytes, count: int) -> np.ndarray:
+    return column.row._replace(shape=(count, *column.row.shape[1:])).view(data)
 
 
 def _kinds(columns: list[_Column]) -> dict[str | None, Any]:

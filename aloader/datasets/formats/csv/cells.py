@@ -16,6 +16,8 @@ from typing import NamedTuple, TypeAlias
 PADDING = " \t\xa0"
 GROUPING = {".": ",", ",": ". \xa0\u202f"}
 """For each decimal mark, what may stand between thousands."""
+MISSING_WORDS = frozenset({"na", "n/a", "#n/a", "#na", "<na>", "null", "none"})
+"""In lower case. Among numbers they count as empty."""
 
 _NINES = bytes.maketrans(b"012345678\xff", b"9999999990")
 _EXACT = 15  # A float holds any integer of this many digits.
@@ -27,6 +29,8 @@ class CellKind(enum.StrEnum):
     """The values are stored in indexes."""
 
     EMPTY = "empty"
+    MISSING = "missing"
+    """A word for no value, such as NA."""
     BOOL = "bool"
     INT = "int"
     LONG = "long"
@@ -54,6 +58,7 @@ class Seen(NamedTuple):
 
 
 Kinds: TypeAlias = dict[str, Seen]
+NO_VALUE = frozenset({CellKind.EMPTY, CellKind.MISSING})
 _WHOLE = (CellKind.INT, CellKind.GROUPED)
 
 
@@ -79,6 +84,8 @@ def kind_of(shape: str, mark: str) -> CellKind:
             return CellKind.GROUPED
         return CellKind.CODE if found["code"] or shape.startswith("+9999999") else CellKind.INT
     word = shape[:10].lower()
+    if word in MISSING_WORDS:
+        return CellKind.MISSING
     if word in ("true", "false"):
         return CellKind.BOOL
     unsigned = word[1:] if word[0] in "+-" else word
@@ -140,7 +147,7 @@ class CellCounts:
 
 
 def count_filled(kinds: Kinds) -> int:
-    return sum(seen.cells for kind, seen in kinds.items() if kind != CellKind.EMPTY)
+    return sum(seen.cells for kind, seen in kinds.items() if kind not in NO_VALUE)
 
 
 def _by_size(cell: str, kind: CellKind) -> CellKind:

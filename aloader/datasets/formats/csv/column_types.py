@@ -5,13 +5,18 @@ A guess never loses anything: a column that no number type holds exactly stays t
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from aloader.datasets.formats.csv.cells import (
     GROUPING,
+    MISSING_WORDS,
+    NO_VALUE,
     PADDING,
     CellKind,
     Kinds,
@@ -77,7 +82,7 @@ def column_type(parts: Sequence[tuple[Column, str]], wanted: type | None) -> typ
                 fix = "Correct the cell, or choose another type"
                 if wanted is float:
                     fix = "Correct the cell, set decimal=, or list the value in missing="
-                elif wanted is int and kind == CellKind.EMPTY:
+                elif wanted is int and kind in NO_VALUE:
                     fix = "Use float, where an empty or missing cell is NaN"
                 raise DataError(f"{column.at(seen)}, but dtypes makes it {wanted.__name__}. {fix}")
         return wanted
@@ -86,7 +91,7 @@ def column_type(parts: Sequence[tuple[Column, str]], wanted: type | None) -> typ
         return bool
     if kinds <= _INTEGERS:
         return int
-    if not kinds <= _GUESSED_AS_FLOAT or kinds <= {CellKind.EMPTY, CellKind.NOT_FINITE}:
+    if not kinds <= _GUESSED_AS_FLOAT or kinds <= NO_VALUE | {CellKind.NOT_FINITE}:
         return str
     would_round = kinds & {CellKind.LONG, CellKind.HUGE} and not kinds & _FLOATS
     return str if would_round else float
@@ -122,13 +127,29 @@ def converter(kind: type, mark: str, missing: Collection[str]) -> Callable[[str]
     return functools.partial(_plain_number if plain else _number, kind, mark, frozenset(missing))
 
 
+def converted(cells: Sequence[str], kind: type, convert: Any) -> np.ndarray | list[str]:
+    """Many cells at once, given their ``converter``."""
+    if convert is None:
+        return list(cells)
+    dtype = np.int64 if kind is int else kind
+    try:
+        if getattr(convert, "func", None) is _plain_number:
+            with contextlib.suppress(ValueError):
+                return np.fromiter(map(kind, cells), dtype, len(cells))
+        return np.fromiter(map(convert, cells), dtype, len(cells))
+    except OverflowError:  # Only ``dtypes`` makes such a column int.
+        return [*map(convert, cells)]
+
+
 def _boolean(cell: str) -> bool:
     return cell.strip(PADDING).lower() == "true"
 
 
 def _number(kind: type, mark: str, missing: frozenset[str], cell: str) -> Any:
     cell = cell.strip(PADDING)
-    return math.nan if not cell or cell in missing else kind(cell.translate(_TO_PYTHON[mark]))
+    if not cell or cell in missing or cell.lower() in MISSING_WORDS:
+        return math.nan
+    return kind(cell.translate(_TO_PYTHON[mark]))
 
 
 def _plain_number(kind: type, mark: str, missing: frozenset[str], cell: str) -> Any:

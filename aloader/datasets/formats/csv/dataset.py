@@ -6,24 +6,37 @@ so ``columns``, ``dtypes`` and ``decimal`` can change without another scan.
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Unpack
 
+import numpy as np
+
 from aloader._util import checks
+from aloader.datasets.columns import Columns, joined, parts_of
 from aloader.datasets.formats.base import FileOptions, Found, Source
+from aloader.datasets.formats.column_values import python_values
 from aloader.datasets.formats.columns import check_known, check_names, choose, repeated
 from aloader.datasets.formats.csv import column_types
-from aloader.datasets.formats.csv.cells import GROUPING, PADDING, Seen, count_filled, is_number
+from aloader.datasets.formats.csv.cells import (
+    GROUPING,
+    PADDING,
+    CellKind,
+    Seen,
+    count_filled,
+    is_number,
+)
 from aloader.datasets.formats.csv.column_types import Column
 from aloader.datasets.formats.csv.records import Dialect
 from aloader.datasets.formats.csv.scan import CsvScanner
 from aloader.datasets.formats.text.lines import check_encoding
 from aloader.datasets.formats.text.rows import TextRows
+from aloader.datasets.protocol import Out
 from aloader.errors import DataError, warn
 from aloader.storage import File
 
-_Fields = tuple[tuple[str, int, Callable[[str], Any] | None], ...]
-"""Each column's name, its place in a file's rows, and what converts its cells."""
+_Fields = tuple[tuple[str, int, type, Callable[[str], Any] | None], ...]
+"""Each column's name, its place in a file's rows, its type, and what converts its cells."""
 
 
 class Csv(TextRows):
@@ -33,7 +46,7 @@ class Csv(TextRows):
         source: A path, folder, glob, brace range or URL, or a list of them.
         columns: The columns to keep, in this order.
         dtypes: One of those types for every column, or a dict that gives some columns theirs.
-        missing: Cells such as ``"NA"`` that count as empty in a column of numbers, and so as NaN.
+        missing: Cells besides ``NA`` and ``null``, such as ``"-"``, that are NaN among numbers.
         header: The number of the header's line, from 1. Or the names, for files with no header.
         delimiter: One character. By default a comma, semicolon, tab or bar, as each file suggests.
         decimal: ``"."`` or ``","``. By default a point, unless a file with semicolons has commas.
@@ -79,6 +92,7 @@ class Csv(TextRows):
         if header is None:
             for table in tables.values():
                 _check_header_is_no_row(table)
+        self._options = repr([wanted, decimal])
         self._readers = _plan(tables, wanted, decimal, scanner.missing)
 
     def _sample(self, number: int, row: int) -> dict[str, Any]:
@@ -87,10 +101,38 @@ class Csv(TextRows):
             cells = dialect.split(self._text(number, row))
             return {
                 name: cells[place] if convert is None else convert(cells[place])
-                for name, place, convert in fields
+                for name, place, _, convert in fields
             }
         except (ValueError, IndexError) as error:
             raise self._changed(number, row, error) from None
+
+    def read_batch(self, indices: np.ndarray, out: Out) -> Columns | None:
+        order, alike = indices.argsort(), collections.defaultdict(list)
+        for number, start, stop in parts_of(indices[order], self._firsts):
+            alike[self._readers[number]].append(order[start:stop])
+        if len(alike) == 1:
+            return _columns(self._stored(indices), *next(iter(alike)))
+        places = [*map(np.concatenate, alike.values())]
+        rows = (self._stored(indices[each]) for each in places)
+        parts = [_columns(each, *reader) for each, reader in zip(rows, alike, strict=True)]
+        return joined(parts, places, out)
+
+    def _settings(self) -> Any:
+        return self._options
+
+    def _names(self) -> list[str]:
+        _, fields = next(iter(self._readers.values()))
+        return [name for name, *_ in fields]
+
+    def _column(self, name: str, number: int, rows: list[bytes]) -> Any:
+        dialect, fields = self._readers[number]
+        return _columns(rows, dialect, [f for f in fields if f[0] == name]).columns[name]
+
+
+def _columns(rows: list[bytes], dialect: Dialect, fields: Iterable[Any]) -> Columns:
+    cells = [*zip(*map(dialect.split, map(bytes.decode, rows)), strict=True)]
+    columns = {name: column_types.converted(cells[place], *how) for name, place, *how in fields}
+    return Columns(columns, python_values)  # type: ignore[arg-type]
 
 
 class _Table(NamedTuple):
@@ -107,7 +149,7 @@ def _table(file: File, facts: dict[str, Any], chosen: list[str] | None) -> _Tabl
     fix = "If the names are on another line, give its number with header=. Or choose columns="
     for place, (name, stored) in enumerate(zip(facts["names"], facts["kinds"], strict=True)):
         kinds = {mark: {k: Seen(*seen) for k, seen in ks.items()} for mark, ks in stored.items()}
-        if not name and not count_filled(kinds["."]):
+        if not name and kinds["."].keys() <= {CellKind.EMPTY}:
             continue  # Left by a delimiter at the end of each line.
         if not name and place and chosen is None:  # pandas gives its first column no name.
             raise DataError(f"{where}: the header has no name for column {place + 1}. {fix}")
@@ -147,10 +189,10 @@ def _plan(
         if kind is str and given is None and (doubt := column_types.doubt_about_text(parts)):
             warn(doubt)
         for mark in set(marks.values()):
-            converters[name, mark] = column_types.converter(kind, mark, missing)
+            converters[name, mark] = kind, column_types.converter(kind, mark, missing)
     readers, shared = {}, dict[_Fields, _Fields]()  # Most files can use the same one.
     for number, table in tables.items():
-        fields = tuple((n, table.places[n], converters[n, marks[number]]) for n in wanted)
+        fields = tuple((n, table.places[n], *converters[n, marks[number]]) for n in wanted)
         readers[number] = table.dialect, shared.setdefault(fields, fields)
     return readers
 
@@ -185,5 +227,5 @@ def _check_header(header: Any) -> int | list[str] | None:
 def _check_missing(missing: Any) -> list[str]:
     cells = list(missing) if isinstance(missing, Iterable) else [missing]
     if isinstance(missing, str) or not all(isinstance(cell, str) for cell in cells):
-        raise TypeError(f"missing must be a list of strings, such as ['NA'], not {missing!r}")
+        raise TypeError(f"missing must be a list of strings, such as ['-'], not {missing!r}")
     return sorted({cell.strip(PADDING) for cell in cells})

@@ -22,7 +22,7 @@ _Record = tuple[int, int, int, list[str]]
 @dataclasses.dataclass(frozen=True)
 class CsvScanner(TextScanner):
     name: ClassVar = "csv"
-    version: ClassVar = 2
+    version: ClassVar = 3
     encoding: str | None
     delimiter: str | None
     header: int | list[str] | None

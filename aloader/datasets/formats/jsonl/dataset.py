@@ -5,26 +5,26 @@ The scan parses every line, so a bad one is an error on opening, and reading a r
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 import json
-from collections.abc import Iterable
-from typing import Any, ClassVar, Unpack
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Unpack
 
 import numpy as np
 
+from aloader._util.typed_numbers import NUMBERS
+from aloader.datasets.columns import Column, Columns
 from aloader.datasets.formats.base import FileOptions, Found, Source
+from aloader.datasets.formats.column_values import python_values
 from aloader.datasets.formats.columns import check_known, check_names, disagreement
-from aloader.datasets.formats.json_values import check_nesting, parse_quickly
-from aloader.datasets.formats.text.lines import TextLines, check_encoding
-from aloader.datasets.formats.text.rows import TextRows, TextScanner
-from aloader.datasets.index.scanner import Piece, Scan, Summary
+from aloader.datasets.formats.json_values import SPACE, parse_columns, parse_rows
+from aloader.datasets.formats.jsonl.scan import JsonScanner
+from aloader.datasets.formats.numbers import Nulls, Numbers, Plan, check_nulls, plan_for
+from aloader.datasets.formats.text.lines import check_encoding
+from aloader.datasets.formats.text.rows import TextRows
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError
 from aloader.storage import File
 
-_MAX_KEYS = 10_000  # Where keys are data, such as words, listing them would take unbounded memory.
-_SPACE = " \t\r\n\ufeff"  # Files that were joined end to end have byte-order marks inside.
 _parse_start = json.JSONDecoder().raw_decode
 
 
@@ -34,6 +34,7 @@ class JsonLines(TextRows):
     Args:
         source: A path, folder, glob, brace range or URL, or a list of them.
         columns: The keys to keep, in this order. One that a row lacks is None there.
+        nulls: For some columns of numbers, what a null becomes in place of NaN: a number, or None.
         encoding: For files with no byte-order mark. By default UTF-8, UTF-16 or Windows-1252.
     """
 
@@ -44,37 +45,90 @@ class JsonLines(TextRows):
         source: Source | Found,
         *,
         columns: Iterable[str] | None = None,
+        nulls: Nulls | None = None,
         encoding: str | None = None,
         **options: Unpack[FileOptions],
     ) -> None:
-        self._columns = check_names("columns", columns)
-        super().__init__(source, _Scanner(check_encoding(encoding)), options)
-        self._check_columns()
+        self._columns, nulls = check_names("columns", columns), check_nulls(nulls)
+        super().__init__(source, JsonScanner(check_encoding(encoding)), options)
+        pairs = zip(self._files, self._index.summaries, strict=True)
+        tables = [(file, summary.facts) for file, summary in pairs if summary.samples]
+        self._known = self._check_columns(tables)
+        self._plans: dict[str, Plan] = {}
+        if self._known is not None:
+            check_known("nulls", nulls, self._columns or self._known)
+            for name in self._columns or self._known:
+                found = [(file.name, self._numbers(name, facts)) for file, facts in tables]
+                if plan := plan_for(name, found, nulls):
+                    self._plans[name] = plan
+        elif any(fill is not None for fill in nulls.values()):
+            raise ValueError(
+                "nulls can't be used: a file has too many different keys to be columns"
+            )
+        self._changing = [
+            (name, plan.fill, NUMBERS.get(plan.dtype) or type(plan.dtype.type().item()))
+            for name, plan in self._plans.items()
+            if plan.fill is not None or plan.dtype.kind in "uf"
+        ]
+        keys = tables[0][1]["keys"]
+        if self._columns is None and all(f["alike"] and f["keys"] == keys for _, f in tables):
+            self._columns = keys or None
 
     def _sample(self, number: int, row: int) -> dict[str, Any]:
         try:
-            record: dict[str, Any] = _parse_start(self._text(number, row).lstrip(_SPACE))[0]
-        except (ValueError, RecursionError) as error:
+            return self._finished(_parse_start(self._text(number, row).lstrip(SPACE))[0])
+        except (ValueError, TypeError, RecursionError) as error:
             raise self._changed(number, row, error) from None
-        if self._columns is None:
-            return record
-        return {name: record.get(name) for name in self._columns}
 
-    def read_batch(self, indices: np.ndarray, out: Out) -> list[dict[str, Any]] | None:
-        # One parse costs less than many, and its rows share their keys.
-        records: list[dict[str, Any]] = parse_quickly(b"[%b]" % b",".join(self._stored(indices)))
-        if len(records) != len(indices):
+    def _finished(self, record: dict[str, Any]) -> dict[str, Any]:
+        if self._columns is not None:
+            record = {name: record.get(name) for name in self._columns}
+        for name, fill, kind in self._changing:
+            if name in record:
+                record[name] = kind(fill if record[name] is None else record[name])
+        return record
+
+    def read_batch(self, indices: np.ndarray, out: Out) -> Sequence[dict[str, Any]]:
+        rows = self._stored(indices)
+        if (names := self._columns) is None:
+            return [*map(self._finished, parse_rows(rows))]
+        columns = map(self._conformed, names, parse_columns(rows, tuple(names)))
+        return Columns(dict(zip(names, columns, strict=True)), python_values)
+
+    def _settings(self) -> Any:
+        return repr([self._columns, self._plans])
+
+    def _names(self) -> Collection[str] | None:
+        return self._columns or self._known
+
+    def _column(self, name: str, number: int, rows: list[bytes]) -> Column:
+        (values,) = parse_columns(rows, (name,))
+        plan = self._plans.get(name)
+        if plan and plan.fill is None and None in values:  # Rows that lack the key.
+            raise DataError(
+                f"some rows of {self._files[number].name!r} have no {name!r}. To read those as "
+                "nulls, name the columns with columns="
+            )
+        return self._conformed(name, values)
+
+    def _conformed(self, name: str, values: list[Any]) -> Column:
+        if (plan := self._plans.get(name)) is None:
+            return values
+        if plan.fill is not None:
+            values = [plan.fill if value is None else value for value in values]
+        return np.array(values, plan.dtype)
+
+    def _numbers(self, name: str, facts: dict[str, Any]) -> Numbers | None:
+        if name not in facts["numbers"] and name in facts["keys"]:
             return None
-        if (columns := self._columns) is None:
-            return records
-        return [{name: record.get(name) for name in columns} for record in records]
+        numbers = Numbers(*facts["numbers"].get(name, [None]))
+        is_lacking = self._columns is not None and name not in facts["always"]
+        return numbers._replace(has_nulls=numbers.has_nulls or is_lacking)
 
-    def _check_columns(self) -> None:
+    def _check_columns(self, tables: list[tuple[File, Any]]) -> dict[str, None] | None:
         """Keys may be optional, so it is an error only if one file always has a key, one never."""
-        pairs = zip(self._files, self._index.summaries, strict=True)
-        tables = [(file, summary.facts) for file, summary in pairs if summary.samples]
         if any(facts["keys"] is None for _, facts in tables):
-            return
+            return None
         known = dict.fromkeys(key for _, facts in tables for key in facts["keys"])
         check_known("columns", self._columns or (), known)
         holders = {key: file for file, facts in tables for key in facts["always"]}
@@ -82,60 +136,4 @@ class JsonLines(TextRows):
         for file, facts in tables:
             if lacking := needed.difference(facts["keys"]):
                 raise disagreement(min(lacking), holders[min(lacking)], file)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Scanner(TextScanner):
-    name: ClassVar = "jsonl"
-    version: ClassVar = 1
-    encoding: str | None
-
-    def scan(self, file: File) -> Scan:
-        samples, keys = 0, collections.Counter[str]()
-        with file.open() as stream:
-            text = TextLines(stream, file.name, self.encoding)
-            for first, lines, bounds in text:
-                places: list[int] = []
-                found: list[str] = []
-                for place, line in enumerate(lines):
-                    if not (stripped := line.strip(_SPACE)):
-                        continue
-                    try:
-                        found += _object(stripped)
-                    except ValueError as error:
-                        raise _bad_line(file, first + place, line, error, not samples) from None
-                    places.append(place)
-                    samples += 1
-                if len(keys) <= _MAX_KEYS:
-                    keys.update(found)
-                yield Piece(
-                    text.size, {"offsets": bounds[places], "lengths": np.diff(bounds)[places]}
-                )
-        listed = list(keys) if len(keys) <= _MAX_KEYS else None
-        always = [key for key in listed or () if keys[key] == samples]
-        facts = {"encoding": text.encoding, "keys": listed, "always": always}
-        return Summary(samples, text.size, facts)
-
-
-def _object(text: str) -> dict[str, Any]:
-    check_nesting(text)
-    value, end = _parse_start(text)
-    if end < len(text):
-        raise json.JSONDecodeError("Extra data", text, end)
-    if not isinstance(value, dict):
-        raise ValueError(f"it holds {text[:40]!r}, and each line must hold an object")
-    return value
-
-
-def _bad_line(file: File, number: int, line: str, error: ValueError, first: bool) -> DataError:
-    cause = str(error)
-    if isinstance(error, json.JSONDecodeError):
-        column = len(line) - len(line.lstrip(_SPACE)) + error.pos + 1
-        near = error.doc[max(0, error.pos - 20) : error.pos + 20]
-        cause = f"invalid JSON ({error.msg.removesuffix(' at')} at column {column}, near {near!r})"
-    stripped = line.strip(_SPACE)
-    if first and (stripped.startswith("[") or stripped == "{"):
-        cause += ". If the file is one JSON document, save it with one object on each line"
-    elif isinstance(error, json.JSONDecodeError) and not line.endswith(("\n", "\r")):
-        cause += ". The file may have been cut short"
-    return DataError(f"{file.name!r}, line {number}: {cause}")
+        return known

@@ -10,24 +10,27 @@ import bisect
 import functools
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
-from aloader.datasets.columns import Columns
+from aloader import context
+from aloader.datasets.columns import Column, Columns, parts_of
 from aloader.datasets.formats.base import (
     FileOptions,
     Found,
     IndexedFiles,
     Source,
     Span,
-    runs_of,
     storage_for,
 )
-from aloader.datasets.formats.columns import check_names, choose, repeated
+from aloader.datasets.formats.column_values import python_values, whole_column, whole_lengths
+from aloader.datasets.formats.columns import check_known, check_names, choose, repeated
+from aloader.datasets.formats.numbers import Nulls, Numbers, check_nulls, plan_for
 from aloader.datasets.formats.parquet import decoding, row_groups
 from aloader.datasets.formats.parquet.arrow_values import pyarrow
+from aloader.datasets.formats.parquet.gathering import BatchRows, Reading, Values
 from aloader.datasets.formats.parquet.partitions import partition_values, table_files
 from aloader.datasets.formats.parquet.row_groups import MappedGroup
 from aloader.datasets.formats.parquet.scan import ParquetScanner, agree
@@ -36,17 +39,18 @@ from aloader.errors import DataError, summary
 from aloader.storage import find_files
 
 # A mapping keeps its disk space even after the cache has evicted the file.
-_MAPPED_GROUPS = 1024
+_MAPPED_GROUPS = 4096
 _MAPPED_BYTES = 256 << 20
 
 
 class Parquet(IndexedFiles):
-    """The rows of Parquet files, as the dicts that pyarrow's ``to_pylist`` gives.
+    """The rows of Parquet files, as dicts of Python's values. Batches keep the stored dtypes.
 
     Args:
         source: A path, folder, glob, brace range or URL, or a list of them. Folders that are
             named ``key=value`` become columns.
         columns: The columns to keep, in this order. No others are read.
+        nulls: For some columns of numbers, what a null becomes in place of NaN: a number, or None.
     """
 
     _suffixes = frozenset({".parquet", ".parq", ".pq"})
@@ -57,9 +61,10 @@ class Parquet(IndexedFiles):
         source: Source | Found,
         *,
         columns: Iterable[str] | None = None,
+        nulls: Nulls | None = None,
         **options: Unpack[FileOptions],
     ) -> None:
-        chosen = check_names("columns", columns)
+        chosen, nulls = check_names("columns", columns), check_nulls(nulls)
         pyarrow()
         if not isinstance(source, Found):
             storage = storage_for(options)
@@ -68,45 +73,83 @@ class Parquet(IndexedFiles):
         super().__init__(source, ParquetScanner(), options)
         self._partitions = partition_values(self._files)
         self._columns = self._choose(chosen)
-        self._ends = self._index.arrays["ends"]
+        check_known("nulls", nulls, self._columns)
+        plans = {name: plan_for(name, self._numbers(name), nulls) for name in self._columns}
+        self._reading = Reading(plans, {name for name in nulls if nulls[name] is None})
+        self._block_ends = [0, *self._block_table[:, 0].tolist()]
         # Map two windows, since a batch can span both, and more for orders that ignore windows.
-        spare = min(_MAPPED_GROUPS, _MAPPED_BYTES * len(self._ends) // self._window_bytes())
+        spare = min(_MAPPED_GROUPS, _MAPPED_BYTES * len(self._block_table) // self._window_bytes())
         self._groups = _RecentCache(max(2 * (self.blocks().window or 1), spare))
         self._footers = _RecentCache(4)
 
     def _sample(self, number: int, row: int) -> dict[str, Any]:
-        ends, starts = self._ends.data, self._index.starts["ends"]
-        at = bisect.bisect_right(ends, row, starts[number], starts[number + 1])
-        group = at - starts[number]
-        mapped = self._group(number, group)
+        index = self._firsts[number] + row
+        block = bisect.bisect_right(self._block_ends, index) - 1
+        mapped = self._block(block)
         try:
-            sample = mapped.row(row - ends[at - 1] if group else row)
+            return mapped.row(index - self._block_ends[block])
         except (ValueError, OverflowError) as error:  # Such as bad UTF-8, or the year 10,000.
-            where = f"{self._files[number].name!r}, row {row}"
-            raise DataError(f"{where} has no Python value: {summary(error)}") from None
-        if not self._partitions[number]:
-            return sample
-        sample = self._partitions[number] | sample
-        return {name: sample[name] for name in self._columns}
+            raise self._no_value(number, f"row {row}", error) from None
 
-    def read_batch(self, indices: np.ndarray, out: Out) -> Columns:
-        blocks = self._block_table
+    def read_batch(self, indices: np.ndarray, out: Out) -> Columns | None:
         order = indices.argsort()
-        rising, columns = indices[order], {name: list[Any]() for name in self._columns}
-        for block, start, stop in runs_of(blocks[:, 0].searchsorted(rising, "right")):
-            _, number, group, _ = blocks[block].tolist()
-            first = blocks.item(block - 1, 0) if block else 0
-            self._group(number, group).extend(columns, (rising[start:stop] - first).tolist())
-            for name, value in self._partitions[number].items():
-                if name in columns:
-                    columns[name] += [value] * (stop - len(columns[name]))
-        back = order.argsort().tolist()
-        return Columns({name: [*map(got.__getitem__, back)] for name, got in columns.items()})
+        rising, runs, rows = indices[order], [], []
+        needed = [*parts_of(rising, self._block_ends)]
+        mapped = {block: self._block(block) for block, _, _ in _in_own_order(needed)}
+        for block, start, stop in needed:
+            if not mapped[block].stays_mapped:
+                return None  # Together, its rows would have all their runs mapped at once.
+            for values, found in mapped[block].runs(rising[start:stop] - self._block_ends[block]):
+                runs.append(values)
+                rows.append(found)
+        gather = BatchRows(rows, order).gather
+        columns = {name: gather([run[name] for run in runs], out) for name in self._columns}
+        return Columns(columns, python_values)
 
-    def _group(self, number: int, group: int) -> MappedGroup:
-        at = self._index.starts["ends"][number] + group
-        mapped: MappedGroup | None = self._groups.get(at)
-        return mapped or self._groups.keep(at, self._map(number, group))
+    def read_column(self, name: str) -> np.ndarray:
+        return whole_column(self._pieces(name), len(self))
+
+    def read_lengths(self, name: str) -> np.ndarray:
+        return whole_lengths(name, self._pieces(name), len(self))
+
+    def _pieces(self, name: str) -> Iterator[Column]:
+        """Straight from the files, so that the cache keeps the row groups that it has."""
+        check_known("name", [name], self._columns)
+        first = 0
+        for end, number, group, _ in self._block_table.tolist():
+            if name not in self._stored(number):
+                yield _all_of(
+                    self._reading.constant(name, self._partitions[number][name]), end - first
+                )
+            else:
+                for (array,) in self._decode(number, group, [name]):
+                    try:
+                        yield _all_of(self._reading.values(name, array), len(array))
+                    except (ValueError, OverflowError) as error:
+                        raise self._no_value(number, f"row group {group},", error) from None
+            first = end
+
+    def _no_value(self, number: int, where: str, error: Exception) -> DataError:
+        name = self._files[number].name
+        return DataError(f"{name!r}, {where} has no Python value: {summary(error)}")
+
+    def _numbers(self, name: str) -> list[tuple[str, Any]]:
+        found = []
+        for number, (samples, _, facts) in enumerate(self._index.summaries):
+            numbers, partitions = facts["numbers"].get(name), self._partitions[number]
+            if name in partitions and name not in self._stored(number):
+                if (value := partitions[name]) is None:
+                    numbers = Numbers(None, has_nulls=True)
+                elif isinstance(value, int):
+                    numbers = Numbers("int64", False, value, value)
+            found += [(self._files[number].name, numbers)] if samples else []
+        return found
+
+    def _block(self, block: int) -> MappedGroup:
+        mapped: MappedGroup | None = self._groups.get(block)
+        return mapped or self._groups.keep(
+            block, self._map(*self._block_table[block, 1:3].tolist())
+        )
 
     def _window_bytes(self) -> int:
         """The chosen columns, decoded."""
@@ -118,6 +161,9 @@ class Parquet(IndexedFiles):
                 size += sum(guesses.get(name, total) for name, total in sums if name in chosen)
         return max(size, 1)
 
+    def _settings(self) -> Any:
+        return repr([self._reading.plans, sorted(self._reading.as_stored)])
+
     def _sizes(self, number: int) -> np.ndarray:
         return self._index.of(number, "sizes").reshape(-1, len(self._stored(number)))
 
@@ -126,9 +172,10 @@ class Parquet(IndexedFiles):
         for group, end in enumerate(self._index.of(number, "ends").tolist()):
             yield Span(end, group, 0)
 
+    def read_ahead(self, numbers: Sequence[int]) -> None:
+        super().read_ahead([block for block in numbers if block not in self._groups])
+
     def _fetch(self, number: int, offset: int, length: int) -> None:
-        if self._index.starts["ends"][number] + offset in self._groups:
-            return
         names, chosen = self._stored(number), set(self._columns)
         ranges = self._index.of(number, "ranges").reshape(-1, len(names), 2)[offset]
         ranges = ranges[[name in chosen for name in names]]
@@ -163,11 +210,12 @@ class Parquet(IndexedFiles):
         stored = self._stored(number)
         # If only partitions are chosen, any column will do to count the rows.
         names = [name for name in self._columns if name in stored] or stored[:1]
-        key = json.dumps([row_groups.VERSION, pyarrow().__version__, names]).encode()
-        tag = f"group-{group}-{hashlib.sha256(key).hexdigest()[:32]}"
+        plans = [self._reading.plans.get(name) for name in names]
+        key = json.dumps([row_groups.VERSION, pyarrow().__version__, names, plans], default=str)
+        tag = f"group-{group}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
         make = functools.partial(row_groups.write_runs, self._decode(number, group, names), names)
         with self._files[number].derived(tag, make) as path:
-            return MappedGroup(path)
+            return MappedGroup(path, functools.partial(self._reading.run, self._partitions[number]))
 
     def _decode(self, number: int, group: int, names: list[str]) -> Iterator[list[Any]]:
         file, (_, size, facts) = self._files[number], self._index.summaries[number]
@@ -180,9 +228,24 @@ class Parquet(IndexedFiles):
                 stored = stored._replace(footer=self._footers.keep(number, stored.open().metadata))
         sizes = dict(zip(self._stored(number), self._sizes(number)[group].tolist(), strict=True))
         is_sure = facts["guesses"].keys().isdisjoint(names)
-        yield from decoding.decode(
-            stored, group, names, sum(sizes[n] for n in names), is_sure, where
-        )
+        size = sum(sizes[name] for name in names)
+        for arrays in decoding.decode(stored, group, names, size, is_sure, where):
+            yield [
+                self._reading.conformed(*pair, where) for pair in zip(names, arrays, strict=True)
+            ]
+
+
+def _in_own_order(needed: list[Any]) -> list[Any]:
+    """Workers need the same row groups at the same time. From one end, all but one would wait."""
+    cursor = context.cursor.get()
+    start = len(needed) * cursor.worker.id // max(cursor.worker.num_workers, 1) if cursor else 0
+    return needed[start:] + needed[:start]
+
+
+def _all_of(values: Values, count: int) -> Column:
+    if values.view is None:
+        return [*map(values.get, range(count))]
+    return values.view[:count] if isinstance(values.view, np.ndarray) else values.view
 
 
 class _RecentCache(dict[int, Any]):

@@ -89,10 +89,10 @@ def decode(
         _check_size(size, where)
         reader = stored.open()
         count = stored.footer.row_group(group).num_rows
-        step = most = _within(_STEP_BYTES * count // max(size, 1), _STEP_ROWS)
+        step = most = _within(_STEP_BYTES * count // max(size, 1), count)
         if size > _SAFE_BYTES or not is_sure:
             leaves = [n for n, path in enumerate(reader.reader.column_paths) if path[0] in names]
-            most = _within(_safe_step(stored, group, leaves, where), most)
+            most = _within(_safe_step(stored, group, leaves, where), min(most, _STEP_ROWS))
             step = 1  # For values that nothing could bound.
         rows = taken = 0
         for batch in reader.iter_batches(step, [group], names, use_threads=False):

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-from aloader.datasets.formats.parquet.arrow_values import pyarrow
+from aloader.datasets.formats.numbers import Numbers
+from aloader.datasets.formats.parquet.arrow_values import numbers_in, pyarrow
 from aloader.datasets.formats.parquet.decoding import Stored, damage_named
 from aloader.datasets.formats.parquet.footer import Statistics, statistics
 from aloader.datasets.index.scanner import Piece, Scan, Scanner, Summary
@@ -35,7 +38,7 @@ class ParquetScanner(Scanner):
     """``ends`` counts the rows up to the end of each row group. For each row group and each of
     the ``columns`` in the facts, ``ranges`` has where its bytes start and stop, and ``sizes`` how
     many they are when decoded. For the columns in ``guesses``, that is a lower bound, and the fact
-    has a likelier sum."""
+    has a likelier sum. The fact ``numbers`` has the ``Numbers`` of the numeric columns."""
 
     name: ClassVar = "parquet"
     version: ClassVar = 2
@@ -50,8 +53,9 @@ class ParquetScanner(Scanner):
             widths = [_width(footer.schema.column(leaf)) for leaf in range(len(owners))]
             trial, rows = Stored(_stop_at_data, size, footer, 64).open(), 0
             stated, likely, unsure = statistics(file.read, size), Counter[str](), set()
+            numbers = {f.name: found for f in schema if (found := _numbers(f.type)) is not None}
             for number in range(footer.num_row_groups):
-                found = itertools.chain(next(stated, ()), itertools.repeat(Statistics()))
+                stats = itertools.chain(next(stated, ()), itertools.repeat(Statistics()))
                 ranges, sizes = dict.fromkeys(owners, (0, 0)), Counter[str]()
                 if (group := footer.row_group(number)).num_rows:
                     # pyarrow aborts the process if asked to describe a damaged column, but
@@ -60,11 +64,14 @@ class ParquetScanner(Scanner):
                         trial.read_row_group(number, use_threads=False)
                     chunks = [*map(group.column, range(len(owners)))]
                     ranges = _ranges(chunks, owners)
-                    for name, chunk, width, each in zip(owners, chunks, widths, found):  # noqa: B905
-                        least, guess = _decoded_size(chunk, width, each)
+                    for leaf, (name, each) in enumerate(zip(owners, stats, strict=False)):
+                        least, guess = _decoded_size(chunks[leaf], widths[leaf], each)
                         sizes[name] += least
                         likely[name] += guess or least
                         unsure.update([name] if guess else [])
+                        if name in numbers:
+                            look = functools.partial(_has_nulls, file, size, footer, number, leaf)
+                            numbers[name] = _with(numbers[name], each, look)
                 rows += group.num_rows
                 arrays = {"ends": [rows], "ranges": [ranges[name] for name in schema.names]}
                 yield Piece(0, arrays | {"sizes": [min(sizes[n], 2**56) for n in schema.names]})
@@ -75,7 +82,7 @@ class ParquetScanner(Scanner):
             )
         columns = [[field.name, _describe(field.type)] for field in schema]
         guesses = {name: likely[name] for name in schema.names if name in unsure}
-        return Summary(rows, size, {"columns": columns, "guesses": guesses})
+        return Summary(rows, size, {"columns": columns, "guesses": guesses, "numbers": numbers})
 
 
 class _ReachedData(Exception):
@@ -84,6 +91,37 @@ class _ReachedData(Exception):
 
 def _stop_at_data(offset: int, length: int) -> bytes:
     raise _ReachedData
+
+
+def _numbers(kind: Any) -> Numbers | None:
+    if (found := numbers_in(kind)) is None:
+        return None
+    dtype, depth = found
+    return Numbers(dtype and dtype.name, dtype is None, depth=depth)
+
+
+def _with(numbers: Numbers, stated: Statistics, look: Callable[[], bool]) -> Numbers:
+    """With one more row group. ``look`` reads it, to see whether it has nulls."""
+    if numbers.dtype in ("int64", "uint64"):
+        is_signed, ends = numbers.dtype == "int64", [numbers.least, numbers.greatest]
+        for end in (stated.least, stated.greatest):
+            ends += (
+                [int.from_bytes(end, "little", signed=is_signed)] if end and len(end) == 8 else []
+            )
+        numbers = numbers._replace(least=min(ends), greatest=max(ends))
+    if numbers.has_nulls or numbers.depth:
+        return numbers
+    if stated.nulls is None:  # For floats it is safe to assume some: they keep their dtype.
+        return numbers._replace(has_nulls="float" in str(numbers.dtype) or look())
+    return numbers._replace(has_nulls=stated.nulls > 0)
+
+
+def _has_nulls(file: File, size: int, footer: Any, group: int, leaf: int) -> bool:
+    if not footer.schema.column(leaf).max_definition_level:
+        return False
+    reader = Stored(file.read, size, footer, 1 << 20).open().reader
+    batches = reader.iter_batches(1 << 16, [group], [leaf], use_threads=False)
+    return any(batch.column(0).null_count for batch in batches)
 
 
 def _width(leaf: Any) -> int:
