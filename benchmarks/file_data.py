@@ -13,6 +13,7 @@ import numpy as np
 from benchmarks.datasets import write_photographs
 
 CLASSES = 1000
+TOKENS = 2048
 _WORDS = 20_000
 
 
@@ -53,6 +54,22 @@ def write_tables(folder: Path, format: str, files: int, each: int, row_group: in
         else:
             line = '{{"id": {}, "label": {}, "score": {}, "text": "{}"}}\n'
             path.write_text("".join(map(line.format, *columns.values())))
+
+
+def write_token_rows(folder: Path, files: int, each: int, row_group: int) -> None:
+    """Rows of `id` and `TOKENS` `input_ids`, as Hugging Face saves them. The first is the label."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    folder.mkdir()
+    rng = np.random.default_rng(0)
+    for file in range(files):
+        numbers = np.arange(file * each, (file + 1) * each)
+        ids = (rng.zipf(1.2, (each, TOKENS)) % 50_000).astype(np.int32)
+        ids[:, 0] = label_of(numbers)
+        rows = pa.ListArray.from_arrays(np.arange(each + 1) * TOKENS, ids.ravel())
+        table = pa.table({"id": numbers, "input_ids": rows})
+        parquet.write_table(table, folder / f"{file:03}.parquet", row_group_size=row_group)
 
 
 def write_image_folder(folder: Path, images: Sequence[bytes], names: int) -> None:

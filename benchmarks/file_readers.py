@@ -17,11 +17,12 @@ from typing import Any
 import numpy as np
 
 import aloader
-from benchmarks.file_data import label_of
+from aloader.datasets.protocol import Indexed, Out
+from benchmarks.file_data import TOKENS, label_of
 from benchmarks.racing import Settings, rate_of
 from benchmarks.workloads import WORKERS
 
-BATCH_SIZES = {"tar": 64, "jsonl": 256, "parquet": 256}
+BATCH_SIZES = {"tar": 64, "jsonl": 256, "parquet": 256, "tokens": 64}
 SHUFFLE_BUFFER = 1000  # Hugging Face's default. aloader mixes far more.
 
 _TAR_FIELDS = ("__key__", "jpg", "cls")
@@ -31,18 +32,35 @@ _OFFLINE = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY",
 Batch = Mapping[str, Any]
 
 
+class _Repeating(Indexed):
+    def __init__(self, dataset: Indexed, size: int) -> None:
+        self._length, self._batch = len(dataset), dataset.read_batch(np.arange(size), Out([]))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read_batch(self, indices: np.ndarray, out: Out) -> Any:
+        return self._batch
+
+
 def with_aloader(
     format: str, folder: str, epoch: int, candidates: Sequence[Settings], seconds: float
 ) -> list[float]:
     def run(settings: Settings) -> float:
-        # Parquet is decoded into the cache, so it gets an empty one and only a first epoch.
+        # Parquet is decoded into the cache. A first epoch pays for that, and starts with none.
+        is_first = settings.get("first_epoch", format == "parquet")
         with tempfile.TemporaryDirectory() as empty:
-            cache = empty if format == "parquet" else f"{folder}-cache"
+            cache = empty if is_first else f"{folder}-cache"
             options = {"decode": False} if format == "tar" else {}
             dataset = aloader.open_dataset(folder, cache_dir=cache, **options)
-            size = BATCH_SIZES[format]
-            with aloader.Loader(dataset, size, shuffle=True, workers=WORKERS, **settings) as loader:
-                epochs = [loader] if format == "parquet" else itertools.repeat(loader)
+            if isinstance(dataset, aloader.Parquet) and not is_first:
+                for end in dataset.blocks().ends:
+                    dataset[end - 1]
+            if not settings.get("reading", True):
+                dataset = _Repeating(dataset, BATCH_SIZES[format])
+            options = {"shuffle": True, "workers": WORKERS, "prefetch": settings["prefetch"]}
+            with aloader.Loader(dataset, BATCH_SIZES[format], **options) as loader:
+                epochs = [loader] if is_first else itertools.repeat(loader)
                 return _rate(format, itertools.chain.from_iterable(epochs), seconds, epoch)
 
     return [*map(run, candidates)]
@@ -85,6 +103,33 @@ def with_hugging_face(
             from_batch = _from_arrow if settings["batching"] == "arrow" else _from_lists
             dataset, size, collate = dataset.batch(size), None, from_batch
         return _rate(format, _under_torch(dataset, size, collate, settings), seconds, epoch)
+
+    return [*map(run, candidates)]
+
+
+def with_arrow_files(
+    format: str, folder: str, epoch: int, candidates: Sequence[Settings], seconds: float
+) -> list[float]:
+    """Hugging Face converts the files to Arrow once, before the clock starts, and maps those."""
+    _go_offline(f"{folder}-hugging-face")
+    import datasets
+    import torch
+    from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+
+    datasets.disable_progress_bars()
+    stored = datasets.load_dataset("parquet", data_files=_paths(folder), split="train")
+
+    def run(settings: Settings) -> float:
+        # Left to itself, the NumPy format widens the ids to int64.
+        dataset = stored.with_format("numpy", dtype=np.int32)
+        order = RandomSampler(dataset, num_samples=1000 * epoch)
+        options = {"num_workers": settings["workers"], "collate_fn": _unchanged}
+        if settings["workers"]:
+            options |= {"prefetch_factor": 8, "in_order": False}
+            if settings["sent_as"] == "tensors":
+                options["collate_fn"] = torch.utils.data.default_convert
+        sampler = BatchSampler(order, BATCH_SIZES[format], False)  # One lookup for each batch.
+        return _rate(format, DataLoader(dataset, None, sampler=sampler, **options), seconds, epoch)
 
     return [*map(run, candidates)]
 
@@ -147,7 +192,15 @@ def _under_torch(dataset: Any, size: int | None, collate: Any, settings: Setting
 
 
 def _rate(format: str, batches: Iterable[Batch], seconds: float, epoch: int) -> float:
-    return rate_of(batches, _take_tar if format == "tar" else _take_rows, seconds, epoch)
+    take = {"tar": _take_tar, "tokens": _take_tokens}.get(format, _take_rows)
+    return rate_of(batches, take, seconds, epoch)
+
+
+def _take_tokens(batch: Batch) -> int:
+    numbers, ids = np.asarray(batch["id"]), np.asarray(batch["input_ids"])
+    if ids.dtype != np.int32 or ids.shape[1] != TOKENS or (ids[:, 0] != label_of(numbers)).any():
+        raise ValueError(f"the batch with row {numbers[0]} is wrong")
+    return len(ids)
 
 
 def _take_tar(batch: Batch) -> int:

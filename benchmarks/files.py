@@ -18,6 +18,7 @@ from benchmarks import file_data, file_readers
 from benchmarks.harness import ROOT, Trial, alternate
 from benchmarks.racing import Entrant, Result, print_results, race
 from benchmarks.report import Check, machine, print_checks, print_table, save_json
+from benchmarks.workloads import WORKERS
 
 LATENCY = 0.030
 TIMES_THE_PEER = 2
@@ -26,7 +27,10 @@ GROWTH = 10
 # Time in proportion to the data measures as ten times, give or take the noise.
 NOISE = 1.2
 
-ALOADER = Entrant(file_readers.with_aloader, [{"prefetch": count} for count in (2, 4, 8)])
+ALOADER = Entrant(file_readers.with_aloader, [{"prefetch": count} for count in (2, 8, 32)])
+# The same batch again and again: what is left is the cost of handing batches over.
+NO_READING = Entrant(file_readers.with_aloader, [{"prefetch": 32, "reading": False}])
+DECODED = Entrant(file_readers.with_aloader, [{"prefetch": 32, "first_epoch": False}])
 WEBDATASET = Entrant(
     file_readers.with_webdataset,
     [
@@ -37,14 +41,19 @@ WEBDATASET = Entrant(
 HUGGING_FACE = Entrant(
     file_readers.with_hugging_face,
     [
-        {"batching": batching, "shards_at_once": shards, "prefetch_factor": 8}
-        for batching, shards in itertools.product(("arrow", "datasets"), (1, 10))
+        {"batching": batching, "shards_at_once": shards, "prefetch_factor": count}
+        for batching in ("arrow", "datasets")
+        for shards, count in ((1, 8), (1, 32), (10, 8))
     ],
 )
 # As it is usually written. The goal is judged against the faster of the two.
 HUGGING_FACE_BY_ROW = Entrant(
     file_readers.with_hugging_face,
     [{"batching": "torch", "shards_at_once": 10, "prefetch_factor": 8}],
+)
+ARROW_FILES = Entrant(
+    file_readers.with_arrow_files,
+    [{"workers": 0}, *({"workers": WORKERS, "sent_as": each} for each in ("tensors", "arrays"))],
 )
 
 
@@ -81,10 +90,30 @@ def table(format: str, title: str, plan: Plan) -> list[Check]:
     return _against(peers, title, format, folder, files * each, plan)
 
 
+def tokens(plan: Plan) -> list[Check]:
+    """Both decode the files once. aloader does it during its first epoch, which is timed apart."""
+    folder, files, each = plan.scratch / "tokens", 8, plan.size(8000)
+    file_data.write_token_rows(folder, files, each, row_group=plan.size(1000))
+    title, peer = f"Rows of {file_data.TOKENS:,} token ids", "Hugging Face's Arrow files"
+    first = ALOADER._replace(candidates=[{"prefetch": 8, "first_epoch": True}])
+    entrants = {"aloader": ALOADER, "aloader, first epoch": first, peer: ARROW_FILES}
+    inputs = {"format": "tokens", "folder": str(folder), "epoch": files * each}
+    entrants = {name: plan.entrant(entrant) for name, entrant in entrants.items()}
+    results = race(entrants, inputs, plan.repeats, plan.seconds)
+    print_results(f"{title}: {_amount(folder, files * each)}", results)
+    later, early = (results[name].rate / results[peer].rate for name in entrants if name != peer)
+    return [
+        Check(f"{title}, against {peer}", later, TIMES_THE_PEER),
+        Check(f"{title}, in the first epoch, against {peer}", early),
+    ]
+
+
 def _against(
     peers: dict[str, Entrant], title: str, format: str, folder: Path, samples: int, plan: Plan
 ) -> list[Check]:
-    entrants = {name: plan.entrant(each) for name, each in {"aloader": ALOADER, **peers}.items()}
+    ours = {"aloader": ALOADER} | ({} if format == "tar" else {"aloader, no reading": NO_READING})
+    ours |= {"aloader, later epochs": DECODED} if format == "parquet" else {}
+    entrants = {name: plan.entrant(each) for name, each in (ours | peers).items()}
     inputs = {"format": format, "folder": str(folder), "epoch": samples}
     results = race(entrants, inputs, plan.repeats, plan.seconds)
     print_results(f"{title}: {_amount(folder, samples)}", results)
@@ -182,6 +211,7 @@ PARTS = {
     "tar": tar,
     "jsonl": functools.partial(table, "jsonl", "JSON Lines"),
     "parquet": functools.partial(table, "parquet", "Parquet"),
+    "tokens": tokens,
     "remote": remote,
     "index": index,
 }
