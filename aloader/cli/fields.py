@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from aloader._util.typed_numbers import DTYPES
 from aloader.batch import tensors, tree
 from aloader.cli.output import printable, scrubbed, shortened
 
@@ -104,6 +105,8 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 def _type_name(value: Any) -> str:
     if isinstance(value, np.generic):
         return _dtype_name(value.dtype)
+    if isinstance(value, (int, float)) and type(value) in DTYPES:
+        return DTYPES[type(value)].name
     return "None" if value is None else type(value).__name__
 
 
