@@ -9,23 +9,18 @@ first bad file, and no thread or process is left.
 from __future__ import annotations
 
 import contextlib
-import functools
 import queue
-import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from aloader._util.environment import default_workers
-from aloader._util.threads import holding
+from aloader._util.progress import progress_bar
 from aloader.datasets.index.scan_process import ScanProcess
 from aloader.datasets.index.scanner import Scan, Scanner
-from aloader.errors import require
 from aloader.storage import File
 
 _PROCESS_DELAY = 0.25  # Seconds: about what a process takes to start.
-_BAR_DELAY = 1.0
 _REMOTE_THREADS = 12
 
 Task = Callable[[int, Callable[[Scanner], Scan]], None]
@@ -37,7 +32,9 @@ class _Stopped(Exception):
 
 
 def for_each_file(files: Sequence[File], task: Task, progress: bool | None) -> None:
-    with _bar(files, progress) as advance:
+    # How much a compressed file holds is only known at its end.
+    total = None if any(file.compression for file in files) else sum(file.size for file in files)
+    with progress_bar(progress, desc="Indexing", total=total, unit="B") as advance:
         _ParallelScan(files, task, advance).run()
 
 
@@ -135,35 +132,3 @@ class _ParallelScan:
 
         self._task(number, watched)
         self._advance(max(file.size - shown, 0))
-
-
-@contextlib.contextmanager
-def _bar(files: Sequence[File], progress: bool | None) -> Iterator[Callable[[int], None]]:
-    """A function that any thread may call with a number of bytes done."""
-    tqdm: Any = None
-    if progress:
-        tqdm = require("tqdm", "tqdm", "progress=True").tqdm
-    elif progress is None and getattr(sys.stderr, "isatty", bool)():
-        with contextlib.suppress(ImportError):
-            tqdm = require("tqdm", "tqdm", "A progress bar").tqdm
-    if tqdm is None:
-        yield lambda count: None
-        return
-
-    class Bar(tqdm):  # type: ignore[misc]
-        monitor_interval = 0  # Its thread would stay for good.
-
-    Bar.set_lock(_NoLock())
-    # How much a compressed file holds is only known at its end.
-    total = None if any(file.compression for file in files) else sum(file.size for file in files)
-    delay = 0 if progress else _BAR_DELAY
-    with Bar(desc="Indexing", total=total, unit="B", unit_scale=True, delay=delay) as bar:
-        yield functools.partial(holding, threading.RLock(), bar.update)
-
-
-class _NoLock(contextlib.nullcontext[None]):
-    """In place of tqdm's lock, which a Ctrl-C while it draws leaves held."""
-
-    def acquire(self) -> None: ...
-
-    def release(self) -> None: ...

@@ -308,7 +308,7 @@ def test_when_the_bar_shows(data, monkeypatch, progress, terminal, delay, shown)
     screen = io.StringIO()
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(parallel, "_BAR_DELAY", delay)
+    monkeypatch.setattr("aloader._util.progress._BAR_DELAY", delay)
     TarShards(data, progress=progress)
     assert "Indexing: 100%" in screen.getvalue() if shown else not screen.getvalue()
 
