@@ -6,6 +6,7 @@ splits and resumes any chain of them as it does a plain dataset.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -94,6 +95,31 @@ class Dataset(Indexed):
             raise TypeError(f"map takes a function, not {function!r}")
         function = function if checks.boolean("batched", batched) else adapt(function)
         return Dataset(Mapped(self._beneath("map"), function, bool(batched)))
+
+    def prepare(
+        self,
+        fn: Callable[[Any], Any] | None = None,
+        *,
+        key: str,
+        batched: bool = False,
+        folder: str | os.PathLike[str] | None = None,
+        workers: Any = None,
+        progress: bool | None = None,
+    ) -> Dataset:
+        """Apply ``fn`` to every sample once, in parallel, and store the results for later calls.
+
+        Args:
+            fn: Deterministic. It returns None to drop a sample.
+            key: Names the result. Change it when ``fn`` changes.
+            batched: ``fn`` takes a dict of columns, and returns one with any number of rows.
+            folder: By default ``prepared`` in the cache folder. Nothing is evicted from it.
+            workers: A number of processes, or ``RayWorkers``. By default, all of this rank's CPUs.
+            progress: Whether to show a bar. By default, on a terminal.
+        """
+        from aloader.prepare.run import prepare
+
+        source = self._beneath("prepare")
+        return Dataset(prepare(source, fn, key, batched, folder, workers, progress))
 
     def _beneath(self, operation: str) -> Indexed:
         """What a view of this dataset reads from."""

@@ -1,0 +1,1 @@
+"""Running a function over a dataset once, and reading what it gave."""

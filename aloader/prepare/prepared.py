@@ -1,0 +1,143 @@
+"""The dataset that ``prepare`` gives. Its pickle holds only where the files are, and a manifest."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from aloader.batch import tensors
+from aloader.datasets.columns import Column, Columns, Ragged
+from aloader.datasets.protocol import Blocks, Fingerprint, Indexed, Out, digest
+from aloader.datasets.reading import _as_array
+from aloader.prepare.encoding import RAGGED
+from aloader.prepare.folder import Manifest
+from aloader.prepare.table import FieldPlaces, Spans, Table
+from aloader.prepare.values import Kind
+
+_STEP = 1 << 14
+
+
+class Prepared(Indexed):
+    def __init__(self, folder: Path, manifest: Manifest, source: Indexed) -> None:
+        self.folder, self._manifest = folder, manifest
+        self._fingerprint = Fingerprint.of(["prepared", len(self)], [source.fingerprint()])
+        if hasattr(source, "classes"):
+            self.classes = source.classes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "table"}
+
+    def __len__(self) -> int:
+        return self._manifest.samples
+
+    def __repr__(self) -> str:
+        return f"<Prepared {str(self.folder)!r}: {len(self):,} samples>"
+
+    @functools.cached_property
+    def table(self) -> Table:
+        return Table(self.folder, self._manifest)
+
+    def read_sample(self, index: int) -> Any:
+        return self.table.sample(index)
+
+    def read_batch(self, indices: np.ndarray, out: Out) -> Sequence[Any] | None:
+        table = self.table
+        if not table.fields:
+            return None
+        located, columns, values = table.locate(indices), dict[Any, Column](), {}
+        for name, field in table.fields.items():
+            spans = table.spans(field, *located)
+            if name is None:
+                return table.values(spans)
+            if field.kind is None or not field.kind.is_numeric:
+                columns[name] = table.values(spans)
+                continue
+            column = self._numbers(field.kind, field.length, spans, out)
+            if field.kind.form == "tensor":
+                columns[name] = [*_as_values(field.kind, column)]
+            else:
+                columns[name], values[id(column)] = column, field.kind
+        return Columns(columns, lambda c: _as_values(values[id(c)], c) if id(c) in values else c)
+
+    def read_column(self, name: str) -> np.ndarray | None:
+        table = self.table
+        if (field := self._field(name)) is None:
+            return None
+        kind, parts = field.kind, (table.spans(field, *located) for located in self._in_steps())
+        if kind and kind.torch and kind.torch != np.dtype(kind.dtype).name:
+            return None  # NumPy has no such dtype.
+        if kind is None or not kind.is_numeric or field.length == RAGGED:
+            return _as_array([value for spans in parts for value in table.values(spans)])
+        column = np.empty(_shape(kind, len(self), field.length), kind.dtype)
+        for start, spans in zip(range(0, len(self), _STEP), parts, strict=True):
+            table.copy(spans, column[start : start + _STEP].reshape(-1))
+        return column
+
+    def read_lengths(self, name: str) -> np.ndarray | None:
+        if (field := self._field(name)) is None:
+            return None
+        lengths = np.empty(len(self), np.int64)
+        for start, located in zip(range(0, len(self), _STEP), self._in_steps(), strict=True):
+            lengths[start : start + _STEP] = self.table.lengths(field, *located)
+        return lengths if lengths.min() >= 0 else None
+
+    def copy_values(
+        self, name: str, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray, out: np.ndarray
+    ) -> None:
+        """Fill flat ``out`` with ``self[indices[k]][name][starts[k] : stops[k]]``, end to end."""
+        field = self._field(name)
+        if field is None or not field.kind or not field.kind.is_numeric or field.kind.shape != ():
+            raise TypeError(f"{name!r} must be a list or a flat array of numbers in every sample")
+        spans = self.table.spans(field, *self.table.locate(indices))
+        if not ((starts >= 0) & (starts <= stops) & (stops <= spans.lengths)).all():
+            raise IndexError(f"a range lies outside its sample's {name!r}")
+        self.table.copy(self.table.within(spans, starts, stops), out)
+
+    def blocks(self) -> Blocks | None:
+        """As in any plain local file, one sample is as near as another."""
+        is_in_order = len(self) and self._manifest.order is None
+        return Blocks(self.table.firsts[1:], None) if is_in_order else None
+
+    def fingerprint(self) -> Fingerprint:
+        return self._fingerprint
+
+    def version(self) -> str:
+        return digest([self.folder.name, self._manifest.content])
+
+    def _field(self, name: Any) -> FieldPlaces | None:
+        return None if name is None else self.table.fields.get(name)
+
+    def _in_steps(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for start in range(0, len(self), _STEP):
+            yield self.table.locate(np.arange(start, min(start + _STEP, len(self))))
+
+    def _numbers(self, kind: Kind, length: int, spans: Spans, out: Out) -> np.ndarray | Ragged:
+        count, lengths = len(spans.lengths), spans.lengths
+        if length != RAGGED:
+            column = out.empty(_shape(kind, count, length), kind.dtype)
+            self.table.copy(spans, column.reshape(-1))
+            return column
+        ends = np.append(0, lengths.cumsum())
+        # Rows of one length are the batch as they lie. Others are copied again to be padded.
+        empty = out.empty if (lengths == lengths[:1]).all() else np.empty
+        values = empty((ends.item(-1), *(kind.shape or ())), kind.dtype)
+        self.table.copy(spans, values.reshape(-1))
+        return Ragged(values, ends)
+
+
+def _shape(kind: Kind, rows: int, length: int) -> tuple[int, ...]:
+    return (rows,) if kind.shape is None else (rows, length, *kind.shape)
+
+
+def _as_values(kind: Kind, column: Any) -> Iterable[Any]:
+    """A numeric column's rows, as single samples hold them."""
+    if kind.form == "python":
+        return column.tolist() if isinstance(column, np.ndarray) else (r.tolist() for r in column)
+    if kind.form == "numpy":
+        return column if kind.shape is None else map(list, column)
+    rows = column if kind.shape is not None else (column[n, ...] for n in range(len(column)))
+    return rows if kind.form == "array" else (tensors.from_array(row, kind.torch) for row in rows)
