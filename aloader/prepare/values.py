@@ -7,6 +7,8 @@ that holds those of their block.
 from __future__ import annotations
 
 import math
+import operator
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ import numpy as np
 
 from aloader.batch import tensors
 
-_PYTHON = {bool: "|b1", int: "<i8", float: "<f8"}
+_PYTHON = {bool: "?", int: "q", float: "d"}
 _INTEGERS = [np.iinfo(name) for name in ("<u1", "<i1", "<u2", "<i2", "<u4", "<i4")]
 _ARRAYS = {np.ndarray, np.memmap}
 _SHORT = 16
@@ -103,13 +105,15 @@ def _numbers(items: Sequence[Any], shape: tuple[()] | None, lengths: list[int]) 
     kind = type(items[0]) if items else int
     if kind not in _PYTHON and not issubclass(kind, (np.integer, np.inexact, np.bool_)):
         return None
-    if kind is np.timedelta64 or set(map(type, items)) - {kind}:
+    if kind is np.timedelta64 or operator.countOf(map(type, items), kind) < len(items):
         return None
-    try:
-        array = np.fromiter(items, _PYTHON.get(kind, kind), len(items))
-    except OverflowError:
+    if kind not in _PYTHON:
+        return _narrowed("numpy", np.array(items, kind), shape, lengths)
+    try:  # Twice as quick as any of NumPy's own ways.
+        packed = struct.Struct(f"<{len(items)}{_PYTHON[kind]}").pack(*items)
+    except struct.error:  # An integer needs more than 64 bits.
         return None
-    return _narrowed("python" if kind in _PYTHON else "numpy", array, shape, lengths)
+    return _narrowed("python", np.frombuffer(packed, f"<{_PYTHON[kind]}"), shape, lengths)
 
 
 def _arrays(form: str, arrays: Sequence[np.ndarray], torch: Any = "") -> Flat | None:
