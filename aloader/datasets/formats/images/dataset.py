@@ -7,6 +7,7 @@ never left out without a warning.
 from __future__ import annotations
 
 import copy
+import hashlib
 import itertools
 import os
 import warnings
@@ -18,7 +19,7 @@ import numpy as np
 from aloader.datasets.dataset import Dataset
 from aloader.datasets.formats.images.strings import PackedStrings
 from aloader.datasets.formats.limits import MAX_RECORD_BYTES
-from aloader.datasets.protocol import Fingerprint, Out
+from aloader.datasets.protocol import Fingerprint, Out, digest
 from aloader.errors import DataError
 from aloader.media.decoding import Decode, Decoding
 from aloader.media.images import EXTENSIONS, FORMAT_NAMES, check_header, quoted
@@ -127,6 +128,18 @@ class ImageFolder(Dataset):
             return np.array([*map(self._path, range(len(self)))], object)
         return self._labels.astype(np.int64) if name == "label" else None
 
+    def version(self) -> str:
+        """It looks at every local file, since one can be replaced under the same name."""
+        known = hashlib.sha256(self._labels.astype("<i4").data)
+        for index in range(len(self)):
+            key, objects = self._files[index], self._objects
+            known.update(
+                b"%s\0%s\0" % (key, objects.tag(index) if objects else _tag(self._prefix + key))
+            )
+        return digest(
+            [os.fsdecode(self._prefix), known.hexdigest(), self.decoding and self.decoding.key]
+        )
+
     def _path(self, index: int) -> str:
         path = self._prefix + self._files[index]
         return path.decode() if self._objects else os.fsdecode(path)
@@ -199,11 +212,22 @@ class _Objects:
         self._sizes = np.array([meta.size for meta in metas], np.int64)
         self._tags = PackedStrings([meta.tag.encode() for meta in metas])
 
+    def tag(self, index: int) -> bytes:
+        return b"%d %s" % (self._sizes[index], self._tags[index])
+
     def fetch(self, index: int, key: bytes, decoded: bool) -> bytes:
         meta = Meta(int(self._sizes[index]), self._tags[index].decode())
         file = RemoteFile(self._root.at(self._root.path + key.decode()), meta, self._storage)
         _check(file.read, file.size, file.name, decoded)
         return b"".join(map(file.chunk, file.numbers(0, file.size)))
+
+
+def _tag(path: bytes) -> bytes:
+    try:
+        stat = os.stat(path)
+    except OSError:  # Reading it says what is wrong.
+        return b""
+    return b"%d %d" % (stat.st_size, stat.st_mtime_ns)
 
 
 def _read(path: bytes, decoded: bool) -> bytes:
