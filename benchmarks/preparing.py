@@ -164,7 +164,7 @@ def _memory(common: dict[str, str], documents: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--documents", type=int, default=400_000)
+    parser.add_argument("--documents", type=int, default=200_000)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[250, 1000, 4000])
     parser.add_argument("--typed", type=int, nargs="+", choices=[0, 1], default=[0, 1])

@@ -13,8 +13,10 @@ from aloader.batch import tensors
 from aloader.datasets.columns import Column, Columns, Ragged
 from aloader.datasets.protocol import Blocks, Fingerprint, Indexed, Out, digest
 from aloader.datasets.reading import _as_array
+from aloader.media.decoding import Decoding
 from aloader.prepare.encoding import RAGGED
 from aloader.prepare.folder import Manifest
+from aloader.prepare.pixels import Cropped
 from aloader.prepare.table import FieldPlaces, Spans, Table
 from aloader.prepare.values import Kind
 
@@ -107,6 +109,10 @@ class Prepared(Indexed):
 
     def version(self) -> str:
         return digest([self.folder.name, self._manifest.content])
+
+    def with_decode(self, spec: Any) -> Indexed:
+        decoding = Decoding.of(spec)
+        return self if decoding is None else Cropped(self, decoding)
 
     def _field(self, name: Any) -> FieldPlaces | None:
         return None if name is None else self.table.fields.get(name)

@@ -80,15 +80,18 @@ def restore(kind: Kind, stored: np.ndarray, length: int, copy: bool = True) -> A
     return tensors.from_array(array, kind.torch) if kind.form == "tensor" else array
 
 
-def snapshot(value: Any) -> Any:
-    """A copy, since the code that made a sample may fill the same array or list again."""
+def plain_copy(value: Any) -> Any:
+    """A copy, since the code that made a sample may fill the same array or list again.
+
+    Mappings become dicts, arrays become writable, and tensors lose their gradients.
+    """
     kind = type(value)
     if kind is list and len(value) > _SHORT and type(value[0]) in _PYTHON:
         return value.copy()
     if kind is list or kind is tuple:
-        return kind(map(snapshot, value))
+        return kind(map(plain_copy, value))
     if kind is dict or isinstance(value, Mapping):
-        return {key: snapshot(child) for key, child in value.items()}
+        return {key: plain_copy(child) for key, child in value.items()}
     if kind in _ARRAYS:
         return np.array(value, order="C")
     return value.detach().clone() if tensors.is_tensor_type(kind) else value

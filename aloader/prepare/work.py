@@ -21,7 +21,7 @@ from aloader.datasets.sources import is_async
 from aloader.datasets.views.mapped import checked_columns
 from aloader.prepare.encoding import Encoded, by_field, encode
 from aloader.prepare.plan import PROBE_ROWS
-from aloader.prepare.values import snapshot
+from aloader.prepare.values import plain_copy
 
 _AWAITED_AT_ONCE = 32
 
@@ -56,7 +56,7 @@ class Encoder(Indexed):
         for at in range(len(indices)):  # A plain loop would end quietly at an IndexError.
             sample = given[at]
             weight += _weight(sample) if len(indices) <= PROBE_ROWS else 0
-            made.append(snapshot(self._function(sample)))
+            made.append(plain_copy(self._function(sample)))
         return self._encode(made, indices, weight)
 
     def _read(self, indices: list[int]) -> Sequence[Any]:
@@ -83,7 +83,7 @@ class _Awaiting(Encoder):
                 while not errors and (task := next(todo, None)):
                     sample = await _result(self._source[task[1]])
                     weights.append(_weight(sample) if len(indices) <= PROBE_ROWS else 0)
-                    made[task[0]] = snapshot(await _result(self._function(sample)))
+                    made[task[0]] = plain_copy(await _result(self._function(sample)))
             except BaseException as error:  # A task's SystemExit would end the worker's loop.
                 errors.append(error)
 
@@ -103,7 +103,7 @@ class _Batched(Encoder):
         for index in indices:
             columns, more = self._apply([index])
             rows = zip(*columns.values(), strict=True)
-            made += [snapshot(dict(zip(columns, row, strict=True))) for row in rows]
+            made += [plain_copy(dict(zip(columns, row, strict=True))) for row in rows]
             origins += [index] * (len(made) - len(origins))
             weight += more
         return self._encode(made, origins, weight)
@@ -127,7 +127,7 @@ class _Batched(Encoder):
                 f"a batched function must give columns of one length, named by text, not {lengths}"
             )
         if named and any(tensors.is_tensor_type(type(column)) for _, column in named):
-            made = snapshot(made)  # Without their gradients.
+            made = plain_copy(made)  # Without their gradients.
         columns = checked_columns(made, max(lengths.values(), default=0))
         return {name: [*columns.values_of(each)] for name, each in columns.columns.items()}, weight
 
