@@ -237,7 +237,9 @@ class Loader:
         last = self._sampler._last
         if self._closed or self._local is None or not isinstance(last, LanePass):
             return
-        if not self._drew_ahead and (step := last.probe()) is not None:
+        # Looking would wait for a queue, and take from it.
+        may_look = not (self._drew_ahead or self._sampler._goes_on())
+        if may_look and (step := last.probe()) is not None:
             last.sift(step, outcome_of(self._local.run_job(step.job)[0]))
             if last.at_end:
                 last.finish()

@@ -31,13 +31,11 @@ def launcher() -> RankVariables | None:
     get = os.environ.get
     if get(_TORCHRUN.rank):
         return _TORCHRUN
+    # A shell under `srun --pty` is one task of its step, and the others do nothing.
     for each in _LAUNCHERS:
-        # A shell under `srun --pty` is one task of its step, and the others do nothing.
-        if (
-            get(each.rank)
-            and get(each.world_size)
-            and not (each is _SLURM and get("SLURM_PTY_PORT"))
-        ):
+        shell = get("SLURM_PTY_PORT") and get(each.world_size) == get(_SLURM.world_size)
+        from_srun = each is _SLURM or (each.rank == "PMI_RANK" and not get(each.on_this_machine))
+        if get(each.rank) and get(each.world_size) and not (shell and from_srun):
             return each
     # Lightning starts its ranks with LOCAL_RANK and no RANK. They are alone until it joins them.
     unfinished = get(_TORCHRUN.world_size, "") not in ("", "1") and not get("LOCAL_RANK")

@@ -171,7 +171,7 @@ class IterablePass(Pass):
 
     @property
     def is_consumed(self) -> bool:
-        return self._order is not None and self._order.consumed
+        return self._order is not None and self._order._goes_on()
 
     def find_end(self) -> None:
         if self._order is not None and (inner := self._inner()) is not None:

@@ -10,8 +10,10 @@ import abc
 import hashlib
 import json
 import operator
+import os
+import unicodedata
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,21 +48,32 @@ class Fingerprint(NamedTuple):
     shape: int
     """Of what can't change, such as the counts of samples."""
     names: int
-    """Of the files' names. It is compared where either side has no ``content``."""
+    """Of the files' names, in order. Files whose content is known may all be renamed."""
+    sorted_names: int
     content: int | None
     """Of a few of the bytes, where they are at hand."""
 
     @classmethod
     def of(cls, facts: Any, parts: Sequence[Fingerprint | None] = ()) -> Fingerprint:
         """Of ``facts``, which JSON can hold, and of the datasets that this one is made from."""
-        shapes, names, contents = ([part[n] if part else 0 for part in parts] for n in range(3))
+        shapes, names, sets, contents = ([p[n] if p else 0 for p in parts] for n in range(4))
         content = None if None in contents else checksum(contents)
-        return cls(checksum([facts, shapes]), checksum(names), content)
+        return cls(
+            checksum([facts, shapes]), checksum(names), checksum(sorted(map(str, sets))), content
+        )
 
     def matches(self, other: Fingerprint) -> bool:
         if self.content is None or other.content is None:
             return self[:2] == other[:2]
-        return (self.shape, self.content) == (other.shape, other.content)
+        reordered = self.sorted_names == other.sorted_names and self.names != other.names
+        return (self.shape, self.content) == (other.shape, other.content) and not reordered
+
+
+def relative_names(paths: Sequence[str]) -> list[str]:
+    """What stays of some paths or URLs when their common folder is moved."""
+    paths = [unicodedata.normalize("NFC", path.replace("\\", "/")) for path in paths]
+    skip = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - it is cut at a slash
+    return [path[skip:] for path in paths]
 
 
 def checksum(facts: Any) -> int:
@@ -83,6 +96,10 @@ class Singly(Sequence[Any]):
 
     def __getitem__(self, at: Any) -> Any:
         return self._make(range(self._count)[at])
+
+    def __iter__(self) -> Iterator[Any]:
+        """A sequence's own loop would end quietly at a sample's ``IndexError``."""
+        return (self._make(at) for at in range(self._count))
 
 
 class Out:

@@ -1,7 +1,7 @@
-"""Whether a source starts again when it is iterated again, or is used up by being read.
+"""Whether a source is used up by being read, so that a pass which was left must go on.
 
 Trying it would take an item. So this looks at what its iteration can reach: its attributes, and the
-variables that its own code names.
+variables that its own code names. With no sign there, a source is taken to start again.
 """
 
 from __future__ import annotations
@@ -9,46 +9,38 @@ from __future__ import annotations
 import contextlib
 import inspect
 import io
-import numbers
-import os
-import types
-from collections.abc import Iterator, Sized
+import itertools
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-import numpy as np
-
-_VALUES = (numbers.Number, str, bytes, os.PathLike, range, type(None))
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
-_COLLECTIONS = (list, tuple, dict, set, frozenset, np.ndarray)
-
-
-def is_consumed(dataset: Any) -> bool:
-    """Whether an ``IterableDataset`` that hasn't been read yet holds a queue or an iterator.
-
-    A file doesn't count, since a dataset can go back in one.
-    """
-    if hasattr(dataset, "set_epoch") or hasattr(dataset, "load_state_dict"):
-        return False
-    return any(
-        hasattr(type(each), "get_nowait")
-        or (isinstance(each, Iterator) and not isinstance(each, io.IOBase))
-        for each in _held(dataset)
-    )
+# What queues, sockets and the consumers of message brokers are read with.
+_TAKING = ("get_nowait", "recv", "receive", "getone", "poll")
+_COLLECTIONS = (list, tuple, dict, set, deque)
+_MOST_NESTED = 16
 
 
-def plain_state(source: Any) -> list[Any] | None:
-    """What reading would change if it used the source up. None if that may be out of sight."""
-    if isinstance(source, Sized):
-        return [len(source)]
-    state: list[Any] = []
-    for each in _held(source):
-        if isinstance(each, _COLLECTIONS):
-            state.append(each.shape if isinstance(each, np.ndarray) else len(each))
-        elif isinstance(each, _VALUES):
-            state.append(each)
-        elif not isinstance(each, _CODE):
-            return None
-    return state
+class Consumption:
+    """Make it before the source is read."""
+
+    def __init__(self, source: Any) -> None:
+        held = _held(source)
+        self._certain = any(map(_gives_once, held)) or _takes(source)
+        self._lengths = [(each, len(each)) for each in held if isinstance(each, _COLLECTIONS)]
+
+    def __bool__(self) -> bool:
+        return self._certain or any(len(each) < length for each, length in self._lengths)
+
+
+def _gives_once(held: Any) -> bool:
+    """A source can go back in a file, and a counter holds no data."""
+    if isinstance(held, (Iterator, AsyncIterator)):
+        return not isinstance(held, (io.IOBase, itertools.count))
+    return _takes(held) or (isinstance(held, deque) and bool(held))
+
+
+def _takes(held: Any) -> bool:
+    return any(hasattr(type(held), name) for name in _TAKING)
 
 
 def _held(source: Any) -> list[Any]:
@@ -70,4 +62,7 @@ def _held(source: Any) -> list[Any]:
                 if getattr(each, "__module__", None) == function.__module__
                 and not any(each is other for other in code)
             ]
-    return held
+    small = [each for each in held if isinstance(each, _COLLECTIONS) and len(each) <= _MOST_NESTED]
+    return held + [
+        part for each in small for part in (each.values() if isinstance(each, dict) else each)
+    ]

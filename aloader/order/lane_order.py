@@ -5,14 +5,17 @@ from __future__ import annotations
 import abc
 import copy
 import os
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from aloader.batch import tree
+from aloader.datasets.protocol import checksum, relative_names
 from aloader.datasets.sources import Shards
 from aloader.errors import StateError
 from aloader.order import state as states
-from aloader.order.consumption import is_consumed
+from aloader.order.consumption import Consumption
 from aloader.order.lane_pass import LaneCursor, LanePass, LanePlan, LaneProgress
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
@@ -65,7 +68,10 @@ class _LaneOrder(Sampler):
         theirs, ranks = Ranks(state["rank"], state["world_size"]), self._ranks()
         if theirs != ranks:
             raise _other_rank(theirs, ranks)
-        states.require_same(state, self._settings(ranks))
+        settings = self._settings(ranks)
+        if state["version"] == 1:
+            settings.pop("shard_places_checksum", None)
+        states.require_same(state, settings)
         return Point(state["epoch"], state["offset"], self._progress(state))
 
     def _progress(self, state: Mapping[str, Any]) -> LaneProgress:
@@ -91,6 +97,7 @@ class ShardOrder(_LaneOrder):
         super().__init__(batch_size, drop_last, seed, placement)
         self._shards, self._shuffle, self._even = shards, shuffle, even
         self._names_checksum = zlib.crc32(repr(list(map(_name_of, shards._shards))).encode())
+        self._places_checksum = checksum(_places_of(shards._shards))
         self._plan(placement.get())  # To refuse at once what can't work.
 
     def __len__(self) -> int:
@@ -129,6 +136,7 @@ class ShardOrder(_LaneOrder):
         return {
             "shards": len(self._shards._shards),
             "shard_names_checksum": self._names_checksum,
+            "shard_places_checksum": self._places_checksum,
             "lanes": self._plan(ranks).lanes,
             "shuffle": self._shuffle,
             "shuffle_buffer": self._shards._shuffle_buffer,
@@ -156,7 +164,8 @@ class IterableOrder(_LaneOrder):
     ) -> None:
         super().__init__(batch_size, drop_last, seed, placement)
         self._dataset, self._lanes = dataset, max(1, workers)
-        self.consumed = is_consumed(dataset)
+        restarts = hasattr(dataset, "set_epoch") or hasattr(dataset, "load_state_dict")
+        self._consumption = None if restarts else Consumption(dataset)
         self.on_demand = False
         """Whether the next pass is read on the consumer's thread, as batches are asked for."""
 
@@ -172,7 +181,7 @@ class IterableOrder(_LaneOrder):
     _ranks_for_pass = _ranks
 
     def _goes_on(self) -> bool:
-        return self.consumed
+        return bool(self._consumption)
 
     def _plan(self, ranks: Ranks) -> LanePlan:
         lanes, size = self._lanes, self._batch_size
@@ -226,3 +235,16 @@ def _name_of(shard: Any) -> Any:
     if isinstance(shard, (str, os.PathLike)):
         return ascii(os.fsdecode(shard).partition("?")[0].replace("\\", "/").rpartition("/")[2])
     return shard if type(shard) is int else None
+
+
+def _places_of(shards: list[Any]) -> list[str]:
+    """More of the same: folders below the common one, and the parts of tuples and dicts.
+
+    A query may be signed anew, so it counts only where shards differ in nothing else.
+    """
+    leaves: list[Any] = []
+    tree.map_leaves(leaves.append, shards)
+    texts = [os.fsdecode(each) for each in leaves if isinstance(each, (str, os.PathLike))]
+    bare = [re.sub(r"//[^/]*@", "//", text.partition("?")[0]) for text in texts]
+    places = relative_names(texts if len(set(bare)) < len(set(texts)) else bare)
+    return places + [repr(each) for each in leaves if type(each) in (int, range)]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,10 @@ from aloader.datasets.protocol import Blocks
 from aloader.errors import StateError
 from aloader.order import state as states
 from aloader.order.batch_sampler import BatchSampler
+from aloader.order.feed import Step
 from aloader.order.index_source import checksum, plain
 from aloader.order.position import Point
-from aloader.order.ranks import Ranks
+from aloader.order.ranks import ALONE, Ranks
 from aloader.order.sampler import SamplerPass
 
 Layout = Callable[[np.ndarray], tuple[Blocks, np.ndarray] | None]
@@ -28,13 +29,16 @@ Layout = Callable[[np.ndarray], tuple[Blocks, np.ndarray] | None]
 
 def is_plain_sequence(source: Any) -> bool:
     tensor = getattr(sys.modules.get("torch"), "Tensor", list)
-    return type(source) in (list, tuple, range) or (
-        isinstance(source, (np.ndarray, tensor)) and getattr(source, "ndim", 0) > 0
-    )
+    if isinstance(source, (np.ndarray, tensor)) and not isinstance(source, list):
+        return bool(source.ndim)
+    own_ways = any(hasattr(source, name) for name in ("num_replicas", "set_epoch", "state_dict"))
+    return isinstance(source, Sequence) and not (own_ways or isinstance(source, (str, bytes)))
 
 
 class ListedSampler(BatchSampler):
     _kind = "indices"
+    _unsplit: int | None = None
+    """An epoch that began under version 1, in which every rank went through the whole sequence."""
 
     def __init__(
         self, source: Any, batch_size: int, samples: int | None, layout: Layout, **options: Any
@@ -53,6 +57,7 @@ class ListedSampler(BatchSampler):
         if isinstance(state, Mapping) and state.get("kind") == "sampler":
             state = self._migrated(states.unseal(state, "sampler"))
         super().load_state_dict(state)
+        self._unsplit = state["epoch"] if state.get("unsplit") else None
 
     def _read(self) -> None:
         source = self._source
@@ -62,7 +67,7 @@ class ListedSampler(BatchSampler):
             self._indices: Any = source
             self._checksum = checksum([source.start, source.step, len(source)], 0)
             return
-        is_array = type(source) not in (list, tuple) and source.ndim == 1
+        is_array = getattr(source, "ndim", 0) == 1
         indices = (
             np.asarray(source.cpu() if hasattr(source, "cpu") else source) if is_array else None
         )
@@ -82,6 +87,13 @@ class ListedSampler(BatchSampler):
             raise StateError("the sampler's indices have changed since the state was loaded")
         return super()._new_pass(start, ranks, ordered)
 
+    def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]:
+        if start.offset and start.epoch == self._unsplit:
+            steps = super()._steps(start, ALONE)
+            return (step._replace(job=step.job._replace(scope=ranks.scope)) for step in steps)
+        self._unsplit = None
+        return super()._steps(start, ranks)
+
     def _listed(self, indices: np.ndarray) -> Any:
         if type(source := self._indices) is range:
             return (source.start + indices * source.step).tolist()
@@ -96,7 +108,8 @@ class ListedSampler(BatchSampler):
         return {**super()._settings(), "indices": self._length, "indices_checksum": self._checksum}
 
     def _describe(self, point: Point) -> dict[str, Any]:
-        return super()._describe(point) | {"length": self._samples}
+        unsplit = bool(point.offset) and point.epoch == self._unsplit
+        return super()._describe(point) | {"length": self._samples, "unsplit": unsplit}
 
     def _restore(self, state: Mapping[str, Any]) -> Point:
         states.require_same(state, {"length": self._samples})
@@ -112,4 +125,6 @@ class ListedSampler(BatchSampler):
                 "the state was saved"
             )
         del fields["checksum"]
-        return states.seal(self._kind, fields | self._settings() | {"shuffle": False})
+        return states.seal(
+            self._kind, fields | self._settings() | {"shuffle": False, "unsplit": True}
+        )

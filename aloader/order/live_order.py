@@ -10,7 +10,7 @@ from typing import Any
 from aloader.batch.copying import snapshot
 from aloader.context import Job
 from aloader.errors import LoaderError, StateError
-from aloader.order.consumption import plain_state
+from aloader.order.consumption import Consumption
 from aloader.order.feed import Step
 from aloader.order.position import Point
 from aloader.order.ranks import Placement, Ranks
@@ -41,7 +41,7 @@ class LiveOrder(Sampler):
         """Whether the consumer's own thread can read it, with no loop and no clock."""
         self.cut_off = False
         """Whether the last pass's reading was cancelled, as when its event loop ended."""
-        self._before: list[Any] | None = None
+        self._consumption = None if self.one_shot else Consumption(source)
         self._open: Any = None
         self._opened_early: Any = None
         self._reopened = False
@@ -100,14 +100,11 @@ class LiveOrder(Sampler):
         return self._placement.identity()
 
     def _goes_on(self) -> bool:
-        """A source starts again only if it holds plain data, which reading has left as it was."""
-        unchanged = self._before is not None and self._before == plain_state(self.source)
-        again = unchanged or self._position.is_chosen or self.cut_off
-        return self.one_shot or not again or self._gives_same_iterator()
+        consumed = bool(self._consumption) and not self.cut_off
+        return self.one_shot or consumed or self._gives_same_iterator()
 
     def _new_pass(self, start: Point, ranks: Ranks, ordered: bool) -> SamplerPass:
         self._scope, self.cut_off = ranks.scope, False
-        self._before = None if self.one_shot else plain_state(self.source)
         return SamplerPass(self._position, start.epoch, self._read_here(start.epoch), ordered)
 
     def step(self, epoch: int, start: int, items: list[Any]) -> Step:

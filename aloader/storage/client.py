@@ -57,9 +57,9 @@ class Client:
             return meta.tag
         if not url.web:
             return meta.tag + self._for_bucket(url)[1]
-        choices = url.selectors
-        if not is_strong(meta.tag):  # A strong one differs where the headers choose the content.
-            choices += filter(None, [url.login, self._options.client.get("default_headers")])
+        choices = [*url.selectors, *filter(None, [self._options.client.get("default_headers")])]
+        if url.login and not is_strong(meta.tag):
+            choices.append(url.login)
         return f"{meta.tag} {_hash(choices)[:32]}" if choices else meta.tag
 
     def stat(self, url: Url, opening: bool = True) -> Meta:

@@ -34,7 +34,7 @@ class LocalFile:
             raise DataError(f"{path!r} is a pipe or a device, so it can't be read by offset")
         self.name, self.size, self._state = path, status.st_size, _state(status)
         self.version = f"{status.st_mtime_ns} {system.change_time(status)} {status.st_ino}"
-        self._opened = OpenFiles()
+        self._links, self._inode, self._opened = status.st_nlink, status.st_ino, OpenFiles()
 
     def read(self, offset: int, length: int) -> bytes:
         if offset + length > self.size:
@@ -75,11 +75,13 @@ class LocalFile:
             now = os.stat(self.name if descriptor is None else descriptor)
         except OSError as error:
             raise self._unreadable(error) from error
-        if (state := _state(now)) != self._state:
-            # Nothing tells ``chmod`` from ``cp -p``.
-            raise changed(
-                self.name, ", or its owner, mode or links have" * (state[:2] == self._state[:2])
-            )
+        if (state := _state(now)) == self._state:
+            return
+        alike = state[:2] == self._state[:2]
+        if alike and now.st_ino == self._inode and 0 != now.st_nlink != self._links:
+            self._state, self._links = state, now.st_nlink  # As a backup by hard links does.
+        else:  # Nothing tells ``chmod`` from ``cp -p``.
+            raise changed(self.name, ", or its owner or mode has" * alike)
 
     def local_path(self) -> str:
         self.check()

@@ -145,3 +145,12 @@ def test_a_small_sorted_table_is_shuffled_as_a_whole(tmp_path, ranks):
     options = {"shuffle": True, "rank": 0, "world_size": ranks, "workers": 0}
     batches = list(Loader(open_dataset(tmp_path), 250, **options))
     assert min(len(set(batch["x"].tolist())) for batch in batches) > 80
+
+
+def test_files_that_look_alike_are_told_apart_by_their_order(tmp_path):
+    paths = [tmp_path / "a.npy", tmp_path / "b.npy"]
+    for number, path in enumerate(paths):
+        np.save(path, np.eye(1, 80_000, 5000 + number, np.uint8).reshape(8, -1))
+    state = state_after(Loader(open_dataset(paths), 4, workers=0), 1)
+    with pytest.raises(StateError, match="other data"):
+        Loader(open_dataset(paths[::-1]), 4).load_state_dict(state)

@@ -61,6 +61,10 @@ class Steps(Feed):
         job = Job(range(number * SIZE, self.given * SIZE), 0, self.epoch, number * SIZE)
         return Step(job, Point(self.epoch, self.given * SIZE), lane)
 
+    def next_step_for(self, worker, workers):
+        mine = range(worker, self.lanes, workers)
+        return self.next_step()._replace(lane=pick(mine, self.given)) if mine else None
+
 
 @dataclass(eq=False)
 class Held:

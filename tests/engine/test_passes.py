@@ -49,7 +49,8 @@ async def test_after_break_the_same_iterator_goes_on(loader):
 
 
 async def test_after_break_a_new_loop_starts_the_next_epoch(loader):
-    async for _ in loader:
+    await anext(batches := aiter(loader))
+    async for _ in batches:
         break
     assert await lists(loader) == epoch_order(1)
 

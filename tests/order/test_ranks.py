@@ -1,11 +1,15 @@
 """How a loader finds its rank, and which options about order it refuses."""
 
+import array
+import collections
 import functools
+import zlib
 
 import numpy as np
 import pytest
 
 from aloader import BatchSampler, Loader, Shards, StateError, TokenBatches
+from aloader.order.state import seal
 from tests.optional import torch
 from tests.resuming import plain
 
@@ -62,6 +66,7 @@ OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "3"}
         (SRUN, [[2], [5]]),
         (SRUN | {"WORLD_SIZE": "3"}, [[2], [5]]),
         (SRUN | {"SLURM_PTY_PORT": "4000"}, EVERYTHING),
+        (SRUN | {"SLURM_PTY_PORT": "4000", "PMI_RANK": "0", "PMI_SIZE": "3"}, EVERYTHING),
         (SRUN | OPEN_MPI, [[1], [4]]),
         (SRUN | OPEN_MPI | {"RANK": "0", "WORLD_SIZE": "3"}, [[0], [3]]),
         ({"PMI_RANK": "1", "PMI_SIZE": "3"}, [[1], [4]]),
@@ -242,3 +247,19 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(options, named):
 def test_the_loaders_ranks_apply_to_a_batch_sampler_that_names_none():
     loader = Loader(range(4), batch_sampler=BatchSampler(4, 1), rank=1, world_size=2, workers=0)
     assert [batch.tolist() for batch in loader] == [[1], [3]]
+
+
+@pytest.mark.parametrize("kind", [collections.deque, functools.partial(array.array, "i")])
+def test_any_sequence_of_indices_is_split(kind):
+    loader = Loader(range(6), sampler=kind([5, 4, 3, 2]), rank=1, world_size=2, workers=0)
+    assert plain(list(loader)) == [[4], [2]]
+
+
+def test_an_epoch_that_version_1_began_over_a_list_stays_unsplit():
+    fields = {"version": 1, "seed": 0, "epoch": 0, "offset": 1, "length": 6, "world_size": 2}
+    state = seal("sampler", fields | {"drawn": zlib.crc32(b"5,"), "generator": None})
+    for expected in [4], [3], [2], [4]:
+        loader = Loader(range(6), sampler=[5, 4, 3, 2], rank=1, world_size=2, workers=0)
+        loader.load_state_dict(state)
+        assert next(iter(loader)).tolist() == expected
+        state = loader.state_dict()

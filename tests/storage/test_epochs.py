@@ -78,7 +78,7 @@ def shards_asked(web):
 def test_four_ranks_download_little_more_than_the_data(machine, web, size):
     found = []
     for rank in range(4):
-        with machine(rank, 4, workers=2, even=True) as loader:
+        with machine(rank, 4, workers=2, even=True, window=8) as loader:
             found += numbers(loader)
     assert sorted(found) == SAMPLES != found
     print(f"downloaded {web.bytes_sent / size:.3f} times the data")

@@ -51,3 +51,10 @@ def test_a_file_that_is_open_never_gives_the_other_content(tmp_path, replace, re
     replace(write(tmp_path / "new", b"new"), tmp_path / "a.bin")
     with pytest.raises(DataError, match="has changed since it was opened"):
         read(file)
+
+
+def test_a_backup_by_hard_links_does_not_disturb_a_file_that_is_open(tmp_path):
+    file = file_at(write(tmp_path / "a.bin", b"old"))
+    file.read(0, 1)
+    os.link(tmp_path / "a.bin", tmp_path / "backup")
+    assert file.read(0, 3) == whole(file) == b"old"

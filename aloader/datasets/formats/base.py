@@ -68,6 +68,7 @@ class IndexedFiles(Dataset):
     """The files of a folder that are this format's, such as ``".tar"``."""
     _always_windowed: ClassVar[bool] = False
     """True if even a plain local file is slow to read out of order."""
+    _options = ""
 
     def __init__(self, source: Source | Found, scanner: Scanner, options: FileOptions) -> None:
         for name in options.keys() - FileOptions.__annotations__.keys():
@@ -178,7 +179,7 @@ class IndexedFiles(Dataset):
 
     def _settings(self) -> Any:
         """The options that change the samples and not the index, as JSON holds them."""
-        return None
+        return self._options
 
     def _window_bytes(self) -> int:
         """What all the blocks take once they are fetched and decoded."""

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from aloader.datasets.protocol import Fingerprint, checksum
+from aloader.datasets.protocol import Fingerprint, checksum, relative_names
 from aloader.errors import DataError
 from aloader.storage import File
-from aloader.storage.names import sort_key
 
 _PROBED_FILES = 32
 _PROBES = 8
@@ -19,9 +17,8 @@ _PROBE_BYTES = 512
 
 def files_fingerprint(files: Sequence[File], sizes: Any) -> Fingerprint:
     """Plain local files may be renamed, since some of their bytes are compared instead."""
-    paths = [file.name.replace(os.sep, "/") for file in files]
-    skip = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - it is cut at a slash
-    names = checksum([sort_key(path[skip:]).partition("\0")[0] for path in paths])
+    listed = relative_names([file.name for file in files])
+    names = checksum(listed)
     content = None
     if not any(file.remote or file.compression for file in files):
         probed = files[:: -(-len(files) // _PROBED_FILES)]
@@ -29,7 +26,7 @@ def files_fingerprint(files: Sequence[File], sizes: Any) -> Fingerprint:
             content = checksum([*map(_probe, probed), len(probed) < len(files) and names])
         except DataError:  # A file has gone, which must not keep a state from being saved.
             content = None
-    return Fingerprint(checksum(sizes), names, content)
+    return Fingerprint(checksum(sizes), names, checksum(sorted(listed)), content)
 
 
 def _probe(file: File) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import itertools
+import logging
 import queue
 import random
 import threading
@@ -254,19 +255,34 @@ class Popping:
             yield self.items.pop(0)
 
 
-class Counting:
-    at = 0
+class Nested:
+    def __init__(self):
+        self.inboxes = {"a": list(range(60))}
 
     def __iter__(self):
-        while self.at < 60:
-            self.at += 1
-            yield self.at - 1
+        while self.inboxes["a"]:
+            yield self.inboxes["a"].pop(0)
 
 
-@pytest.mark.parametrize("kind", [Inbox, Popping, Counting])
+async def test_a_source_that_only_holds_other_things_starts_again():
+    class Logged:
+        def __init__(self):
+            self.log, self.passes, self.read = logging.getLogger("test"), itertools.count(), 0
+
+        def __iter__(self):
+            self.log.debug("pass %d", next(self.passes))
+            for item in range(12):
+                self.read += 1
+                yield item
+
+    async with Loader(Logged(), 4, workers=0) as loader:
+        assert [(await anext(aiter(loader))).tolist() for _ in range(4)] == [[0, 1, 2, 3]] * 4
+
+
+@pytest.mark.parametrize("kind", [Inbox, Popping, Nested])
 async def test_break_loses_nothing_of_a_source_that_reading_uses_up(kind, workers):
     async with Loader(kind(), 4, workers=workers) as loader:
-        found = [await anext(aiter(loader)) for _ in range(15)]
+        found = [loader.set_epoch(n) or await anext(aiter(loader)) for n in range(15)]
     assert np.concatenate(found).tolist() == list(range(60))
 
 

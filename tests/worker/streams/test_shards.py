@@ -449,3 +449,22 @@ def test_a_peek_leaves_the_epoch_whole():
         first = next(iter(loader)).tolist()
         assert (batches := epoch(loader))[0] == first
         assert (len(flat(batches)), loader.epoch) == (6, 1)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ["en/train.jsonl", "fr/train.jsonl"],
+        ["http://127.0.0.1/get?file=a", "http://127.0.0.1/get?file=b"],
+        [("a.jsonl", 0), ("a.jsonl", 8)],
+        [{"path": "a"}, {"path": "b"}],
+    ],
+)
+def test_a_state_is_refused_over_the_same_shards_in_another_order(pair):
+    def loader(shards):
+        return Loader(Shards(shards, lambda shard: range(8)), 4, workers=0)
+
+    next(iter(saver := loader(pair)))
+    loader(pair).load_state_dict(saver.state_dict())
+    with pytest.raises(StateError, match="shard"):
+        loader(pair[::-1]).load_state_dict(saver.state_dict())

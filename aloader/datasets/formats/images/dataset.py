@@ -27,6 +27,7 @@ from aloader.storage.listing import FILES, Entries, EntryKind, LocalFolder, Part
 from aloader.storage.names import sort_key
 from aloader.storage.remote import RemoteFile
 from aloader.storage.settings import Storage
+from aloader.storage.system import change_time
 from aloader.storage.thread_pools import thread_map
 from aloader.storage.transport import Meta
 from aloader.storage.urls import Url, locate, text_of
@@ -227,7 +228,7 @@ def _tag(path: bytes) -> bytes:
         stat = os.stat(path)
     except OSError:  # Reading it says what is wrong.
         return b""
-    return b"%d %d" % (stat.st_size, stat.st_mtime_ns)
+    return b"%d %d %d" % (stat.st_size, stat.st_mtime_ns, change_time(stat))
 
 
 def _read(path: bytes, decoded: bool) -> bytes:

@@ -50,6 +50,7 @@ class JsonLines(TextRows):
         **options: Unpack[FileOptions],
     ) -> None:
         self._columns, nulls = check_names("columns", columns), check_nulls(nulls)
+        self._options = repr([self._columns, nulls])
         super().__init__(source, JsonScanner(check_encoding(encoding)), options)
         pairs = zip(self._files, self._index.summaries, strict=True)
         tables = [(file, summary.facts) for file, summary in pairs if summary.samples]

@@ -73,6 +73,7 @@ class Parquet(IndexedFiles):
         super().__init__(source, ParquetScanner(), options)
         self._partitions = partition_values(self._files)
         self._columns = self._choose(chosen)
+        self._options = repr([self._columns, nulls])
         check_known("nulls", nulls, self._columns)
         plans = {name: plan_for(name, self._numbers(name), nulls) for name in self._columns}
         self._reading = Reading(plans, {name for name in nulls if nulls[name] is None})
