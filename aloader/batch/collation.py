@@ -122,6 +122,10 @@ class Collator:
             return np.array(values, *types)
         if types == {dict} or types == {tuple}:
             return self._containers(values, types, space)
+        if any(issubclass(t, stacking.Joinable) for t in types):
+            if len(types) > 1:
+                raise differing(values, type, _type_text)
+            return values[0].join(values, space)
         if type(None) in types:
             return list(values)
 

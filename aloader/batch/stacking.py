@@ -35,6 +35,16 @@ class Space:
         return None
 
 
+class Joinable:
+    """A value of the library's own that knows how to become a batch with others of its type."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def join(values: Sequence[Any], space: Space) -> Any:
+        raise NotImplementedError
+
+
 class Misfit(Exception):
     """Why a field can't be collated: a description for each of one or two samples, by place."""
 
