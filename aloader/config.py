@@ -20,6 +20,7 @@ from aloader.executors.base import Executor
 from aloader.executors.in_process import LocalWorker, OneThread, OnLoop
 from aloader.executors.ray.settings import RayWorkers
 from aloader.media.transforms import adapt
+from aloader.offloading import Offload, offload
 from aloader.wire.messages import PROGRESS_SHARE
 from aloader.wire.recipe import SHORTEST_LAP, Recipe, samples_await
 
@@ -35,6 +36,7 @@ class Config:
     ordered: bool
     max_errors: int
     trace: str | None
+    offload: Offload
 
 
 def check_config(
@@ -55,6 +57,8 @@ def check_config(
     max_errors: Any = 100,
     trace: Any = None,
     any_sample_will_do: bool = False,
+    device: Device | None = None,
+    device_transform: Any = None,
 ) -> Config:
     """``any_sample_will_do`` in a bad one's place, unless a sampler might not have chosen it."""
     checks.function("transform", transform)
@@ -91,6 +95,7 @@ def check_config(
         spares=len(dataset) if replaces else 0,
         shortest_lap=SHORTEST_LAP if trace is None else 0.0,
     )
+    recipe, on_device = offload(recipe, device, device_transform)
     return Config(
         recipe,
         workers,
@@ -99,6 +104,7 @@ def check_config(
         checks.boolean("ordered", ordered),
         checks.integer("max_errors", max_errors, 0),
         None if trace is None else _trace_path(trace),
+        on_device,
     )
 
 
@@ -134,7 +140,7 @@ def assemble(
     scheduler = Scheduler(workers, config.prefetch, recipe.concurrency, config.ordered)
     max_errors = None if recipe.on_error == "raise" else config.max_errors
     recovery = Recovery(timeout, max_errors, serving=recipe.serving)
-    copier = None if device is None else Copier(device)
+    copier = None if device is None else Copier(device, config.offload.stages(device))
     return Engine(executor, scheduler, copier, timeout, recovery, metrics)
 
 

@@ -68,6 +68,8 @@ class Loader:
             full or not.
         device: Where batches are delivered: a torch device or its name, a JAX device or sharding,
             a PyOpenCL context or an ``aloader.devices.Device``. By default, the host.
+        device_transform: Takes each batch on the device, and returns the one to deliver. It runs
+            ahead of your step, on the loader's own thread and stream.
         on_error: What to do about a sample that raises, kills its worker or is stuck: ``"raise"``,
             ``"skip"`` it for a shorter batch, or ``"replace"`` it by one chosen from the seed.
         max_errors: Past this many bad samples in one pass, raise.
@@ -109,6 +111,7 @@ class Loader:
         ordered: bool = True,
         max_wait: float | None = None,
         device: Any = None,
+        device_transform: Callable[[Any], Any] | None = None,
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int = 100,
         timeout: float | None = None,
@@ -118,6 +121,7 @@ class Loader:
         has_sampler = sampler is not None or batch_sampler is not None
         kind = kind_of(dataset, has_sampler=has_sampler)
         self._dataset = dataset
+        self._device = None if device is None else choose_device(device)
         self._config = check_config(
             kind,
             dataset,
@@ -133,6 +137,8 @@ class Loader:
             on_error=on_error,
             max_errors=max_errors,
             trace=trace,
+            device=self._device,
+            device_transform=device_transform,
             any_sample_will_do=not has_sampler and weights is None and balance is None,
         )
         placement = Placement(distributed, rank, world_size)
@@ -141,7 +147,6 @@ class Loader:
         self._sampler = choose_sampler(kind, dataset, asked, self._config.workers)
         unsized = batch_size is None or batch_sampler is not None
         self._batch_size = None if unsized else int(batch_size or 0)
-        self._device = None if device is None else choose_device(device)
         self._closed = False
         self._starting = threading.RLock()
 

@@ -141,7 +141,7 @@ def _flat(value: Any, arena: Arena, pending: list[Any]) -> list[Any] | None:
     for field in fields:
         name = None
         if type(field) is not np.ndarray:
-            if not tensors.is_plain(field):
+            if not tensors.is_plain(field) or tensors.is_channels_last(field):
                 return None
             field, name = tensors.to_array(field), tensors.dtype_name(field.dtype)
         if _name_of(field.dtype) is None:
@@ -247,6 +247,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if id(value) in self.known:
             return _known, (self.known[id(value)],)
         if tensors.is_plain(value):
+            if tensors.is_channels_last(value):
+                return tensors.channels_second, (value.movedim(1, -1),)
             return tensors.from_array, (tensors.to_array(value), tensors.dtype_name(value.dtype))
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and self.teach is not None and isinstance(value, type):

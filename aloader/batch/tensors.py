@@ -40,6 +40,17 @@ def has_array(value: Any) -> bool:
     return is_plain(value) and dtype_name(value.dtype) in _SHARED_WITH_NUMPY
 
 
+def is_channels_last(tensor: Any) -> bool:
+    """Whether a plain tensor is packed as torch's ``channels_last`` or ``channels_last_3d``."""
+    if tensor.ndim not in (4, 5) or tensor.is_contiguous():
+        return False
+    return bool(tensor.movedim(1, -1).is_contiguous())
+
+
+def channels_second(tensor: Any) -> Any:
+    return tensor.movedim(-1, 1)
+
+
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 

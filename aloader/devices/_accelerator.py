@@ -6,6 +6,7 @@ and every call in the consumer's thread that could touch a device names it.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -49,7 +50,7 @@ class AcceleratorDevice(TorchDevice):
 
 
 class SideStream(TorchStream):
-    """It is the current stream during each copy. torch pools streams, so none is destroyed.
+    """It is current during each copy and stage. torch pools streams, so none is destroyed.
 
     A copy's block comes from the caching allocator's pool for this stream, where none of the
     consumer's kernels can still be using it, provided that ``hand_over`` has told the allocator.
@@ -71,15 +72,21 @@ class SideStream(TorchStream):
             device_array.record_stream(self._api.current_stream(self._device))
         return device_array
 
+    def transform(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        self._api.set_stream(self._side)
+        try:
+            return function(batch)
+        finally:
+            self._api.set_stream(self._default)
+
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
         if not _is_dense(tensor):
             # record_stream refuses it, so it is allocated where a plain `to` would put it.
             return super()._move(tensor)
-        self._api.set_stream(self._side)
-        try:
-            return tensor.to(self._device, non_blocking=True)
-        finally:
-            self._api.set_stream(self._default)
+        moved: torch.Tensor = self.transform(
+            lambda t: t.to(self._device, non_blocking=True), tensor
+        )
+        return moved
 
     @property
     def _api(self) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -57,6 +58,19 @@ class JaxStream(Stream):
         if isinstance(value, jax.Array) and value.is_fully_addressable:
             value = np.asarray(value)  # It was made on whichever device JAX chose.
         return super()._copy_leaf(value, sources)
+
+    def transform(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        # The function may donate its arrays, and then no one could wait for their copies.
+        jax.block_until_ready(self._arrays)  # type: ignore[no-untyped-call]
+        for array in self._arrays:
+            self.hand_over(array)
+        self._arrays = []
+        made = function(batch)
+        self._arrays = [leaf for leaf in jax.tree.leaves(made) if isinstance(leaf, jax.Array)]
+        return made
+
+    def _owns(self, value: Any, kinds: set[type]) -> bool:
+        return False  # ``transform`` has handed over the arrays that were copied.
 
     def record(self) -> Event:
         self._last = _Ready(self._arrays, self._last)

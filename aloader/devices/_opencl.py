@@ -6,6 +6,9 @@ event is kept until it has been waited for.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
@@ -40,6 +43,13 @@ class OpenCLStream(Stream):
             write = cl.enqueue_copy(self.queue, result.base_data, source, is_blocking=False)
             self._writes.append(write)
         return result
+
+    def transform(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        try:
+            return super().transform(function, batch)
+        finally:  # Its kernels are on the arrays' own queue.
+            self._writes.append(cl.enqueue_marker(self._consumers_queue))
+            self._consumers_queue.flush()
 
     def record(self) -> Event:
         marker = cl.enqueue_marker(self.queue)

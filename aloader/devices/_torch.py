@@ -5,6 +5,7 @@ On the CPU, a tensor shares its array's memory.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def _count(kind: str) -> int:
 
 class TorchDevice(Device):
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device = self._torch_device = device
 
     def __repr__(self) -> str:
         return repr(str(self.device))
@@ -67,6 +68,12 @@ class TorchStream(Stream):
 
     def close(self) -> None:
         pass
+
+    def transform(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        return function(batch)
+
+    def _owns(self, value: Any, kinds: set[type]) -> bool:
+        return isinstance(value, torch.Tensor) and value.device == self._device
 
     def _copy_leaf(self, value: Any, sources: list[Any]) -> Any:
         if not isinstance(value, torch.Tensor):

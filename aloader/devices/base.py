@@ -2,13 +2,15 @@
 
 Apart from ``Stream.hand_over`` and ``Event.done``, the loader calls them on threads of its own,
 each of which has called ``Device.bind`` once. One thread makes all the other calls on a stream,
-and a second one waits for its events, in the order in which they were recorded.
+and a second one waits for its events, in the order in which they were recorded. Only the
+default ``Stream.transform`` waits on the first.
 """
 
 from __future__ import annotations
 
 import abc
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -72,6 +74,19 @@ class Stream(abc.ABC):
         """What the consumer gets. Called in the consumer's thread, after the array's event."""
         return device_array
 
+    def transform(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        """``function(batch)``, for a batch whose copies have been enqueued.
+
+        The next event must cover the function's work. By default this waits for the copies first,
+        on the calling thread, which suits a function whose work has ended when it returns.
+        """
+        self.record().wait()
+        return function(batch)
+
+    def _owns(self, value: Any, kinds: set[type]) -> bool:
+        """Whether ``value`` is a device array. ``kinds`` are the types that ``copy`` has given."""
+        return type(value) in kinds
+
     def _copy_leaf(self, value: Any, sources: list[Any]) -> Any:
         """The device's copy of one value of a batch, or ``STAYS`` if it isn't an array of numbers.
 
@@ -85,6 +100,9 @@ class Stream(abc.ABC):
 
 class Device(abc.ABC):
     """Pass an instance as ``Loader(..., device=...)``. Several loaders may share one."""
+
+    _torch_device: Any = None
+    """The ``torch.device`` that batches arrive on, if they arrive as tensors."""
 
     @abc.abstractmethod
     def open_stream(self) -> Stream:

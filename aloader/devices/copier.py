@@ -1,6 +1,7 @@
 """The one copier behind every back end. It runs on the engine's loop, with two helper threads.
 
 - A batch's host memory is kept, and so its slab stays leased, until its event is done.
+- Stages run between a batch's copies and its event, so all that follows holds for their work too.
 - Batches come out in the order in which they went in, errors included.
 - At most ``AHEAD`` batches are on the device or on their way there, and not yet delivered.
 - Closing waits for every copy, then unpins, then releases the stream. Whatever a copy may still be
@@ -19,7 +20,7 @@ import functools
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -29,6 +30,7 @@ import numpy as np
 from aloader._util.threads import ThreadPool, call_on, holding, resolve
 from aloader.batch import tree
 from aloader.devices.base import STAYS, Device, Event, Stream
+from aloader.devices.stages import Arrived, Stage, hand_over, run_stages
 from aloader.errors import LoaderError, deliverable, summary
 from aloader.memory.mapping import Segment
 
@@ -46,7 +48,7 @@ class Copy:
     """One batch on its way."""
 
     batch: Any
-    """On the host at first, and then with ``_Arrived`` in the place of each array."""
+    """On the host at first, and then with ``Arrived`` in the place of each array."""
     slab: Segment | None
     error: Exception | None
     sources: list[Any] = field(default_factory=list)
@@ -55,18 +57,9 @@ class Copy:
     ended: float = 0.0
 
 
-class _Arrived:
-    """Marks a device array, which may itself look like a container."""
-
-    __slots__ = ("array",)
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-
 class Copier:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, stages: Sequence[Stage] = ()) -> None:
+        self._device, self._stages = device, stages
         self._stream: Stream | None = None
         self._threads: list[ThreadPool] = []
         self._tasks: set[asyncio.Task[None]] = set()
@@ -127,9 +120,7 @@ class Copier:
         stream = self._stream
         if self._released or stream is None:
             raise Released
-        return tree.map_leaves(
-            lambda leaf: stream.hand_over(leaf.array) if type(leaf) is _Arrived else leaf, batch
-        )
+        return hand_over(batch, stream)
 
     async def aclose(self) -> None:
         with self._handing_over:
@@ -177,6 +168,8 @@ class Copier:
         if self._unfenced:
             self._leak("The device could not tell whether its last copies had ended")
             return
+        for stage in self._stages:
+            await self._enqueuer.run(self._attempt, "release a stage", stage.close)
         for slab in await self._enqueuer.run(self._pinned.copy):
             await self._enqueuer.run(self._unpin, slab)
         await self._enqueuer.run(self._attempt, "release its stream", stream.close)
@@ -230,7 +223,13 @@ class Copier:
             self._pin(stream, copy.slab)
             copy.batch = _move(copy.batch, stream, sources, path)
         except BaseException as error:
-            _fail(copy, error, "".join(tree.step(*at) for at in path))
+            field = "".join(tree.step(*at) for at in path)
+            _fail(copy, error, f"while copying the batch{field} to the device")
+        if self._stages and copy.batch is not None:
+            try:
+                copy.batch = run_stages(self._stages, copy.batch, stream, sources)
+            except BaseException as error:
+                _fail(copy, error, "while transforming the batch on the device")
         self._record(stream, copy)
 
     def _record(self, stream: Stream, copy: Copy) -> None:
@@ -295,7 +294,7 @@ def _move(node: Any, stream: Stream, sources: list[Any], path: list[Any]) -> Any
         if (moved := stream._copy_leaf(node, sources)) is STAYS:
             return node
         sources.append(moved)  # The copy writes to it, even if the rest of the batch fails.
-        return _Arrived(moved)
+        return Arrived(moved)
     old = tree.children(node)
     new = dict(old)
     for key, child in old.items():
@@ -307,10 +306,12 @@ def _move(node: Any, stream: Stream, sources: list[Any], path: list[Any]) -> Any
     return node if all(new[key] is old[key] for key in old) else tree.rebuild(node, new)
 
 
-def _fail(copy: Copy, error: BaseException, field: str = "") -> None:
+def _fail(
+    copy: Copy, error: BaseException, when: str = "while copying the batch to the device"
+) -> None:
     copy.batch = None
     if copy.error is None:
-        copy.error = deliverable(error, f"while copying the batch{field} to the device")
+        copy.error = deliverable(error, when)
 
 
 def keep_for_ever(value: object) -> None:

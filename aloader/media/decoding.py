@@ -3,11 +3,14 @@
 A field's source is a file's bytes, or pixels that were decoded before. A sample takes three steps:
 ``frames`` chooses boxes from the headers, a ``Picture`` gives the bytes of its box, and
 ``finishing`` writes them. ``sample`` and ``batch`` take the same steps and make the same draws.
+For a loader whose device takes the last steps, images come out as ``Unfinished``.
 """
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -19,6 +22,7 @@ from aloader.datasets.columns import Columns
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError
 from aloader.media import finishing
+from aloader.media.device.unfinished import Stacked, Unfinished, undecoded
 from aloader.media.framing import Frame, choose_frame, cover, draw, in_proportion
 from aloader.media.images import EXTENSIONS, quoted
 from aloader.media.pictures import Picture, open_picture
@@ -58,6 +62,7 @@ class Decoding:
                 "decode the same crop, scale, ratio and flip"
             )
         self._said, self._output = said, images[0].output if images else "numpy"
+        self.images, self._defers = images, False
         self.is_random = any(image.crop == "random" or image.flip for image in images)
         self.fills_rows = all(
             isinstance(image.size, tuple) and image.output == "numpy" for image in images
@@ -91,6 +96,24 @@ class Decoding:
 
         spec = [*self.spec.items()] if isinstance(self.spec, dict) else self.spec
         return json.dumps([_PIXELS_VERSION, spec], default=options, sort_keys=True)
+
+    @property
+    def form(self) -> Any:
+        """Equal for decoders whose images a device can finish as one batch."""
+
+        def form(spec: Image | Mask) -> Any:
+            names = "on", "size", "mean", "std", "dtype", "layout", "mode", "output"
+            return tuple(getattr(spec, name, None) for name in names)
+
+        if isinstance(self.spec, dict):
+            return frozenset((field, form(spec)) for field, spec in self.spec.items())
+        return form(self.spec)
+
+    def deferring(self) -> Decoding:
+        """A copy that leaves what it can to the device."""
+        other = copy.copy(self)
+        other._defers = True
+        return other
 
     def specs_for(
         self, sample: Mapping[str, Any], is_picture: Chooser | None = None
@@ -153,7 +176,7 @@ class Decoding:
             or any(s.keys() != made[0].keys() for s in made)
         ):
             return made
-        return Columns({f: blocks[f] if f in blocks else [s[f] for s in made] for f in made[0]})
+        return Columns({f: _column([s[f] for s in made], blocks.get(f)) for f in made[0]})
 
     def frames(
         self, specs: Mapping[str, Image | Mask], opened: Mapping[str, Picture]
@@ -196,10 +219,25 @@ class Decoding:
                 continue
             if spec is self.spec and not picture.is_jpeg:
                 self._check_is_picture(field, spec, picture, frame, specs)
-            pixels = picture.pixels(frame, spec.mode)
-            made[field] = allocate(field, *finishing.shape_and_dtype(spec, pixels))
-            finishing.write(spec, pixels, made[field])
+            made[field] = self._image(spec, picture, frame, functools.partial(allocate, field))
         return made
+
+    def _image(self, spec: Image, picture: Picture, frame: Frame, allocate: Any) -> Any:
+        defers = self._defers and spec.defers
+        if not defers and (option := spec.device_option):
+            raise TypeError(
+                f"Image({option}) gives pixels only in a loader's batches, on its torch device. "
+                f"To read them on the host, call with_decode with an Image that has no {option}"
+            )
+        if spec.on == "device":
+            if (file := undecoded(spec, picture, frame)) is not None:
+                return file
+            allocate = np.empty
+        pixels = picture.pixels(frame, spec.mode)
+        written = finishing.unfinished(spec) if defers else spec
+        target = allocate(*finishing.shape_and_dtype(written, pixels))
+        finishing.write(written, pixels, target)
+        return Unfinished(spec, target) if defers else target
 
     def _check_is_picture(
         self, field: str, spec: Image, picture: Picture, frame: Frame, fields: Collection[str]
@@ -219,6 +257,14 @@ class Decoding:
                 "picture would change. Say what each field is, with Image for a picture and Mask "
                 f"for values, as in decode={{{', '.join(kinds)}}}"
             )
+
+
+def _column(values: list[Any], block: np.ndarray | None) -> Any:
+    if block is None or type(values[0]) is not Unfinished:
+        return values if block is None else block
+    rows = Stacked(values)
+    rows.block = block
+    return rows
 
 
 def _looks_like_one(field: str, value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -56,6 +57,13 @@ def factors(spec: Image) -> list[tuple[float, float]]:
     channels = CHANNELS[spec.mode]
     means, stds = (np.broadcast_to(v, channels).tolist() for v in (spec.mean or 0, spec.std or 1))
     return [(1 / (255 * std), -mean / std) for mean, std in zip(means, stds, strict=True)]
+
+
+@functools.lru_cache(maxsize=64)
+def unfinished(spec: Image) -> Image:
+    """For the bytes that a device finishes. Its decoder's layout is HWC."""
+    layout = "HWC" if spec.on == "device" else spec.layout
+    return dataclasses.replace(spec, mean=None, std=None, dtype=None, layout=layout, on="host")
 
 
 def as_bytes(spec: Image, array: np.ndarray) -> np.ndarray:

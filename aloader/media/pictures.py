@@ -59,10 +59,14 @@ class Picture:
 
     def pixels(self, frame: Frame, mode: str) -> np.ndarray:
         """For "RGB", a grey picture gives one channel, and a fourth is padding."""
-        return self._upright(self._filtered(self._as_stored(frame), mode), frame.flip)
+        return self._upright(self._filtered(self.as_stored(frame), mode), frame.flip)
 
     def values(self, frame: Frame) -> np.ndarray:
-        return self._upright(resizing.nearest(self._values(), self._as_stored(frame)), frame.flip)
+        return self._upright(resizing.nearest(self._values(), self.as_stored(frame)), frame.flip)
+
+    def plain_jpeg(self) -> bytes | None:
+        """The file, if it is a JPEG that every decoder reads alike, and with no error."""
+        return None
 
     def _filtered(self, frame: Frame, mode: str) -> np.ndarray:
         raise NotImplementedError
@@ -70,7 +74,7 @@ class Picture:
     def _values(self) -> np.ndarray:
         raise NotImplementedError
 
-    def _as_stored(self, frame: Frame) -> Frame:
+    def as_stored(self, frame: Frame) -> Frame:
         if self.orientation is _UPRIGHT:
             return frame
         (top, left, bottom, right, size, flip, cut), (height, width) = frame, self._stored
@@ -115,6 +119,10 @@ class _Encoded(Picture):
             self.orientation = _ORIENTATIONS.get(image.getexif().get(_ORIENTATION_TAG), _UPRIGHT)
         except Exception:  # Broken metadata is common, and viewers show the pixels as stored.
             self.orientation = _UPRIGHT
+
+    def plain_jpeg(self) -> bytes | None:
+        is_usual = self.is_jpeg and self._image.info.get("adobe_transform", 1) == 1
+        return self._data if is_usual and jpeg.is_plain(self._data) else None
 
     def _filtered(self, frame: Frame, mode: str) -> np.ndarray:
         image = self._image

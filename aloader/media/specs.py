@@ -30,10 +30,11 @@ class Image:
         mean: To subtract from pixels in 0 to 1: a number, or one for each channel.
         std: To divide by afterwards.
         dtype: ``uint8``, or a float type for pixels in 0 to 1. With ``mean`` or ``std``, the
-            default is ``float32``.
+            default is ``float32``. ``bfloat16`` is made on a loader's torch device.
         layout: "HWC" or "CHW". By default NumPy's bytes are HWC, and floats and tensors CHW.
         mode: "RGB", "L", "RGBA", or "raw" for the stored channels and dtype.
         output: "numpy", "pil", or "torch" for torchvision's ``tv_tensors``.
+        on: "device" decodes JPEGs on the loader's NVIDIA GPU, whose pixels differ slightly.
     """
 
     size: int | tuple[int, int] | None = None
@@ -49,6 +50,7 @@ class Image:
     layout: Literal["HWC", "CHW"] | None = None
     mode: Literal["RGB", "L", "RGBA", "raw"] = "RGB"
     output: Literal["numpy", "pil", "torch"] = "numpy"
+    on: Literal["host", "device"] = "host"
 
     def __post_init__(self) -> None:
         """Defaults are filled in, so that equal meanings are equal records."""
@@ -58,6 +60,26 @@ class Image:
         _choice("output", self.output, "numpy", "pil", "torch")
         vars(self).update(self._checked_geometry())
         vars(self).update(self._checked_values())
+        _choice("on", self.on, "host", "device")
+        if self.device_option and self.output != "numpy":
+            raise ValueError(f"{self.device_option} gives tensors on the device. Leave output out")
+        if self.on == "device" and (not isinstance(self.size, tuple) or self.mode != "RGB"):
+            raise ValueError(
+                'on="device" gives RGB images of one size, so it needs mode="RGB" and a size that '
+                'fixes both sides, as in Image(224, on="device")'
+            )
+
+    @property
+    def device_option(self) -> str | None:
+        """The option, if any, that only a loader's device can carry out."""
+        if self.on == "device":
+            return 'on="device"'
+        return 'dtype="bfloat16"' if self.dtype == "bfloat16" else None
+
+    @property
+    def defers(self) -> bool:
+        """Whether it has a step that a loader may leave to its device."""
+        return self.on == "device" or (self.dtype is not None and self.output == "numpy")
 
     def _checked_geometry(self) -> dict[str, Any]:
         size, resize = _size(self.size), self.resize
@@ -162,5 +184,5 @@ def _bounds(name: str, given: Any) -> tuple[float, ...]:
 def _dtype(given: Any) -> str:
     """The name of a type of NumPy's or torch's."""
     name = np.dtype(given).name if isinstance(given, type) else str(given).removeprefix("torch.")
-    _choice("dtype", name, "uint8", "float16", "float32", "float64")
+    _choice("dtype", name, "uint8", "bfloat16", "float16", "float32", "float64")
     return name

@@ -12,12 +12,14 @@ import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from aloader._util.threads import holding
+from aloader.batch import tree
 from aloader.devices.base import Device, Event, Stream
 
 _CALLS = ("bind", "open_stream", "pin", "copy", "record", "wait", "hand_over", "unpin", "close")
@@ -181,6 +183,12 @@ class _Stream(Stream):
             self.check("record")
             self.device._called("record")
             return _Event(self, self._ended + len(self.queue))
+
+    def transform(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        def readable(leaf: Any) -> Any:
+            return self.hand_over(leaf) if type(leaf) is _Copy else leaf
+
+        return super().transform(lambda batch: function(tree.map_leaves(readable, batch)), batch)
 
     def close(self) -> None:
         device = self.device

@@ -12,6 +12,8 @@ from types import SimpleNamespace
 
 import torch
 
+from aloader.devices import _cuda
+
 _real_to, _real_ones = torch.Tensor.to, torch.ones
 
 
@@ -36,6 +38,7 @@ class Call:
 class FakeStream:
     device: torch.device
     is_default: bool = False
+    priority: int = 0
     copies: list = field(default_factory=list)
     """Each is its destination and its source, or None once it has ended."""
 
@@ -82,6 +85,7 @@ class FakeEvent:
 class _PerThread(threading.local):
     def __init__(self):
         self.index, self.selected, self.streams, self.error = 0, False, {}, None
+        self.capture_mode = 0
 
 
 class FakeAccelerator:
@@ -90,6 +94,10 @@ class FakeAccelerator:
         self.calls, self.faults, self.contexts, self.pinned = [], [], set(), {}
         self.defaults = [FakeStream(torch.device(kind, i), True) for i in range(count)]
         self.side_streams = []
+        self.staged = {}
+        """By address, what ``pin_memory`` has made."""
+        self.capturing = False
+        """Whether another thread is capturing a graph, in the default mode."""
         self.initialised = False
         self.gate = threading.Event()
         self.gate.set()
@@ -132,6 +140,8 @@ class FakeAccelerator:
             monkeypatch.setattr(owner, name, function)
         monkeypatch.setattr(torch.Tensor, "to", lambda *args, **options: self.to(*args, **options))
         monkeypatch.setattr(torch, "ones", self.ones)
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: self.pin_memory(tensor))
+        monkeypatch.setattr(_cuda, "_exchange_capture_mode", lambda: self.exchange_capture_mode)
 
     def names(self, *wanted):
         return [call.name for call in self.calls if call.name in wanted]
@@ -151,6 +161,8 @@ class FakeAccelerator:
         self.contexts.add(current)
         self.check(self._thread.selected, f"{name} on a thread that selected no device")
         self.check(index in (None, current), f"{name} for device {index} while on {current}")
+        if self.capturing and name in ("register", "unregister", "synchronize", "copy"):
+            self.check(self._thread.capture_mode == 2, f"{name} broke a capture")
 
     def finish(self, stream, count):
         with self._lock:
@@ -196,10 +208,11 @@ class FakeAccelerator:
         self.use("set_stream", stream.device.index)
         self._thread.streams[stream.device.index] = stream
 
-    def new_stream(self, device=None):
+    def new_stream(self, device=None, priority=0):
         index = self._index(device)
         self.use("Stream", index)
-        self.side_streams.append(stream := FakeStream(torch.device(self.kind, index)))
+        stream = FakeStream(torch.device(self.kind, index), priority=priority)
+        self.side_streams.append(stream)
         return stream
 
     def cuda_event(self, *, blocking=False):
@@ -209,6 +222,25 @@ class FakeAccelerator:
     def generic_event(self, device=None):
         self.check(device is not None, "an event for no device")
         return FakeEvent(self)
+
+    def exchange_capture_mode(self, pointer):
+        self._thread.capture_mode = pointer._obj.value
+
+    def is_pinned(self, tensor):
+        return tensor.data_ptr() in self.staged or any(
+            0 <= tensor.data_ptr() - start <= size - tensor.nbytes
+            for start, size in list(self.pinned.items())
+        )
+
+    def pin_memory(self, tensor):
+        if self.is_pinned(tensor):
+            return tensor
+        if self.pin_code is not Code.SUCCESS:
+            self._thread.error = self.pin_code
+            raise RuntimeError("CUDA error: out of memory")
+        staged = tensor.clone()
+        self.staged[staged.data_ptr()] = staged
+        return staged
 
     def cudart(self):
         return SimpleNamespace(
@@ -249,6 +281,8 @@ class FakeAccelerator:
         return self._allocate(tensor, self.current_stream(device))
 
     def to(self, tensor, device, *, non_blocking=False):
+        if isinstance(device, torch.dtype):
+            return _real_to(tensor, device)
         if device.type != self.kind:
             return tensor.cpu() if isinstance(tensor, OnDevice) else _real_to(tensor, device)
         self.check(device.index is not None, "a copy to whichever device is current")
@@ -263,10 +297,7 @@ class FakeAccelerator:
             return self._allocate(source.clone(), stream)
         memory = torch.zeros_like(source)
         result = self._allocate(memory, stream)
-        result.was_pinned = any(
-            0 <= source.data_ptr() - start <= size - source.nbytes
-            for start, size in list(self.pinned.items())
-        )
+        result.was_pinned = self.is_pinned(source)
         stream.copies.append((memory, source))
         return result
 

@@ -3,15 +3,17 @@
 import asyncio
 import inspect
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from aloader import Loader
+from aloader import Image, ImageFolder, Loader
 from aloader.devices.choice import choose_device
 from aloader.testing import check_device
 from tests.devices.fake_accelerator import Code, FakeAccelerator, FakeEvent, OnDevice
+from tests.media.photos import write_folder
 from tests.support import Made, assert_whole, collect, outcomes, picture, soon
 
 
@@ -83,6 +85,62 @@ async def test_slabs_are_pinned_in_place_once_and_reused(cuda):
     async with Loader(Made(400, picture), 4, workers=1, device="cuda:1") as loader:
         assert all([batch["image"].was_pinned async for batch in loader])
     assert len(cuda.names("register")) == len(cuda.names("unregister")) < 20
+
+
+def test_small_fields_and_batches_from_this_process_are_copied_from_pinned_memory(cuda, workers):
+    with Loader(Made(8, picture), 4, workers=workers, device="cuda:1") as loader:
+        batches = list(loader)
+    assert all(tensor.was_pinned for batch in batches for tensor in batch.values())
+    assert len(cuda.staged) == (2 if workers else 4)  # What lies in a slab isn't staged.
+    assert indices(batches) == [*range(8)]
+
+
+def test_with_no_memory_to_pin_batches_are_copied_all_the_same(cuda):
+    cuda.pin_code = Code.NO_MEMORY
+    with Loader(Made(8, picture), 4, workers=0, device="cuda:1") as loader:
+        assert indices(list(loader)) == [*range(8)]
+
+
+def test_channels_last_is_kept(cuda):
+    given = torch.rand(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    batch = only_batch(given, "cuda:1")
+    assert batch.was_pinned and batch.stride() == given.stride()
+    assert torch.equal(batch.cpu(), given)
+
+
+def test_no_call_breaks_a_capture_and_the_stream_is_not_from_the_pool_that_captures(cuda):
+    cuda.capturing = True
+    with Loader(Made(16, picture), 4, workers=1, device="cuda:1") as loader:
+        assert indices(list(loader)) == [*range(16)]
+    assert cuda.side_streams[0].priority < 0
+    assert cuda._thread.capture_mode == 0
+
+
+def test_device_transform_runs_on_the_side_stream_between_the_copies_and_the_event(fake):
+    def transform(batch):
+        fake.note("transform")
+        made = [torch.ones(2, device=f"{fake.kind}:1") for _ in range(2)]
+        return batch["index"], made[0], SimpleNamespace(within=[made[1]]), torch.ones(2)
+
+    options = {"device": f"{fake.kind}:1", "device_transform": transform}
+    with Loader(Made(4, picture), 4, workers=0, **options) as loader:
+        [(index, made, holder, on_host)] = loader
+    assert fake.names("copy", "transform", "record") == ["copy", "copy", "transform", "record"]
+    for tensor in (index, made, holder.within[0]):
+        assert tensor.allocated_on is fake.side_streams[0]
+        assert tensor.used_on == [fake.defaults[1]]
+    assert on_host.is_cpu
+
+
+@pytest.mark.parametrize(
+    ("options", "crossing"), [({}, torch.uint8), ({"transform": dict}, torch.float32)]
+)
+def test_images_cross_as_bytes_unless_the_user_sees_them(cuda, tmp_path, options, crossing):
+    images = ImageFolder(write_folder(tmp_path, 4), decode=Image(16, mean=0.5, std=0.2))
+    with Loader(images, 4, workers=0, device="cuda:1", **options) as loader:
+        [batch] = loader
+    assert [tensor.dtype for tensor in cuda.staged.values() if tensor.ndim == 4] == [crossing]
+    assert (batch["image"].dtype, batch["image"].shape) == (torch.float32, (4, 3, 16, 16))
 
 
 def test_the_allocator_is_told_which_stream_is_current_at_each_hand_over(fake):

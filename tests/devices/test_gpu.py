@@ -3,16 +3,18 @@
 import asyncio
 import gc
 import importlib.util
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
-from aloader import DataLoader, Loader
+from aloader import DataLoader, Image, ImageFolder, Loader
 from aloader.devices._cuda import CudaStream
 from aloader.devices.choice import choose_device
 from aloader.testing import check_device
 from tests.faults import REPLACEMENTS, be_killed, first_times, send_by_value
+from tests.media.photos import decibels, write_folder, write_odd_files
 from tests.scripts import run_script
 from tests.support import Made, assert_whole, collect, outcomes, picture, soon
 
@@ -136,13 +138,53 @@ def test_only_the_loaders_device_gets_a_context_and_a_script_may_just_end(tmp_pa
     )
 
 
+def test_a_slow_device_transform_has_ended_when_its_batch_arrives():
+    def transform(batch):
+        torch.cuda._sleep(SLOW)
+        return batch["index"] + 1
+
+    options = {"device": "cuda", "device_transform": transform}
+    with Loader(Made(16, picture), 4, workers=1, **options) as loader:
+        assert [index for batch in loader for index in batch.tolist()] == [*range(1, 17)]
+
+
+def test_channels_last_is_kept():
+    given = torch.rand(8, 3, 64, 64).contiguous(memory_format=torch.channels_last)
+    with Loader([given], None, workers=1, device="cuda") as loader:
+        [batch] = loader
+    assert batch.stride() == given.stride() and torch.equal(batch.cpu(), given)
+
+
+@pytest.mark.parametrize("on", ["host", "device"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_images_that_the_device_finishes_are_the_hosts(tmp_path, on, dtype):
+    options = {"crop": "random", "flip": True, "mean": 0.5, "std": 1}
+    images = ImageFolder(write_odd_files(write_folder(tmp_path, 40)), decode=Image(48, **options))
+    on_device = images.with_decode(Image(48, **options, on=on, dtype=dtype))
+    with Loader(images, 8, workers=0) as loader:
+        wanted = torch.from_numpy(np.concatenate([batch["image"] for batch in loader]))
+    with Loader(on_device, 8, workers=2, device="cuda") as loader:
+        found = torch.cat([batch["image"] for batch in loader]).cpu()
+    if on == "host":
+        assert torch.equal(found, wanted.to(found.dtype))
+    else:  # The GPU interpolates a JPEG's colours in its own way.
+        assert min(map(decibels, 255 * found.float().numpy(), 255 * wanted.numpy())) > 28
+
+
 def test_a_graph_can_be_captured_while_batches_are_copied():
+    def copy_some_batches():
+        with Loader(Made(40, picture), 4, workers=1, device="cuda") as other:
+            assert len(list(other)) == 10
+
     with Loader(Made(400, picture), 4, workers=1, device="cuda") as loader:
         batches = iter(loader)
         static = next(batches)["image"].clone()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph):
             doubled = static * 2
+            # A second loader is sure to pin, copy and wait during the capture.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(copy_some_batches).result()
         for batch in batches:
             static.copy_(batch["image"])
             graph.replay()

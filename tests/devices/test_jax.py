@@ -30,6 +30,19 @@ def check(folder, source, **variables):
     run_script(folder, PRELUDE + textwrap.dedent(source), env=ENVIRONMENT | variables)
 
 
+def test_device_transform_may_donate_its_batch(tmp_path):
+    check(
+        tmp_path,
+        """
+        doubled = jax.jit(lambda batch: batch * 2, donate_argnums=0)
+        options = {"device": sharded("a"), "device_transform": doubled}
+        batches = list(aloader.Loader(range(4), 2, workers=0, **options))
+        assert all(batch.is_ready() for batch in batches)
+        assert [batch.tolist() for batch in batches] == [[0, 2], [4, 6]]
+        """,
+    )
+
+
 def test_a_device_and_a_sharding_pass_the_conformance_check(tmp_path):
     check(
         tmp_path,

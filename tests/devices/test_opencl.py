@@ -117,3 +117,9 @@ async def test_an_array_too_large_for_the_device_fails_only_its_batch(context, t
         before, error, after = await outcomes(loader)
     assert isinstance(error, cl.Error)
     assert before[1].get().tolist() == after[1].get().tolist() == [1, 1]
+
+
+def test_device_transform_gets_arrays_that_have_arrived(context):
+    options = {"device": context, "device_transform": lambda batch: batch.copy()}
+    with Loader(range(6), 2, workers=0, **options) as loader:
+        assert [batch.get().tolist() for batch in loader] == [[0, 1], [2, 3], [4, 5]]

@@ -113,3 +113,10 @@ def test_a_packed_sequence_keeps_its_sizes_on_the_host_and_an_error_names_its_fi
         with pytest.raises(MemoryError) as caught:
             next(batches)
     assert "batch['x'].data" in caught.value.__notes__[0]
+
+
+def test_channels_last_survives_the_slab():
+    large = torch.rand(8, 3, 32, 32).contiguous(memory_format=torch.channels_last)
+    small = torch.rand(2, 3, 2, 2, 2).bfloat16().contiguous(memory_format=torch.channels_last_3d)
+    for new, old in zip(only_batch((large, small), workers=1), (large, small), strict=True):
+        assert new.stride() == old.stride() and torch.equal(new, old)
