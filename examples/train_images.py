@@ -3,12 +3,14 @@
     python examples/train_images.py FOLDER [--model resnet50] [--checkpoint run.pt]
 
 A tenth of each class is held out for validation. With `--checkpoint`, a run that is stopped goes on
-from its last save, with the same batches and crops that it would have had.
+from its last save, with the same batches and crops that it would have had. On an NVIDIA GPU, with
+`aloader[images-cu13]` or `aloader[images-cu12]` installed, the JPEGs are decoded there.
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import sys
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,15 @@ import aloader
 NORMALISED = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
+def where_to_decode(device: str) -> str:
+    if not device.startswith("cuda") or torch.version.hip:
+        return "host"
+    if importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nvimgcodec"):
+        return "device"
+    print("decoding on the CPU, since nvImageCodec isn't installed")
+    return "host"
+
+
 def open_loaders(options: argparse.Namespace) -> tuple[aloader.Loader, aloader.Loader, list[str]]:
     photos, size = aloader.ImageFolder(options.folder), options.size
     training, held_out = photos.split([0.9, 0.1], stratify="label")
@@ -31,8 +42,9 @@ def open_loaders(options: argparse.Namespace) -> tuple[aloader.Loader, aloader.L
             f"for a batch of {options.batch_size} once a tenth is held out"
         )
     print(f"{len(photos.classes)} classes, {len(training)} images, {len(held_out)} held out")
-    training = training.with_decode(aloader.Image(size, crop="random", flip=True, **NORMALISED))
-    held_out = held_out.with_decode(aloader.Image(size, resize=size * 8 // 7, **NORMALISED))
+    finish = {**NORMALISED, "on": options.decode_on or where_to_decode(options.device)}
+    training = training.with_decode(aloader.Image(size, crop="random", flip=True, **finish))
+    held_out = held_out.with_decode(aloader.Image(size, resize=size * 8 // 7, **finish))
     shared = {"batch_size": options.batch_size, "device": options.device}
     return (
         aloader.Loader(training, shuffle=True, drop_last=True, **shared),
@@ -97,6 +109,7 @@ def main() -> None:
     add("--epochs", type=int, default=10, help="passes over the images (10)")
     add("--rate", type=float, default=2e-3, help="the greatest learning rate (0.002)")
     add("--device", default=found.type if found else "cpu", help="(the accelerator, if any)")
+    add("--decode-on", choices=["host", "device"], help="(the device, if it is able)")
     add("--checkpoint", type=Path, help="a file to save to, and to resume from")
     add("--save-every", type=int, default=500, metavar="N", help="steps between saves (500)")
     torch.manual_seed(0)
