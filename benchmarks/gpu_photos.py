@@ -23,7 +23,7 @@ from benchmarks.report import Check, machine, print_checks, save_json
 OUR_CORES, TORCHS_CORES = 4, 16
 # A round ends with a wait for the GPU, so that no work is counted before it has happened.
 REAL = {"side": 224, "batch_size": 256, "files": 1 << 17, "round": 16, "warm_up": 3}
-REHEARSAL = {"side": 32, "batch_size": 2, "files": 16, "round": 1, "warm_up": 1}
+REHEARSAL = {"side": 96, "batch_size": 2, "files": 16, "round": 1, "warm_up": 1}
 
 
 def with_aloader(candidates: Sequence[Settings], **run: Any) -> list[float]:
