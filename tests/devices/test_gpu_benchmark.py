@@ -8,8 +8,8 @@ import sys
 from tests.scripts import ROOT
 
 
-def benchmark(*arguments):
-    command = [sys.executable, "-m", "benchmarks.gpu", *arguments]
+def benchmark(*arguments, name="gpu"):
+    command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, encoding="utf-8")
 
@@ -29,3 +29,9 @@ def test_a_rehearsal_runs_every_contender_and_judges_none(tmp_path):
     record = json.loads(saved.read_text())
     assert [len(figures) for figures in record["runs"].values()] == [1] * 4
     assert [check["met"] for check in record["checks"]] == [None] * 3
+
+
+def test_without_cuda_the_benchmark_of_photographs_says_so_too():
+    run = benchmark(name="gpu_photos")
+    assert (run.returncode, run.stdout) == (1, "")
+    assert "needs a CUDA device" in run.stderr

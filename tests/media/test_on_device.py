@@ -217,6 +217,15 @@ def test_images_with_no_size_are_finished_before_device_transform(images, worker
     assert torch.equal(found, 2 * loaded(same.with_decode(Image(dtype="float32"))).bfloat16())
 
 
+def test_stored_pixels_are_normalised_on_the_device(images, tmp_path):
+    stored = images[:3].with_decode(Image(32, crop=None)).prepare(key="32", folder=tmp_path)
+    found, wanted = (
+        loaded(stored.with_decode(Image(16, **TRAINING, dtype=dtype)))
+        for dtype in ("bfloat16", "float32")
+    )
+    assert torch.equal(found, wanted.bfloat16())
+
+
 class Subclass(ImageFolder):
     def __getitem__(self, index):
         return super().__getitem__(index)["image"]
