@@ -13,8 +13,6 @@ from typing import Any
 
 from aloader._util import checks
 from aloader.batch.collation import collate
-from aloader.datasets.dataset import _View
-from aloader.datasets.mix import Mix, _mixed
 from aloader.datasets.sources import SourceKind, is_async
 from aloader.datasets.views.concat import Concat
 from aloader.datasets.views.forwarding import Forwarding
@@ -23,6 +21,7 @@ from aloader.datasets.views.wrapped import as_indexed
 from aloader.devices.base import Device
 from aloader.devices.stages import Stage, UsersStage
 from aloader.media.decoding import Decoding
+from aloader.order.mix_position import Mixing
 from aloader.wire.recipe import Recipe
 
 
@@ -95,11 +94,12 @@ def _leaves(dataset: Any, plain: bool) -> Iterator[tuple[Decoding | None, bool]]
     plain &= not hasattr(kind, "__getitems__")
     if own := _own_decoders(dataset):
         yield from ((decoding, plain) for decoding in own.values())
-    elif isinstance(dataset, Concat | Mix):
-        for part in dataset._parts if isinstance(dataset, Concat) else dataset._sources:
+    elif issubclass(kind, Concat | Mixing):
+        for part in dataset._parts if issubclass(kind, Concat) else dataset._sources:
             yield from _leaves(part, plain)
     elif isinstance(dataset, Forwarding):
-        yield from _leaves(dataset._inner, plain and kind in (_View, Selection))
+        keeps_samples = kind.read_sample in (Forwarding.read_sample, Selection.read_sample)
+        yield from _leaves(dataset._inner, plain and keeps_samples)
     else:
         yield None, True
 
@@ -111,8 +111,9 @@ def _own_decoders(dataset: Any) -> dict[str, Decoding]:
 
 
 def _deferring(dataset: Any) -> Any:
-    if isinstance(dataset, Mix):
-        return _mixed([*map(_deferring, dataset._sources)], dataset._counts, dataset._seed)
+    kind: Any = type(dataset)
+    if Mixing in kind.__mro__:
+        return kind([*map(_deferring, dataset._sources)], dataset._counts, dataset._seed)
     if isinstance(dataset, Concat):
         return Concat([*map(_deferring, dataset._parts)])
     other = copy.copy(dataset)
