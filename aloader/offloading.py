@@ -95,7 +95,7 @@ def _leaves(dataset: Any, plain: bool) -> Iterator[tuple[Decoding | None, bool]]
     if own := _own_decoders(dataset):
         yield from ((decoding, plain) for decoding in own.values())
     elif issubclass(kind, Concat | Mixing):
-        for part in dataset._parts if issubclass(kind, Concat) else dataset._sources:
+        for part in dataset._inners:
             yield from _leaves(part, plain)
     elif isinstance(dataset, Forwarding):
         keeps_samples = kind.read_sample in (Forwarding.read_sample, Selection.read_sample)

@@ -118,4 +118,7 @@ def test_the_api_page_has_each_public_name_with_its_arguments(name):
     assert found
     if found[1] not in (None, "(...)"):
         listed = re.findall(r"(?:^\(|, )\**(\w+)", found[1])
-        assert listed == list(inspect.signature(getattr(aloader, name)).parameters)
+        public = getattr(aloader, name)
+        if public is aloader.Dataset:  # Its __new__ takes the arguments of any subclass.
+            public = public([]).__init__
+        assert listed == list(inspect.signature(public).parameters)

@@ -51,7 +51,7 @@ class Nest(NamedTuple):
         return array
 
     def _flat(self) -> np.ndarray:
-        if self.marked and (numbers := self._as_marked(self.marked)) is not None:
+        if (numbers := self.as_marked()) is not None:
             return numbers
         if not any(issubclass(kind, np.generic) for kind in self.types):
             return stacking.stack_numbers(self.numbers, self.types)
@@ -62,8 +62,10 @@ class Nest(NamedTuple):
             examples[place] = np.asarray(self.numbers[place])
         return np.array(self.numbers, stacking.common_dtype(examples))
 
-    def _as_marked(self, dtype: np.dtype[Any]) -> np.ndarray | None:
-        """None if the lists have been given a number that this dtype would change."""
+    def as_marked(self) -> np.ndarray | None:
+        """None unless the lists are marked, with a dtype that changes none of their numbers."""
+        if (dtype := self.marked) is None:
+            return None
         plain = {"b": bool, "f": float}.get(dtype.kind, int)
         if not self.types <= {plain, NUMBERS.get(dtype)}:
             return None

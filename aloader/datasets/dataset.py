@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from aloader._util import checks
-from aloader.datasets.protocol import Indexed
+from aloader.datasets.protocol import Indexed, within
 from aloader.datasets.reading import column_of, lengths_of
-from aloader.datasets.views.concat import Concat
+from aloader.datasets.views.concat import Concat, check_same_classes
 from aloader.datasets.views.forwarding import Forwarding
 from aloader.datasets.views.mapped import Mapped
 from aloader.datasets.views.picks import picks_of
@@ -23,6 +23,7 @@ from aloader.datasets.views.selection import Selection
 from aloader.datasets.views.split import split
 from aloader.datasets.views.wrapped import Wrapped, as_indexed, check_indexed
 from aloader.media.transforms import adapt
+from aloader.order.mix_position import Mixing
 
 
 class Dataset(Indexed):
@@ -123,6 +124,11 @@ class Dataset(Indexed):
 
     def _beneath(self, operation: str) -> Indexed:
         """What a view of this dataset reads from."""
+        if any(isinstance(each, Mixing) for each in within(self)):
+            raise TypeError(
+                f"{operation} can't be used on a mix, whose indices give other samples in each "
+                "epoch. Use it on the sources, and mix them last."
+            )
         return self
 
 
@@ -136,17 +142,11 @@ class _View(Forwarding, Dataset):
         super().__init__(as_indexed(dataset) if version is None else Wrapped(dataset, version))
 
     def _beneath(self, operation: str) -> Indexed:
+        super()._beneath(operation)
         return self._inner
 
 
 def _joined(*datasets: Any) -> Dataset:
     parts = [(d if isinstance(d, Dataset) else Dataset(d))._beneath("+") for d in datasets]
-    # After a map the labels may be any, so only those that come as stored are compared.
-    first, second = (getattr(part, "classes", None) for part in parts)
-    mapped = any(isinstance(part, Mapped) for part in parts)
-    if not mapped and first is not None and second is not None and list(first) != list(second):
-        raise ValueError(
-            "the datasets have different classes, so one label would mean two things. Open both "
-            "with the same classes, or map the labels of one to those of the other."
-        )
+    check_same_classes(parts)
     return Dataset(Concat(parts))

@@ -29,6 +29,7 @@ from aloader.context import MixStart
 from aloader.datasets.dataset import Dataset
 from aloader.datasets.protocol import Blocks, Fingerprint, Indexed, Out, blocks_of, checksum
 from aloader.datasets.reading import awaits, read_from_parts
+from aloader.datasets.views.concat import check_same_classes
 from aloader.datasets.views.split import apportion, fractions, listed
 from aloader.datasets.views.wrapped import check_indexed
 from aloader.order.block_order import BlockOrder, BlockShape
@@ -67,6 +68,7 @@ def mix(
     used = [number for number, share in enumerate(shares) if share]
     if not used:
         raise ValueError("weights must have at least one that is above zero")
+    check_same_classes([sources[number] for number in used])
     if length is None:
         length = sum(len(sources[number]) for number in used)
     length = checks.integer("length", length, 0, checks.MAX_COUNT)
@@ -181,11 +183,9 @@ class Mix(Dataset, Mixing):
         )
         return Blocks(ends, 1, in_turn=True)
 
-    def _beneath(self, operation: str) -> Indexed:
-        raise TypeError(
-            f"{operation} can't be used on a mix, whose indices give other samples in each epoch. "
-            "Use it on the sources, and mix them last."
-        )
+    @property
+    def _inners(self) -> Sequence[Indexed]:
+        return self._sources
 
     def _start(self) -> MixStart:
         start = context.current_mix()

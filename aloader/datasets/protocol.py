@@ -142,6 +142,13 @@ class Indexed(abc.ABC):
 
     _awaits = False
     """Whether indexing may give a coroutine though ``__getitem__`` isn't declared async."""
+    _changes_labels = False
+    """Whether its labels may be others than those of its ``classes``."""
+
+    @property
+    def _inners(self) -> Sequence[Indexed]:
+        """The datasets that a view reads from."""
+        return ()
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -193,6 +200,13 @@ class Indexed(abc.ABC):
     def with_decode(self, spec: Any) -> Indexed:
         """The same samples under another ``decode=``."""
         raise TypeError(f"with_decode needs a dataset that holds media, and {self!r} holds none")
+
+
+def within(dataset: Indexed) -> Iterator[Indexed]:
+    """The dataset, and all that lie beneath it."""
+    yield dataset
+    for inner in dataset._inners:
+        yield from within(inner)
 
 
 def reads_as_stored(dataset: Indexed, method: str) -> bool:

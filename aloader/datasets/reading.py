@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from aloader._util.typed_numbers import DTYPES
 from aloader.datasets.columns import Columns, joined
-from aloader.datasets.protocol import Indexed, Out, Singly, batch_reader_of, reads_as_stored
+from aloader.datasets.protocol import Indexed, Out, Singly, batch_reader_of, reads_as_stored, within
 from aloader.datasets.sources import SourceKind, reading_awaits
 
 _STEP = 256
@@ -58,12 +59,17 @@ def read_from_parts(
     return Singly(lambda place: found[place][0][found[place][1]], len(indices))
 
 
-def as_columns(samples: Sequence[Any]) -> dict[str, Any]:
-    """For a batched function: numbers and a format's arrays as arrays, and all else as lists."""
+def gives_arrays(dataset: Indexed) -> bool:
+    """Whether rows that come as one array in a batch do so in all. Joined parts may differ."""
+    return all(len(each._inners) < 2 for each in within(dataset))
+
+
+def as_columns(samples: Sequence[Any], arrays: bool) -> dict[str, Any]:
+    """For a batched function: numbers and a format's ``arrays`` as arrays, all else as lists."""
     if type(samples) is Columns:
         return {
             name: column
-            if isinstance(column, np.ndarray)
+            if isinstance(column, np.ndarray) and (arrays or column.ndim == 1)
             else _listed([*samples.values_of(column)])
             for name, column in samples.columns.items()
         }
@@ -86,7 +92,7 @@ def stored_column(dataset: Indexed, name: Any, method: str = "read_column") -> n
 def column_of(dataset: Indexed, name: Any) -> np.ndarray:
     if (column := stored_column(dataset, name)) is not None:
         return column
-    return _as_array([_own(value) for value in _values(dataset, name)])
+    return as_array([_own(value) for value in _values(dataset, name)])
 
 
 def lengths_of(dataset: Indexed, name: Any) -> np.ndarray:
@@ -114,7 +120,7 @@ def end_to_end(columns: Sequence[np.ndarray]) -> np.ndarray:
     kinds = {(column.dtype.kind, column.shape[1:]) for column in columns}
     if len(kinds) == 1:
         return np.concatenate(columns)
-    return _as_array([*itertools.chain(*(c.tolist() if c.ndim == 1 else c for c in columns))])
+    return as_array([*itertools.chain(*(c.tolist() if c.ndim == 1 else c for c in columns))])
 
 
 def _values(dataset: Indexed, name: Any) -> Iterator[Any]:
@@ -146,16 +152,26 @@ def _own(value: Any) -> Any:
 
 
 def _listed(values: list[Any]) -> Any:
-    return np.array(values) if all(isinstance(value, _NUMBERS) for value in values) else values
+    array = _numbers(values)
+    return values if array is None else array
 
 
-def _as_array(values: list[Any]) -> np.ndarray:
-    if all(isinstance(value, _NUMBERS) for value in values):
-        array = np.array(values)
-        if array.dtype.kind != "f" or all(
-            float(value) == int(value) for value in values if isinstance(value, (int, np.integer))
-        ):
-            return array  # No large integer was rounded.
+def _numbers(values: list[Any]) -> np.ndarray | None:
+    """None unless they are numbers that one array holds unchanged."""
+    kinds = set(map(type, values))
+    if not all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return None
+    array = np.array(values, DTYPES.get(next(iter(kinds))) if len(kinds) == 1 else None)
+    if array.dtype.kind in "biu":
+        return array
+    integers = [value for value in values if isinstance(value, (int, np.integer))]
+    is_changed = len(integers) == len(values) or any(float(n) != int(n) for n in integers)
+    return None if array.dtype.hasobject or (integers and is_changed) else array
+
+
+def as_array(values: list[Any]) -> np.ndarray:
+    if (array := _numbers(values)) is not None:
+        return array
     arrays = all(isinstance(value, np.ndarray) for value in values)
     if arrays and len({(value.shape, value.dtype) for value in values}) == 1:
         return np.stack(values)

@@ -35,7 +35,7 @@ Chooser: TypeAlias = Callable[[str], bool]
 _Allocate: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], np.ndarray]
 
 _PIXELS_VERSION = 1  # It goes up whenever the same options come to give other pixels.
-_HOLDS_VALUES = re.compile(
+HOLDS_VALUES = re.compile(
     r"(?<![a-z])(seg(m|mentation|map)?|mask|label|annotation|instance|semantic|panoptic|trimap"
     r"|depth|disp(arity)?)s?(?![a-z])"
 )
@@ -250,7 +250,7 @@ class Decoding:
         is_kept = mode in ("1", "L", "RGB") or (spec.mode == "raw" and mode != "P")
         if is_kept and not is_scaled:
             return
-        if is_deep or (not alone and mode in ("1", "L", "P")) or _HOLDS_VALUES.search(field):
+        if is_deep or (not alone and mode in ("1", "L", "P")) or HOLDS_VALUES.search(field):
             kinds = (f"{f!r}: aloader.{'Mask' if f == field else 'Image'}(...)" for f in fields)
             raise DataError(
                 f"{quoted(picture.name)} may hold class ids or depths, which decoding it as a "

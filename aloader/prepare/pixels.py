@@ -9,7 +9,7 @@ import numpy as np
 
 from aloader.datasets.protocol import Out, digest
 from aloader.datasets.views.forwarding import Forwarding
-from aloader.media.decoding import Decoding
+from aloader.media.decoding import HOLDS_VALUES, Decoding
 from aloader.prepare.values import plain_copy
 
 
@@ -61,13 +61,20 @@ class Cropped(Forwarding):
                 "hold uint8 arrays with the channels last, so prepare them without mean, std, "
                 "dtype or layout. For a file's bytes, name the field: {'image': aloader.Image()}."
             )
-        if isinstance(self._decoding.spec, dict):
-            return
-        sizes = {name: v.shape[:2] for name, v in sample.items() if isinstance(v, np.ndarray)}
-        for name in sorted(sizes.keys() - pictures.keys()):
-            if sizes[name] in map(sizes.get, pictures):
-                kinds = ", ".join(f"{each!r}: aloader.Image(...)" for each in pictures)
-                raise TypeError(
-                    f"{name!r} is as large as its sample's picture, but wouldn't be cropped with "
-                    f"it. Name each field: with_decode({{{kinds}, {name!r}: aloader.Mask()}})"
-                )
+        shapes = {name: v.shape for name, v in sample.items() if isinstance(v, np.ndarray)}
+        sizes = {shape[:2] for name, shape in shapes.items() if name in pictures}
+        is_shared = len(pictures) > 1 and not isinstance(self._decoding.spec, dict)
+        for name, shape in shapes.items():
+            if name not in pictures and shape[:2] in sizes:
+                fault = "is as large as its sample's picture, but wouldn't be cropped with it"
+            elif (
+                name in pictures and is_shared and (shape[2:] == (1,) or HOLDS_VALUES.search(name))
+            ):
+                fault = "may hold class ids or depths, which scaling it as a picture would change"
+            else:
+                continue
+            kinds = "".join(f"{each!r}: aloader.Image(...), " for each in pictures if each != name)
+            raise TypeError(
+                f"{name!r} {fault}. Say what each field is, as in "
+                f"with_decode({{{kinds}{name!r}: aloader.Mask()}})"
+            )

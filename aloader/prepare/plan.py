@@ -22,7 +22,7 @@ _BLOCK_BYTES = 4 << 20
 _FEWEST_BLOCKS = 256  # So that a small dataset of slow samples keeps many workers busy.
 
 
-class Plan:
+class JobPlan:
     """It depends on the data alone, so any number of workers makes the same blocks."""
 
     def __init__(self, source: Indexed) -> None:

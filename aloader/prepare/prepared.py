@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from aloader._util.typed_numbers import NUMBERS, marked_list
 from aloader.batch import tensors
 from aloader.datasets.columns import Column, Columns, Ragged
-from aloader.datasets.protocol import Blocks, Fingerprint, Indexed, Out, digest
-from aloader.datasets.reading import _as_array
+from aloader.datasets.protocol import Blocks, Fingerprint, Indexed, Out, digest, within
+from aloader.datasets.reading import as_array
 from aloader.media.decoding import Decoding
 from aloader.prepare.encoding import RAGGED
 from aloader.prepare.folder import Manifest
@@ -29,6 +30,7 @@ class Prepared(Indexed):
         self._fingerprint = Fingerprint.of(["prepared", len(self)], [source.fingerprint()])
         if hasattr(source, "classes"):
             self.classes = source.classes
+        self._changes_labels = any(each._changes_labels for each in within(source))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "table"}
@@ -73,7 +75,7 @@ class Prepared(Indexed):
         if kind and kind.torch and kind.torch != np.dtype(kind.dtype).name:
             return None  # NumPy has no such dtype.
         if kind is None or not kind.is_numeric or field.length == RAGGED:
-            return _as_array([value for spans in parts for value in table.values(spans)])
+            return as_array([value for spans in parts for value in table.values(spans)])
         column = np.empty(_shape(kind, len(self), field.length), kind.dtype)
         for start, spans in zip(range(0, len(self), _STEP), parts, strict=True):
             table.copy(spans, column[start : start + _STEP].reshape(-1))
@@ -143,6 +145,9 @@ def _as_values(kind: Kind, column: Any) -> Iterable[Any]:
     """A numeric column's rows, as single samples hold them."""
     if kind.form == "python":
         return column.tolist() if isinstance(column, np.ndarray) else (r.tolist() for r in column)
+    if kind.form == "marked":
+        is_flat = kind.shape is None
+        return map(NUMBERS[column.dtype], column.tolist()) if is_flat else map(marked_list, column)
     if kind.form == "numpy":
         return column if kind.shape is None else map(list, column)
     rows = column if kind.shape is not None else (column[n, ...] for n in range(len(column)))

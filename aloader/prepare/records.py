@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from aloader.batch import tensors
-from aloader.prepare.values import Kind, flatten, restore
+from aloader.prepare.values import LIST_TYPES, Kind, flatten, restore
 
 _ALIGNMENT = 32  # The size of NumPy's largest number.
 
@@ -59,8 +59,9 @@ def write_record(value: Any, buffer: Buffer, path: str) -> None:
         if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
             dtype, shape = repr(dtype_to_descr(value.dtype)), value.shape
             return ["other", *place(value.tobytes()), dtype, shape, kind is np.ndarray]
-        if kind is list or kind is tuple:
-            return [kind.__name__, *(describe(v, f"{path}[{n}]") for n, v in enumerate(value))]
+        if kind in LIST_TYPES or kind is tuple:
+            form = "tuple" if kind is tuple else "list"
+            return [form, *(describe(v, f"{path}[{n}]") for n, v in enumerate(value))]
         if isinstance(value, Mapping):
             pairs = value.items()
             return ["dict", *([describe(k, path), describe(v, f"{path}[{k!r}]")] for k, v in pairs)]

@@ -32,7 +32,7 @@ from aloader.loader import Loader
 from aloader.prepare.encoding import Encoded
 from aloader.prepare.folder import Draft, Manifest, Origin, read_manifest
 from aloader.prepare.pages import DAMAGED
-from aloader.prepare.plan import PROBE_ROWS, GivenJobs, Plan
+from aloader.prepare.plan import PROBE_ROWS, GivenJobs, JobPlan
 from aloader.prepare.prepared import Prepared
 from aloader.prepare.work import as_it_is, work_for
 from aloader.storage import Storage
@@ -67,7 +67,7 @@ class _Preparation:
     def __init__(
         self, source: Indexed, function: Any, batched: bool, key: str, folder: Path
     ) -> None:
-        self._source, self._key, self._folder, self._plan = source, key, folder, Plan(source)
+        self._source, self._key, self._folder, self._plan = source, key, folder, JobPlan(source)
         self._work = work_for(source, function, batched, self._plan.arranged)
         text = "no function" if function is None else source_of(function)
         self._text = f"batched = {batched}\n{text}"

@@ -14,11 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aloader._util.typed_numbers import DTYPES, LISTS, NUMBERS, marked_list
 from aloader.batch import tensors
+from aloader.batch.nests import nest_of
 
 _PYTHON = {bool: "?", int: "q", float: "d"}
 _INTEGERS = [np.iinfo(name) for name in ("<u1", "<i1", "<u2", "<i2", "<u4", "<i4")]
 _ARRAYS = {np.ndarray, np.memmap}
+LIST_TYPES = {list, *LISTS.values()}
 _SHORT = 16
 
 
@@ -26,8 +29,8 @@ class Kind(NamedTuple):
     """How a block holds one field."""
 
     form: str
-    """``python`` or ``numpy`` for numbers and lists of them, ``array``, ``tensor``, ``text``,
-    ``bytes``, or ``record`` for anything else."""
+    """``python``, ``marked`` or ``numpy`` for numbers and lists of them, ``array``, ``tensor``,
+    ``text``, ``bytes``, or ``record`` for anything else."""
     dtype: str = "|u1"
     stored: str = "|u1"
     shape: tuple[int, ...] | None = ()
@@ -58,7 +61,9 @@ class Flat(NamedTuple):
 def flatten(values: Sequence[Any]) -> Flat | None:
     """None unless the values are numbers, lists of numbers or arrays, all of one type."""
     types = set(map(type, values))
-    if types == {list}:
+    if len(types) == 1 and types <= DTYPES.keys() and (flat := _marked(values)):
+        return flat
+    if types <= LIST_TYPES:
         return _numbers(_joined(values), (), [*map(len, values)])
     if types <= _ARRAYS:
         return _arrays("array", values)
@@ -74,6 +79,8 @@ def restore(kind: Kind, stored: np.ndarray, length: int, copy: bool = True) -> A
     if kind.form == "python":
         return stored.item() if kind.shape is None else stored.tolist()
     array = stored.astype(kind.dtype, copy=copy or kind.form != "array")
+    if kind.form == "marked":
+        return NUMBERS[array.dtype](array.item()) if kind.shape is None else marked_list(array)
     if kind.form == "numpy":
         return array[0] if kind.shape is None else list(array)
     array = array.reshape(() if kind.shape is None else (length, *kind.shape))
@@ -86,9 +93,9 @@ def plain_copy(value: Any) -> Any:
     Mappings become dicts, arrays become writable, and tensors lose their gradients.
     """
     kind = type(value)
-    if kind is list and len(value) > _SHORT and type(value[0]) in _PYTHON:
+    if kind in LIST_TYPES and len(value) > _SHORT and type(value[0]) in _PYTHON:
         return value.copy()
-    if kind is list or kind is tuple:
+    if kind in LIST_TYPES or kind is tuple:
         return kind(map(plain_copy, value))
     if kind is dict or isinstance(value, Mapping):
         return {key: plain_copy(child) for key, child in value.items()}
@@ -102,6 +109,17 @@ def _joined(lists: Sequence[list[Any]]) -> list[Any]:
     for each in lists:
         items += each
     return items
+
+
+def _marked(values: Sequence[Any]) -> Flat | None:
+    """A table's numbers, or its flat lists of them, in the dtype that they were stored in."""
+    if not isinstance(values[0], list):
+        array = np.array(values, DTYPES[type(values[0])])
+        return _narrowed("marked", array, None, [1] * len(values))
+    nest = nest_of(values)
+    if nest is None or len(nest.lengths) > 1 or (numbers := nest.as_marked()) is None:
+        return None
+    return _narrowed("marked", numbers, (), nest.lengths[0])
 
 
 def _numbers(items: Sequence[Any], shape: tuple[()] | None, lengths: list[int]) -> Flat | None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from aloader.batch import tensors
 from aloader.datasets.protocol import Indexed, Out, Singly
-from aloader.datasets.reading import as_columns, awaits, read_samples
+from aloader.datasets.reading import as_columns, awaits, gives_arrays, read_samples
 from aloader.datasets.sources import is_async
 from aloader.datasets.views.mapped import checked_columns
 from aloader.prepare.encoding import Encoded, by_field, encode
@@ -112,7 +112,7 @@ class _Batched(Encoder):
         samples = self._read(indices)
         if type(samples) is Singly:
             samples = [samples[at] for at in range(len(indices))]
-        given = as_columns(samples)
+        given = as_columns(samples, gives_arrays(self._source))
         weight = _weight(given) if len(indices) <= PROBE_ROWS else 0
         if (made := self._function(given)) is None:
             return {}, weight

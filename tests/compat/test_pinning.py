@@ -93,7 +93,7 @@ async def test_async_for_pins_off_the_loop(fake):
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
-def test_a_failure_to_pin_is_that_batchs_error_and_a_state_goes_on_after_it(fake, num_workers):
+def test_a_failure_to_pin_is_that_batchs_error_and_a_state_tries_it_again(fake, num_workers):
     with DataLoader([0, -1, 2, 3], pin_memory=True, num_workers=num_workers) as loader:
         batches = iter(loader)
         assert next(batches).tolist() == [0]
@@ -102,7 +102,10 @@ def test_a_failure_to_pin_is_that_batchs_error_and_a_state_goes_on_after_it(fake
         state = loader.state_dict()
         assert next(batches).tolist() == [2]
         loader.load_state_dict(state)
-        assert [batch.item() for batch in loader] == [2, 3]
+        batches = iter(loader)
+        with pytest.raises(RuntimeError, match="out of pinned memory"):
+            next(batches)
+        assert [batch.item() for batch in batches] == [2, 3]
 
 
 def test_a_ctrl_c_while_pinning_loses_no_batch(fake):

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given, settings, strategies as st
+from torch.utils.data import Subset
 
 import aloader
 from aloader import Blocks, Columns, Dataset, Loader, mix
@@ -189,6 +190,12 @@ def test_every_sample_is_as_likely_to_be_held_out():
     assert max(held.values()) < 60
 
 
+@pytest.mark.parametrize("stratify", [None, np.arange(400)])
+def test_a_small_share_may_come_from_anywhere(stratify):
+    splits = (Dataset(range(400)).split([398, 2], seed=s, stratify=stratify) for s in range(150))
+    assert {x // 40 for _, held_out in splits for x in held_out} == set(range(10))
+
+
 def test_a_stratified_split_shares_out_each_class():
     labels = np.repeat(["a", "b", "c", "d"], [500, 45, 10, 5])
     train, held_out = Dataset([{"y": y} for y in labels]).split([0.8, 0.2], stratify="y")
@@ -197,17 +204,10 @@ def test_a_stratified_split_shares_out_each_class():
 
 
 def test_a_split_is_the_same_in_every_release():
-    assert list(Dataset(range(200)).split([0.96, 0.04], seed=3)[1]) == [
-        26,
-        44,
-        56,
-        71,
-        76,
-        112,
-        133,
-        174,
-    ]
-    assert list(Dataset(range(20)).split([0.8, 0.2], stratify=[0, 1] * 10)[1]) == [3, 4, 7, 8]
+    _, held_out = Dataset(range(200)).split([0.96, 0.04], seed=3)
+    assert list(held_out) == [44, 56, 71, 76, 112, 133, 174, 196]
+    _, held_out = Dataset(range(20)).split([0.8, 0.2], stratify=[0, 1] * 10)
+    assert list(held_out) == [15, 16, 18, 19]
 
 
 def test_splitting_and_joining_take_constant_memory():
@@ -296,6 +296,25 @@ class Labelled(Made):
         self.classes = list(classes)
 
 
+def test_labels_that_were_mapped_may_be_joined_with_any():
+    mapped = Dataset(Labelled("a")).map(int)[:1]
+    assert len(mapped + Labelled("b")) == len(mix([mapped, Labelled("b")], [1, 1])) == 3
+
+
+def test_a_batched_map_gets_one_form_in_every_batch_and_no_rounded_number(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros((4, 3)))
+    arrays = aloader.open_dataset(tmp_path / "a.npz")
+
+    def forms(dataset):
+        named = dataset.map(lambda c: {"form": [type(c["x"]).__name__] * len(c["x"])}, batched=True)
+        return {form for batch in Loader(named, 3, workers=0) for form in batch["form"]}
+
+    assert (forms(arrays), forms(arrays + arrays.map(dict))) == ({"ndarray"}, {"list"})
+    for values in [2**60 + 1, 0.5], [2**63 + 1, -1], [2**63 + 1, 2**63]:
+        kept = Dataset([{"x": x} for x in values]).map(dict, batched=True)
+        assert kept.column("x").tolist() == values
+
+
 @pytest.mark.parametrize(
     ("operation", "error", "message"),
     [
@@ -316,6 +335,9 @@ class Labelled(Made):
         (lambda d: d + 3, TypeError, "indexed dataset"),
         (lambda d: Dataset(iter(d)), TypeError, "indexed dataset"),
         (lambda d: Dataset(Labelled("a", "b")) + Labelled("b"), ValueError, "different classes"),
+        (lambda d: mix([Labelled("a"), Labelled("b")], [1, 1]), ValueError, "different classes"),
+        (lambda d: d + Labelled("a") + Labelled("b"), ValueError, "different classes"),
+        (lambda d: Dataset(Subset(mix([d], [1]), [1, 2]))[:1], TypeError, "mix them last"),
         (lambda d: mix([d], [1]).split([0.5, 0.5]), TypeError, "mix them last"),
         (lambda d: mix([d], [1]).map(moved)[:3], TypeError, "mix them last"),
         (lambda d: mix([d], [1]).column("x"), TypeError, "mix them last"),

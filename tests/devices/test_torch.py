@@ -86,9 +86,11 @@ def test_bfloat16_samples_arrive_as_bfloat16(workers):
     assert batch[:, 0].tolist() == [0, 1, 2, 3]
 
 
-def test_tensors_that_numpy_could_not_hold_are_untouched():
+def test_tensors_that_numpy_could_not_hold_keep_their_kinds():
     given = (torch.eye(2).to_sparse(), torch.ones(2, requires_grad=True), torch.tensor([1j]).conj())
-    assert all(new is old for new, old in zip(only_batch(given), given, strict=True))
+    for new, old in zip(only_batch(given), given, strict=True):
+        assert (new.layout, new.requires_grad) == (old.layout, old.requires_grad)
+        assert torch.equal(new.to_dense(), old.to_dense())
 
 
 async def test_a_dtype_that_torch_lacks_fails_only_its_batch():

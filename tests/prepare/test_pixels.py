@@ -78,6 +78,12 @@ def test_a_mask_is_cropped_with_its_picture_or_refused():
     dataset = stored([{"image": np.dstack([mask] * 3), "mask": mask}])
     with pytest.raises(TypeError, match=r"'mask': aloader.Mask\(\)"):
         dataset.with_decode(RANDOM)
+    with pytest.raises(TypeError, match="wouldn't be cropped"):
+        dataset.with_decode({"image": RANDOM})
+    for name, channels in ("seg", 3), ("other", 1):
+        sample = {"image": np.dstack([mask] * 3), name: np.dstack([mask] * channels)}
+        with pytest.raises(TypeError, match=f"{name!r} may hold class ids"):
+            stored([sample], key=name).with_decode(RANDOM)
     sample = dataset.with_decode({"image": Image(5, resize=9), "mask": Mask()})[0]
     assert sample["mask"].tolist() == sample["image"][..., 0].tolist() == mask[2:7, 2:7].tolist()
 

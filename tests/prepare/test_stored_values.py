@@ -139,6 +139,28 @@ def test_a_function_may_fill_the_same_array_and_list_again():
     assert dataset.column("items")[:, 0].tolist() == [*range(1000)]
 
 
+@pytest.mark.parametrize("options", [{}, {"fn": dict}, {"fn": dict, "batched": True}])
+def test_a_tables_types_survive(tmp_path, options):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    lists = [[n] * (n % 3) for n in range(600)]
+    table = {
+        "id": pa.array([2**63 + n for n in range(600)], pa.uint64()),
+        "score": pa.array(np.arange(600) / 7, pa.float32()),
+        "ids": pa.array(lists, pa.list_(pa.int32())),
+        "weights": pa.array(lists, pa.list_(pa.float64())),
+        "boxes": pa.array([[[n, 1]] for n in range(600)], pa.list_(pa.list_(pa.int16()))),
+    }
+    pq.write_table(pa.table(table), tmp_path / "a.parquet")
+    plain = aloader.open_dataset(tmp_path / "a.parquet")
+    prepared = plain.prepare(key="types", workers=0, **options)
+    assert list(prepared) == list(plain)
+    for transform in None, dict:
+        how = {"collate": aloader.pad_collate(), "workers": 0, "transform": transform}
+        assert_same(*(list(aloader.Loader(each, 200, **how)) for each in (prepared, plain)))
+
+
 def test_a_sample_is_the_readers_own():
     dataset = stored([{"x": np.zeros(3, np.uint8), "y": (np.zeros(1),)}])
     dataset[0]["x"][:] = dataset[0]["y"][0][:] = batch_of(dataset, [0])[0]["x"][:] = 1

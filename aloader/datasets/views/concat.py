@@ -5,7 +5,8 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,10 @@ class Concat(Indexed):
     def __repr__(self) -> str:
         more = len(self._parts) - 1
         return f"<{self._parts[0]!r} + {more:,} more: {len(self):,} samples>"
+
+    @property
+    def _inners(self) -> Sequence[Indexed]:
+        return self._parts
 
     @property
     def classes(self) -> Any:
@@ -128,3 +133,23 @@ class Concat(Indexed):
                 mine = (places >= first) & (places < stop)
                 indices[mine] = first + blocks.arrange(places[mine] - first)
         return indices
+
+
+def check_same_classes(datasets: Sequence[Indexed]) -> None:
+    found = [classes for dataset in datasets for classes in _stored_classes(dataset)]
+    if other := next((classes for classes in found if classes != found[0]), None):
+        raise ValueError(
+            f"the datasets have different classes, {reprlib.repr(found[0])} and "
+            f"{reprlib.repr(other)}, so one label would mean two things. Open them with the same "
+            "classes=, or use map to change or drop their labels."
+        )
+
+
+def _stored_classes(dataset: Indexed) -> Iterator[list[Any]]:
+    if dataset._changes_labels:
+        return
+    for inner in dataset._inners:
+        yield from _stored_classes(inner)
+    classes = None if dataset._inners else getattr(dataset, "classes", None)
+    if isinstance(classes, (list, tuple, np.ndarray)) and len(classes):
+        yield list(classes)

@@ -23,6 +23,10 @@ class Forwarding(Indexed):
         return repr(self._inner)
 
     @property
+    def _inners(self) -> Sequence[Indexed]:
+        return (self._inner,)
+
+    @property
     def classes(self) -> Any:
         return self._inner.classes  # type: ignore[attr-defined]
 

@@ -11,15 +11,18 @@ import numpy as np
 from aloader._util.functions import source_of
 from aloader.datasets.columns import Column, Columns
 from aloader.datasets.protocol import Indexed, Out, Singly, digest
-from aloader.datasets.reading import as_columns, has_field, read_samples
+from aloader.datasets.reading import as_columns, gives_arrays, has_field, read_samples
 from aloader.datasets.sources import is_async
 from aloader.datasets.views.forwarding import Forwarding
 
 
 class Mapped(Forwarding):
+    _changes_labels = True
+
     def __init__(self, inner: Indexed, function: Callable[[Any], Any], batched: bool) -> None:
         super().__init__(inner)
         self._function, self._batched = function, batched
+        self._arrays = batched and gives_arrays(inner)
         self._awaits |= is_async(function)
         if self._awaits and batched:
             raise TypeError("batched=True needs a sync function and a sync dataset")
@@ -60,7 +63,7 @@ class Mapped(Forwarding):
         return await made if inspect.iscoroutine(made) else made
 
     def _together(self, indices: np.ndarray, out: Out) -> Columns:
-        columns = as_columns(read_samples(self._inner, indices, out))
+        columns = as_columns(read_samples(self._inner, indices, out), self._arrays)
         out.turn_to(0)
         return checked_columns(self._function(columns), len(indices))
 

@@ -1,8 +1,8 @@
 """Which of a dataset's indices a selection holds. Those of a split are a stored format.
 
-A split in two takes constant memory. The indices are cut into cells of 64, each cell gives the
-first part its exact share, and one of a few seeded orders says which of the cell's indices those
-are. So both parts keep the data's order, and draw evenly from all of it.
+A split in two takes constant memory. The indices are cut into cells of 64. Each cell gives the
+first part its share, rounded up or down by the seed, and one of a few seeded orders says which of
+the cell's indices those are. So both parts keep the data's order, and draw evenly from all of it.
 """
 
 from __future__ import annotations
@@ -80,16 +80,18 @@ class SplitPicks(Picks):
     def __init__(self, length: int, first: int, key: int, *, others: bool) -> None:
         self._length, self._first, self._key, self._others = length, first, key, others
         self.count = length - first if others else first
+        self._shift = derive_key(key, 2) % max(length, 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_members"}
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
-        length, first = self._length, self._first
-        cells = scaled(places, length, 0 if self._others else length - 1, self.count) // _CELL
+        length, first, shift = self._length, self._first, self._shift
+        cells = scaled(places, length, shift if self._others else length - 1 - shift, self.count)
+        cells //= _CELL
         starts = cells * _CELL
-        earlier = scaled(starts, first, 0, length)
-        share = scaled(starts + np.minimum(_CELL, length - starts), first, 0, length) - earlier
+        earlier = scaled(starts, first, shift, length)
+        share = scaled(starts + np.minimum(_CELL, length - starts), first, shift, length) - earlier
         within = places - (starts - earlier) + share if self._others else places - earlier
         table = np.where(cells == length // _CELL, 2, share - _CELL * first // length)
         orders = hash_all(cells.astype(np.uint64), self._key) % np.uint64(_ORDERS)
@@ -108,7 +110,7 @@ class SplitPicks(Picks):
         hashes = hash_all(np.arange(_ORDERS * _CELL, dtype=np.uint64), derive_key(self._key))
         hashes, rest = hashes.reshape(_ORDERS, _CELL), self._length % _CELL
         share = _CELL * self._first // self._length
-        last = self._first - (self._length - rest) * self._first // self._length
+        last = self._first - ((self._length - rest) * self._first + self._shift) // self._length
         members = np.zeros((3, _ORDERS, _CELL), np.uint8)
         ranks = hashes.argsort(1).argsort(1)
         for table in 0, 1:

@@ -22,8 +22,8 @@ def split(dataset: Indexed, shares: Any, seed: int, strata: Any) -> list[Indexed
         return _halved(dataset, counts, derive_key(seed))
     classes = classes_of("stratify", strata, len(dataset))
     draws = hash_all(np.arange(len(dataset), dtype=np.uint64), derive_key(seed))
-    order = np.lexsort((draws, classes))
-    parts = _dealt(order, counts)
+    order = np.lexsort((draws, hash_all(classes.astype(np.uint64), derive_key(seed, 1))))
+    parts = _dealt(order, counts, derive_key(seed, 2))
     return [Selection(dataset, ListedPicks(np.sort(part))) for part in parts]
 
 
@@ -80,13 +80,13 @@ def _halved(dataset: Indexed, counts: list[int], key: int) -> list[Indexed]:
     return parts
 
 
-def _dealt(indices: np.ndarray, counts: list[int]) -> list[np.ndarray]:
+def _dealt(indices: np.ndarray, counts: list[int], key: int) -> list[np.ndarray]:
     """``indices`` are in order of class, so dealing them evenly gives each class its share."""
     if len(counts) == 1 or not len(indices):
         return [indices] * len(counts)
     middle, total = len(counts) // 2, len(indices)
-    first = np.diff(scaled(np.arange(total + 1), sum(counts[:middle]), total // 2, total)) > 0
+    first = np.diff(scaled(np.arange(total + 1), sum(counts[:middle]), key % total, total)) > 0
     return [
-        *_dealt(indices[first], counts[:middle]),
-        *_dealt(indices[~first], counts[middle:]),
+        *_dealt(indices[first], counts[:middle], derive_key(key, 0)),
+        *_dealt(indices[~first], counts[middle:], derive_key(key, 1)),
     ]
