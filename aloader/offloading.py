@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +22,7 @@ from aloader.datasets.views.wrapped import as_indexed
 from aloader.devices.base import Device
 from aloader.devices.stages import Stage, UsersStage
 from aloader.media.decoding import Decoding
+from aloader.media.transforms import is_v2
 from aloader.order.mix_position import Mixing
 from aloader.wire.recipe import Recipe
 
@@ -42,21 +44,38 @@ class Offload:
 def offload(recipe: Recipe, device: Device | None, transform: Any) -> tuple[Recipe, Offload]:
     """What is left for the workers, and what the device does."""
     checks.function("device_transform", transform)
-    if is_async(transform):
-        raise TypeError("device_transform must be a sync function, since it only enqueues work")
+    if is_async(transform) or inspect.isgeneratorfunction(transform):
+        raise TypeError("device_transform must be a plain function, since it only enqueues work")
     if transform is not None and device is None:
         raise ValueError('device_transform needs a device, such as device="cuda" or device="cpu"')
-    dataset = _for_device(recipe, device) if recipe.kind is SourceKind.INDEXED else None
+    is_indexed = recipe.kind is SourceKind.INDEXED
+    if is_indexed and is_v2(transform) and _gives_channels_last(recipe):
+        raise ValueError(
+            "torchvision's transforms take the channels first, and these images have them last. "
+            'Decode them with aloader.Image(..., layout="CHW")'
+        )
+    dataset = _for_device(recipe, device) if is_indexed else None
     if dataset is None:
         return recipe, Offload(False, transform)
     return replace(recipe, dataset=dataset), Offload(True, transform)
 
 
+def _as_views(dataset: Any) -> Any:
+    with contextlib.suppress(TypeError, IndexError):  # torch's Subset doesn't check its indices.
+        return as_indexed(dataset)
+    return dataset
+
+
+def _gives_channels_last(recipe: Recipe) -> bool:
+    leaves = _leaves(_as_views(recipe.dataset), recipe.transform is None)
+    images = [image for each, plain in leaves if each and plain for image in each.images]
+    is_plain = recipe.collate in (None, collate)
+    return is_plain and any(i.layout == "HWC" for i in images)
+
+
 def _for_device(recipe: Recipe, device: Device | None) -> Any:
     """A copy of the dataset that leaves its images unfinished, or None if they stay on the host."""
-    dataset, target = recipe.dataset, device and device._torch_device
-    with contextlib.suppress(TypeError, IndexError):  # torch's Subset doesn't check its indices.
-        dataset = as_indexed(dataset)
+    dataset, target = _as_views(recipe.dataset), device and device._torch_device
     leaves = [*_leaves(dataset, True)]
     images = [image for decoding, _ in leaves if decoding for image in decoding.images]
     need = next(filter(None, (image.device_option for image in images)), None)

@@ -60,6 +60,8 @@ class SideStream(TorchStream):
         super().__init__(device)
         self._default = self._api.current_stream(device)
         self._side = self._new_stream()
+        self._is_behind = False
+        """Whether a batch has tensors that work on the default stream may still be writing."""
 
     def record(self) -> Event:
         event = self._new_event()
@@ -73,6 +75,18 @@ class SideStream(TorchStream):
         return device_array
 
     def transform(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        if self._is_behind:
+            self._is_behind = False
+            self._side.wait_stream(self._default)
+        return self._on_side(function, batch)
+
+    def _copy_leaf(self, value: Any, sources: list[Any]) -> Any:
+        if self._owns(value, set()):
+            self._is_behind = True
+            sources.append(value)  # Or its memory could be reused while a stage reads it.
+        return super()._copy_leaf(value, sources)
+
+    def _on_side(self, function: Callable[[Any], Any], batch: Any) -> Any:
         self._api.set_stream(self._side)
         try:
             return function(batch)
@@ -83,9 +97,7 @@ class SideStream(TorchStream):
         if not _is_dense(tensor):
             # record_stream refuses it, so it is allocated where a plain `to` would put it.
             return super()._move(tensor)
-        moved: torch.Tensor = self.transform(
-            lambda t: t.to(self._device, non_blocking=True), tensor
-        )
+        moved: torch.Tensor = self._on_side(lambda t: t.to(self._device, non_blocking=True), tensor)
         return moved
 
     @property

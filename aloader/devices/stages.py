@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -82,7 +83,7 @@ def _marked(node: Any, owns: Callable[[Any], bool]) -> Any:
     if owns(node):
         return Arrived(node)
     if not tree.is_container(type(node)):
-        arrays = [*_arrays_in(node, owns, set())] if hasattr(node, "__dict__") else []
+        arrays = [*_arrays_in(node, owns, set())]
         return _Holder(node, arrays) if arrays else node
     old = tree.children(node)
     new = {key: _marked(child, owns) for key, child in old.items()}
@@ -95,7 +96,13 @@ def _arrays_in(node: Any, owns: Callable[[Any], bool], seen: set[int]) -> Iterat
     elif id(node) not in seen and not isinstance(node, type | type(tree)):
         seen.add(id(node))
         is_container = tree.is_container(type(node))
-        for child in (
-            tree.children(node) if is_container else getattr(node, "__dict__", {})
-        ).values():
+        for child in tree.children(node).values() if is_container else _attributes(node):
             yield from _arrays_in(child, owns, seen)
+
+
+def _attributes(node: Any) -> Iterator[Any]:
+    yield from getattr(node, "__dict__", {}).values()
+    for kind in type(node).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if inspect.ismemberdescriptor(slot):
+                yield getattr(node, name, None)

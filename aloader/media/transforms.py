@@ -14,11 +14,16 @@ from aloader.media.framing import Shape, in_proportion
 _CHANNELS = (1, 3, 4)
 
 
+def is_v2(function: Any) -> bool:
+    v2 = sys.modules.get("torchvision.transforms.v2")
+    return v2 is not None and isinstance(function, v2.Transform)
+
+
 def adapt(function: Any) -> Any:
     """``function`` itself, unless it is a v2 transform that doesn't begin by taking arrays."""
-    v2: Any = sys.modules.get("torchvision.transforms.v2")
-    if v2 is None or not isinstance(function, v2.Transform):
+    if not is_v2(function):
         return function
+    v2 = sys.modules["torchvision.transforms.v2"]
     steps = [*_steps(function)]
     if isinstance(steps[0], v2.ToTensor | v2.ToPILImage | v2.Lambda):
         return function

@@ -41,6 +41,10 @@ class FakeStream:
     priority: int = 0
     copies: list = field(default_factory=list)
     """Each is its destination and its source, or None once it has ended."""
+    waited_for: list = field(default_factory=list)
+
+    def wait_stream(self, other):
+        self.waited_for.append(other)
 
 
 class OnDevice(torch.Tensor):

@@ -132,6 +132,29 @@ def test_device_transform_runs_on_the_side_stream_between_the_copies_and_the_eve
     assert on_host.is_cpu
 
 
+class Slotted:
+    __slots__ = ("tensor", "unset")
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_device_transform_waits_only_for_tensors_that_were_made_on_the_device(fake, resident):
+    device = f"{fake.kind}:0"
+
+    def make(_):
+        return fake._allocate(torch.ones(4), fake.defaults[0]) if resident else torch.ones(4)
+
+    def transform(_):
+        made = Slotted()
+        made.tensor = torch.ones(2, device=device)
+        return made
+
+    options = {"collate": make, "device": device, "device_transform": transform}
+    with Loader(range(2), 2, workers=0, **options) as loader:
+        [made] = loader
+    assert fake.side_streams[0].waited_for == [fake.defaults[0]] * resident
+    assert made.tensor.used_on == [fake.defaults[0]]
+
+
 @pytest.mark.parametrize(
     ("options", "crossing"), [({}, torch.uint8), ({"transform": dict}, torch.float32)]
 )

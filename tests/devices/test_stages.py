@@ -75,6 +75,6 @@ async def test_closing_waits_for_it_before_the_stream_is_released(device):
 def test_it_needs_a_device_and_a_sync_function(device):
     with pytest.raises(ValueError, match="device_transform needs a device"):
         Loader(range(4), device_transform=abs)
-    for function in (asyncio.sleep, 3):
+    for function in (asyncio.sleep, lambda batch: (yield batch), 3):
         with pytest.raises(TypeError, match="device_transform"):
             Loader(range(4), device=device, device_transform=function)

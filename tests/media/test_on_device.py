@@ -84,13 +84,13 @@ def test_a_worker_makes_the_same_draws_and_the_library_prints_nothing(images, se
 
 
 def test_files_are_read_from_the_slab_before_it_is_reused(tmp_path, monkeypatch):
-    rng, from_slab, regions = np.random.default_rng(0), [], ImageStage._regions
+    rng, from_slab, decode = np.random.default_rng(0), [], ImageStage._images
 
     def spy(stage, files, *others):
         from_slab.append(not files.flags.owndata)
-        return regions(stage, files, *others)
+        return decode(stage, files, *others)
 
-    monkeypatch.setattr(ImageStage, "_regions", spy)
+    monkeypatch.setattr(ImageStage, "_images", spy)
     for number in range(12):
         noise = fromarray(rng.integers(0, 256, (160, 160, 3), np.uint8))
         noise.save(tmp_path / f"{number}.jpg", quality=100, subsampling=0)
@@ -106,7 +106,7 @@ def test_the_kernel_gives_each_dtype(images, dtype):
     assert (found - loaded(images[:2].with_decode(Image(24, dtype="float32")))).abs().max() < 0.01
 
 
-def test_a_region_too_large_for_the_device_is_left_to_the_worker(images, sent, monkeypatch):
+def test_an_image_too_large_for_the_device_is_left_to_the_worker(images, sent, monkeypatch):
     monkeypatch.setattr(unfinished, "MOST_PIXELS", 10)
     found = loaded(images[:3].with_decode(ON_DEVICE))
     assert len(sent[0].pixels) == 3
@@ -114,7 +114,7 @@ def test_a_region_too_large_for_the_device_is_left_to_the_worker(images, sent, m
 
 
 @pytest.mark.parametrize("step", ["parsing", "decoding"])
-def test_a_file_that_the_library_turns_down_is_decoded_all_the_same(images, monkeypatch, step):
+def test_a_file_that_the_library_turns_down_is_still_decoded(images, monkeypatch, caplog, step):
     from nvidia import nvimgcodec
 
     def refuse(source):
@@ -126,6 +126,7 @@ def test_a_file_that_the_library_turns_down_is_decoded_all_the_same(images, monk
         monkeypatch.setattr(nvimgcodec.Decoder, "decode", lambda _, all, **__: [None] * len(all))
     some = images[3:11]
     assert_alike(loaded(some.with_decode(ON_DEVICE)), loaded(some.with_decode(on_host(ON_DEVICE))))
+    assert caplog.text.count("nvImageCodec failed on") == 1
 
 
 def damaged_files():
@@ -248,6 +249,16 @@ def test_host_code_that_would_need_the_pixels_is_refused(images, tmp_path, optio
             Loader(given, **{"device": "cpu", **options})
     with pytest.raises(TypeError, match="with_decode"):
         dataset[0]
+
+
+def test_a_v2_transform_on_the_device_needs_the_channels_first(images):
+    from torchvision.transforms import v2
+
+    flip = {"device_transform": v2.RandomHorizontalFlip(1)}
+    with pytest.raises(ValueError, match='layout="CHW"'):
+        loaded(images.with_decode(Image(16)), **flip)
+    planar = images.with_decode(Image(16, layout="CHW"))
+    assert torch.equal(loaded(planar, **flip), loaded(planar).flip(3))
 
 
 def test_it_needs_an_nvidia_gpu_and_one_size(images, monkeypatch):

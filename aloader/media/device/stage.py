@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 from typing import Any
 
@@ -10,13 +12,14 @@ import torch
 
 from aloader.errors import require
 from aloader.media import finishing
-from aloader.media.device.unfinished import FILE, REGION, VIEW, UnfinishedBatch
+from aloader.media.device.unfinished import FILE, SHAPE, VIEW, UnfinishedBatch
 from aloader.media.images import blamed_on, open_image
 from aloader.media.specs import Image
 
 _BLOCK = 512
 _INTERPRETED_BLOCK = 1 << 14  # Triton's interpreter takes about as long for any size.
 _DECODER_THREADS = 4
+_log = logging.getLogger("aloader")
 
 
 def check_can_decode(device: Any) -> None:
@@ -41,6 +44,7 @@ class ImageStage:
         self._device, self._is_cuda = device, device.type == "cuda"
         self._factors: dict[Image, torch.Tensor] = {}
         self._decoder: Any = None
+        self._has_warned = False
 
     def __call__(self, batch: dict[str, Any], keep: list[Any]) -> Any:
         made = dict(batch)
@@ -69,7 +73,7 @@ class ImageStage:
         views, is_file = table[:, VIEW].copy(), table[:, FILE.stop - 1] > 0
         views[~is_file, 0] += batch.pixels.data_ptr()
         if is_file.any():
-            views[is_file, 0] += self._regions(batch.host.files, table[is_file], keep)
+            views[is_file, 0] += self._images(batch.host.files, table[is_file], keep)
         height, width = spec.size  # type: ignore[misc]
         planar, block = spec.layout == "CHW", _BLOCK if self._is_cuda else _INTERPRETED_BLOCK
         shape = (3, height, width) if planar else (height, width, 3)
@@ -79,38 +83,40 @@ class ImageStage:
         launch(self._sent(views), self._factors_of(spec), out, height, width, planar, block)
         return out
 
-    def _regions(self, files: np.ndarray, table: np.ndarray, keep: list[Any]) -> list[int]:
-        """Decode each row's region to packed RGB bytes, and give their addresses."""
-        codec, regions = self._codec, table[:, REGION].tolist()
+    def _images(self, files: np.ndarray, table: np.ndarray, keep: list[Any]) -> list[int]:
+        """Decode each row's file to packed RGB bytes, and give their addresses.
+
+        Whole images, since nvImageCodec 0.9 is reported to crash on regions, and leaves those of
+        most photos to the CPU under the nvJPEG that torchvision brings.
+        """
         sources = [files[start:stop] for start, stop in table[:, FILE].tolist()]
         streams: dict[int, Any] = {}
-        for at, (source, region) in enumerate(zip(sources, regions, strict=True)):
-            try:
-                keep.append(whole := codec.CodeStream(source))
-                streams[at] = whole.get_sub_code_stream(0, codec.Region(*region))
-            except RuntimeError:
-                pass  # Its parser is stricter about metadata than the worker's.
+        for at, source in enumerate(sources):
+            with contextlib.suppress(RuntimeError):  # Its parser is stricter than the worker's.
+                streams[at] = self._codec.CodeStream(source)
         stream = torch.cuda.current_stream(self._device).cuda_stream if self._is_cuda else 0
         keep.append(streams)
         decoded = self._decoder.decode([*streams.values()], params=self._params, cuda_stream=stream)
         keep.append(images := dict(zip(streams, decoded, strict=True)))
         interface = "__cuda_array_interface__" if self._is_cuda else "__array_interface__"
-        addresses = []
-        for at, (top, left, bottom, right) in enumerate(regions):
+        addresses, declined = [], 0
+        for at, (height, width) in enumerate(table[:, SHAPE].tolist()):
             found = getattr(images.get(at), interface, None)
-            packed = None, (3 * (right - left), 3, 1)
-            if (
-                found
-                and found["shape"] == (bottom - top, right - left, 3)
-                and found["strides"] in packed
-            ):
+            packed = None, (3 * width, 3, 1)
+            if found and found["shape"] == (height, width, 3) and found["strides"] in packed:
                 addresses.append(found["data"][0])
-            else:  # The worker has checked that libjpeg reads it, so this is rare and can't fail.
-                data = sources[at].tobytes()
+            else:  # The worker has checked that libjpeg reads it.
+                data, declined = sources[at].tobytes(), declined + 1
                 with blamed_on(f"a JPEG of {len(data):,} bytes", data):
-                    pixels = open_image(data).crop((left, top, right, bottom)).convert("RGB")
+                    pixels = open_image(data).convert("RGB")
                 keep.append(sent := self._sent(np.array(pixels)))
                 addresses.append(sent.data_ptr())
+        if declined > len(sources) // 2 and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                f"nvImageCodec failed on {declined} of a batch's {len(sources)} JPEG files, so one "
+                "thread decodes them. The GPU may have no memory left outside torch's cache."
+            )
         return addresses
 
     def _open_decoder(self) -> None:

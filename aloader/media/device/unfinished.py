@@ -5,6 +5,7 @@ A batch of them is three arrays however many images it has, so the parent does l
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +18,12 @@ from aloader.media.framing import Frame
 from aloader.media.pictures import Picture
 from aloader.media.specs import Image
 
-# A row of the table says where a file lies and which region of it to decode. The rest is for the
-# kernel: that region as an upright, flipped view of bytes, and the box to sample in the view.
-FILE, REGION, VIEW = slice(0, 2), slice(2, 6), slice(6, 15)
+# A row of the table says where a file lies, and its height and width. The rest is for the kernel:
+# a part of the image as an upright, flipped view of bytes, and the box to sample in the view.
+FILE, SHAPE, VIEW = slice(0, 2), slice(2, 4), slice(4, 13)
 ONE = 1 << 32
 """A box's numbers are in fixed point."""
-# Each region is held whole on the device. Workers decode larger ones, often at a fraction of that.
+# Each image is held whole on the device. Workers decode larger ones, often at a fraction of that.
 MOST_PIXELS = 1 << 21
 _BYTE = np.dtype(np.uint8)
 
@@ -48,7 +49,7 @@ class Unfinished(Joinable):
         for value in values:
             if value.row is None:
                 view = [len(decoded) * height * width * 3, width * 3, 3, height, width]
-                rows.append([0] * REGION.stop + view + [0, 0, ONE, ONE])
+                rows.append([0] * SHAPE.stop + view + [0, 0, ONE, ONE])
                 decoded.append(value.data)
             else:
                 start, end = end, end + value.data.size
@@ -80,22 +81,23 @@ class UnfinishedBatch:
 
 def undecoded(spec: Image, picture: Picture, frame: Frame) -> Unfinished | None:
     """None if the worker must decode it."""
+    if math.prod(picture.shape) > MOST_PIXELS or (data := picture.plain_jpeg()) is None:
+        return None
     rows, columns = resizing.window(frame, *picture.shape)
     height, width = rows.stop - rows.start, columns.stop - columns.start
-    if height * width > MOST_PIXELS or (data := picture.plain_jpeg()) is None:
-        return None
     region = picture.as_stored(Frame(rows.start, columns.start, rows.stop, columns.stop, (0, 0)))
-    top, left, bottom, right = map(int, region[:4])
     mirror_x, mirror_y, swap = picture.orientation
-    down, across = (-3 if mirror_y else 3) * (right - left), -3 if mirror_x else 3
+    stored = picture.shape[::-1] if swap else picture.shape
+    down, across = (-3 if mirror_y else 3) * stored[1], -3 if mirror_x else 3
     down, across = (across, down) if swap else (down, across)
     across, start = (
         (-across, columns.stop - frame.right)
         if frame.flip
         else (across, frame.left - columns.start)
     )
-    first = max(0, -down) * (height - 1) + max(0, -across) * (width - 1)
+    first = 3 * (int(region.top) * stored[1] + int(region.left))
+    first += max(0, -down) * (height - 1) + max(0, -across) * (width - 1)
     steps = (frame.bottom - frame.top) / frame.size[0], (frame.right - frame.left) / frame.size[1]
     box = (round(value * ONE) for value in (frame.top - rows.start, start, *steps))
-    row = [top, left, bottom, right, first, down, across, height, width, *box]
+    row = [*stored, first, down, across, height, width, *box]
     return Unfinished(spec, np.frombuffer(data, _BYTE), row)
