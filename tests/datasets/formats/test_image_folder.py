@@ -81,7 +81,7 @@ def test_indices_work_as_in_a_list(tmp_path):
     for index in (3, -4):
         with pytest.raises(IndexError, match=f"index {index} is out of range for 3 samples"):
             images[index]
-    for index in (1.0, "1", slice(2)):
+    for index in (1.0, "1"):
         with pytest.raises(TypeError):
             images[index]
 

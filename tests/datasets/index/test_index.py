@@ -350,7 +350,7 @@ def test_without_tqdm_there_is_no_bar(data, monkeypatch):
 
 
 def test_blocks_and_windows(data, web, monkeypatch):
-    ends, window = TarShards(data).blocks()
+    ends, window = TarShards(data).blocks()[:2]
     assert (ends.tolist(), ends.dtype, window) == ([10, 20, 30], np.int64, None)
     assert TarShards(data, window=2).blocks().window == 2
     assert TarShards(web.url + "/data/{0..2}.tar").blocks().window == 8

@@ -278,15 +278,14 @@ async def test_a_transforms_error_costs_one_batch(workers):
 @pytest.mark.parametrize("window", [0, 8])
 def test_a_shard_that_has_changed_is_an_error_and_never_other_data(window):
     def fresh(size):
-        return Loader(
-            Shards(spans([size]), read, shuffle_buffer=window), 6, shuffle=True, workers=0
-        )
+        shards = Shards(["a.tar"], lambda name: range(size), shuffle_buffer=window)
+        return Loader(shards, 6, shuffle=True, workers=0)
 
     loader = fresh(20)
     next(iter(loader))
     resumed = fresh(5)
     resumed.load_state_dict(loader.state_dict())
-    with pytest.raises(StateError, match="shard range"):
+    with pytest.raises(StateError, match=r"shard '?a\.tar"):
         epoch(resumed)
     assert resumed.state_dict() == loader.state_dict()
 
@@ -373,7 +372,7 @@ def test_shards_may_move_but_not_be_reordered():
 
     loader = fresh("here/a.tar", "here/b.tar")
     next(iter(loader))
-    fresh("s3://there/a.tar?signed", "there/b.tar").load_state_dict(loader.state_dict())
+    fresh("s3://there/a.tar?signed", "s3://there/b.tar").load_state_dict(loader.state_dict())
     with pytest.raises(StateError, match="shard_names"):
         fresh("here/b.tar", "here/a.tar").load_state_dict(loader.state_dict())
 
