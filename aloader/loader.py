@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import os
 import threading
 import weakref
@@ -10,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from aloader._util.threads import holding
+from aloader._util.threads import call_on, holding
 from aloader.config import assemble, check_config
 from aloader.datasets.sources import SourceKind, kind_of
 from aloader.devices.choice import choose_device
@@ -21,7 +22,7 @@ from aloader.engine.metrics import Metrics
 from aloader.engine.pass_monitor import PassMonitor
 from aloader.engine.passes import END, EnginePass, OnDemandPass, in_turn
 from aloader.engine.trace import Trace
-from aloader.errors import LoaderError
+from aloader.errors import LoaderError, StateError
 from aloader.executors.in_process import LocalWorker, outcome_of
 from aloader.executors.ray.settings import RayWorkers
 from aloader.order.feed import Feed
@@ -30,8 +31,9 @@ from aloader.order.lane_pass import LanePass
 from aloader.order.live_order import LiveOrder
 from aloader.order.ranks import Placement, as_launched, launched, torchs_group
 from aloader.order.sampler import Sampler, SamplerPass
-from aloader.sampling import Sampling, choose_sampler
+from aloader.sampling import Sampling, choose_sampler, resized
 from aloader.stats import Stats, summarise
+from aloader.wire.survey import Survey, survey
 
 
 class Loader:
@@ -84,6 +86,8 @@ class Loader:
     """Of a pass that may be taken up again, with all that it has read ahead."""
     _ranks: tuple[Any, Any] | None = None
     """What the workers were told of the ranks."""
+    _survey: Survey | None = None
+    """The recipe as the workers have it. None if there are none."""
     _metrics: Metrics | None = None
     _drew_ahead = False
 
@@ -143,7 +147,7 @@ class Loader:
         )
         placement = Placement(distributed, rank, world_size)
         order = shuffle, seed, drop_last, even, sampler, batch_sampler, weights, balance, max_wait
-        asked = Sampling(batch_size, placement, *order)
+        asked = self._asked = Sampling(batch_size, placement, *order)
         self._sampler = choose_sampler(kind, dataset, asked, self._config.workers)
         unsized = batch_size is None or batch_sampler is not None
         self._batch_size = None if unsized else int(batch_size or 0)
@@ -152,7 +156,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy hasn't started. Workers get one wherever the dataset or a function leads here."""
-        running = ("_engine", "_local", "_feed", "_metrics", "_drew_ahead", "_starting")
+        running = ("_engine", "_local", "_feed", "_survey", "_metrics", "_drew_ahead", "_starting")
         return {name: value for name, value in vars(self).items() if name not in running}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -183,6 +187,8 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was delivered. Prefetching doesn't move it."""
         self._find_end()
+        if self._sampler._position.point.offset == 0 and not self._sampler._position.scattered:
+            self._follow_length()
         return self._sampler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -190,7 +196,13 @@ class Loader:
 
         A state that doesn't fit raises ``StateError`` and leaves the loader as it was.
         """
-        self._sampler.load_state_dict(state)
+        before = dict(vars(self._sampler))
+        try:
+            self._follow_length()
+            self._sampler.load_state_dict(state)
+        except BaseException:
+            vars(self._sampler).update(before)
+            raise
 
     def stats(self) -> Stats:
         """Totals so far, with the bottleneck. Print it to read what to change."""
@@ -199,7 +211,10 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches in an epoch, or ``TypeError`` where that isn't known."""
-        return len(self._sampler)
+        sampler = self._sampler
+        if changes := resized(sampler, self._dataset, self._asked):
+            vars(sampler := copy.copy(sampler)).update(changes)  # A pass may be under way.
+        return len(sampler)
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return _AsyncBatches(self)
@@ -273,7 +288,10 @@ class Loader:
         """``loop`` is the consumer's, if it has one."""
         self._check_open()
         self._follow_ranks()
-        sampler_pass, engine = self._begin_order(on_demand=False), self._engine or self._start()
+        sampler_pass = self._begin_order(on_demand=False)
+        if self._feed is None or self._feed[0] is not sampler_pass:
+            self._follow_recipe()
+        engine = self._engine or self._start()
         if self._feed is None or self._feed[0] is not sampler_pass:
             self._feed = sampler_pass, self._feed_for(sampler_pass, engine, loop or engine.loop)
         return EnginePass(engine, sampler_pass, self._monitor(), self._check_open, self._feed[1])
@@ -281,6 +299,11 @@ class Loader:
     def _begin_order(self, on_demand: bool) -> SamplerPass:
         if isinstance(self._sampler, IterableOrder):
             self._sampler.on_demand = on_demand
+        position = self._sampler._position
+        resumes = position.is_chosen and position.point.offset
+        if resumes and resized(self._sampler, self._dataset, self._asked):
+            raise StateError("the dataset's length has changed since the state was loaded")
+        self._follow_length()
         return self._sampler._begin(ordered=self._config.ordered)
 
     def _feed_for(
@@ -306,6 +329,21 @@ class Loader:
         sampler_pass = self._begin_order(on_demand=not copies)
         engine = (self._engine or self._start()) if copies else None
         return OnDemandPass(local, sampler_pass, self._monitor(), self._check_open, engine)
+
+    def _follow_length(self) -> None:
+        vars(self._sampler).update(resized(self._sampler, self._dataset, self._asked))
+
+    def _follow_recipe(self) -> bool:
+        """Whether it has changed since the last pass. If so, its workers are replaced."""
+        config = self._config
+        if not config.workers or config.recipe.like_torch:
+            return False
+        earlier, self._survey = self._survey, survey(config.recipe, config.ray is None)
+        if (engine := self._engine) is None or self._survey.same_as(earlier):
+            return False
+        engine.begin(None)  # No job of an earlier pass is run again.
+        call_on(engine.loop, engine.executor.renew, replace(config.recipe, group=torchs_group()))
+        return True
 
     def _follow_ranks(self) -> None:
         """A dataset may ask its worker for the rank, so workers don't outlast a change of it."""

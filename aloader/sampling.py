@@ -73,6 +73,16 @@ def choose_sampler(kind: SourceKind, dataset: Any, asked: Sampling, workers: int
     return sampler
 
 
+def resized(sampler: Sampler, dataset: Any, asked: Sampling) -> dict[str, Any]:
+    """The attributes that a loader's own sampler must take, for its dataset's length now."""
+    if asked.sampler is not None or asked.batch_sampler is not None:
+        return {}
+    if type(sampler) is not BatchSampler or sampler._length == len(dataset):
+        return {}
+    weights = _weights(dataset, asked)
+    return {"_length": len(dataset), "_blocks": blocks_of(dataset), "_weights": weights}
+
+
 def refuse(context: str, **given: bool) -> None:
     """An option that can't be honoured is an error, and never ignored."""
     for name, is_given in given.items():

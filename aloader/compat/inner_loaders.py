@@ -143,7 +143,7 @@ class InnerLoader(Loader):
             if (engine := self._engine) is not None:
                 assert isinstance(engine.executor, ProcessPool)
                 engine.begin(None)  # No job of a pass that was left may run on the new copy.
-                call_on(engine.loop, engine.executor.renew, self._config.recipe)
+                call_on(engine.loop, engine.executor.renew_in_place, self._config.recipe)
 
     def release(self) -> None:
         self._user = None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from aloader.context import Job
 from aloader.memory.mapping import Segment
+from aloader.wire.recipe import Recipe
 
 
 class Outcome(NamedTuple):
@@ -82,6 +83,9 @@ class Executor(abc.ABC):
     def time_out(self, worker: int) -> None:
         """End a worker that is too slow, where that is possible. It is then reported lost."""
         raise NotImplementedError
+
+    def renew(self, recipe: Recipe) -> None:  # noqa: B027
+        """Run every job from now on with ``recipe`` as it now is, also those that workers hold."""
 
     def slabs(self) -> tuple[int, int]:
         """From any thread: how many slabs there are, and their bytes."""

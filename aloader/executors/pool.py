@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import asyncio
 import time
+from collections.abc import Coroutine
 from typing import Any, Protocol
 
 from aloader.batch import layout
@@ -81,6 +82,8 @@ class WorkerPool(Executor):
         self._limits = Restarts()
         self._false_starts: dict[int, Death] = {}
         self._closing = False
+        self._renewal: asyncio.Task[None] | None = None
+        """While there is one, all the workers are leaving, and none is listened to."""
         self._broadcasts: list[Message] = []
         self._warned: set[str] = set()
 
@@ -94,6 +97,26 @@ class WorkerPool(Executor):
 
     async def start(self, listener: Listener) -> None:
         self._listener = listener
+        self._in_background(self._start_workers())
+        await asyncio.wait(self._restarts)
+
+    def renew(self, recipe: Recipe) -> None:
+        is_packed, self._recipe = self._recipe is None, recipe
+        if is_packed and not self._closing:
+            self._renewal = asyncio.create_task(self._renew())
+            for worker in self._workers.values():
+                if worker.ready:
+                    self._listener.worker_lost(worker.number, None)
+
+    async def _renew(self) -> None:
+        await self._stop_workers()
+        for leftovers in self._workers, self._broadcasts, self._false_starts:
+            leftovers.clear()
+        self._limits, self._renewal = Restarts(), None
+        if not self._closing:
+            self._in_background(self._start_workers())
+
+    async def _start_workers(self) -> None:
         # The recipe may lead to the loader, which could then never be dropped.
         recipe, self._recipe = self._recipe, None
         assert recipe is not None
@@ -140,11 +163,9 @@ class WorkerPool(Executor):
 
     async def aclose(self) -> None:
         self._closing = True
-        for timer in self._staggered:
-            timer.cancel()
-        if self._restarts:
-            await asyncio.wait(self._restarts)
-        await asyncio.gather(*map(self._stop_worker, self._workers.values()))
+        if self._renewal is not None:
+            await self._renewal
+        await self._stop_workers()
         self._slabs.pool.close()
 
     def before_fork(self) -> None:
@@ -191,15 +212,26 @@ class WorkerPool(Executor):
         return self._listener.capacity + SPARE_SLABS
 
     def _start_soon(self, number: int) -> None:
-        restart = asyncio.create_task(self._restart_worker(number))
+        if self._renewal is None and not self._closing:
+            self._in_background(self._start_worker(number))
+
+    def _in_background(self, start: Coroutine[Any, Any, None]) -> None:
+        restart = asyncio.create_task(self._reporting(start))
         self._restarts.add(restart)
         restart.add_done_callback(self._restarts.discard)
 
-    async def _restart_worker(self, number: int) -> None:
+    async def _reporting(self, start: Coroutine[Any, Any, None]) -> None:
         try:
-            await self._start_worker(number)
+            await start
         except Exception as error:
             self._listener.fail(error)
+
+    async def _stop_workers(self) -> None:
+        if self._restarts:
+            await asyncio.wait(self._restarts)
+        while self._staggered:
+            self._staggered.pop().cancel()
+        await asyncio.gather(*map(self._stop_worker, self._workers.values()))
 
     async def _stop_worker(self, worker: Link) -> None:
         grace = _BUSY_GRACE if self._held[worker.number] else _IDLE_GRACE
@@ -207,6 +239,8 @@ class WorkerPool(Executor):
         self._reclaim(worker.number)
 
     def _received(self, worker: Link, received: list[Message]) -> None:
+        if self._renewal is not None:
+            return
         number, listener = worker.number, self._listener
         for message in received:
             if getattr(message, "id", None) in self._held[number]:
@@ -281,7 +315,7 @@ class WorkerPool(Executor):
         death, number = worker.death(), worker.number
         busy = bool(self._held[number])
         self._reclaim(number)
-        if self._closing:
+        if self._closing or self._renewal is not None:
             return
         if death.timed_out and getattr(self._false_starts.get(number), "timed_out", False):
             self._listener.fail(
@@ -305,7 +339,7 @@ class WorkerPool(Executor):
 
 
 def _start_error(error: Exception, report: FailureReport, dataset_type: str) -> Exception:
-    if "unpickling" not in report.where:
+    if "unpickling" not in report.where or type(error) is LoaderError:
         return error
     failure = WorkerError(
         f"the dataset (a {dataset_type}) or one of its functions can't be "

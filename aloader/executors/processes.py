@@ -29,7 +29,7 @@ class ProcessPool(WorkerPool):
             lambda slab: self._listener.slab_retired(slab),
         )
 
-    def renew(self, recipe: Recipe) -> None:
+    def renew_in_place(self, recipe: Recipe) -> None:
         """Run later jobs on a new copy of ``recipe``. Earlier ones must be wanted no more."""
         if self._pickled is None:
             self._recipe = recipe
@@ -54,6 +54,9 @@ class ProcessPool(WorkerPool):
             worker.after_fork()
 
     def _pack(self, recipe: Recipe) -> list[Any]:
+        old, self._pickled = self._pickled, None
+        if old is not None:
+            old.close()
         self._pickled = shared_pickle.pack(recipe)
         return self._pickled.known
 

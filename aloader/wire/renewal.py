@@ -31,7 +31,7 @@ def replace(
     finally:
         new.close()
     address = new.address._replace(descriptor=descriptor)
-    return shared_pickle.SharedPickle(address, new.known), linux.name_of(descriptor)
+    return shared_pickle.SharedPickle(address, new.known, new.modules), linux.name_of(descriptor)
 
 
 def find(name: str) -> int | None:

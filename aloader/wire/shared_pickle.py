@@ -1,9 +1,9 @@
 """The recipe, packed once into shared memory for all workers.
 
 Large arrays and tensors are stored as raw bytes, which each worker maps copy-on-write. Arrays that
-overlap in the parent's memory are stored once and overlap in the worker too. A memory-mapped file
-is opened again by its path. The segment holds those bytes, then the pickle, then where each array
-lies.
+overlap in the parent's memory are stored once and overlap in the worker too. A memory-mapped file,
+or the user's own shared memory, is opened again. The segment holds those bytes, then the pickle,
+then where each array lies, with the settings of the user's modules.
 
 Classes and functions that travel by value (from a script or a notebook) are numbered, so that a
 batch can refer to the parent's own and not to a copy.
@@ -27,7 +27,9 @@ from aloader.batch.layout import Unpacker, address_of
 from aloader.errors import LoaderError
 from aloader.memory import segments
 from aloader.memory.mapping import Segment
-from aloader.wire.mapped_files import MappedFile, MappedFiles, bounds_of
+from aloader.wire import module_settings, own_modules, shared_objects
+from aloader.wire.digests import CODE, Digests
+from aloader.wire.mapped_files import MappedFile, bounds_of
 from aloader.wire.recipe import Recipe
 from aloader.wire.unpicklable import find_unpicklable
 
@@ -48,6 +50,8 @@ class Address(NamedTuple):
 class SharedPickle:
     address: Address
     known: list[Any]
+    modules: list[str]
+    """Those that unpickling it imports."""
 
     def close(self) -> None:
         segments.close(self.address.descriptor)
@@ -63,13 +67,14 @@ class Portable(NamedTuple):
 
 
 def pack(recipe: Recipe) -> SharedPickle:
-    portable, known = _pack(recipe, same_machine=True)
-    return SharedPickle(install(portable), known)
+    portable, packer = _pack(recipe, same_machine=True)
+    return SharedPickle(install(portable), packer.known, list(packer.modules))
 
 
 def pack_portable(recipe: Recipe) -> tuple[Portable, list[Any]]:
     """With its ``known`` objects. Only an ``np.memmap`` itself is left in its file."""
-    return _pack(recipe, same_machine=False)
+    portable, packer = _pack(recipe, same_machine=False)
+    return portable, packer.known
 
 
 def install(portable: Portable) -> Address:
@@ -85,23 +90,43 @@ def install(portable: Portable) -> Address:
     return Address(descriptor, *portable.places)
 
 
-def _pack(recipe: Recipe, same_machine: bool) -> tuple[Portable, list[Any]]:
-    file = io.BytesIO()
-    packer = _Packer(file, same_machine)
+def _pack(recipe: Recipe, same_machine: bool) -> tuple[Portable, _Packer]:
+    file, digests = io.BytesIO(), Digests(same_machine)
+    packer = _Packer(file, digests)
     try:
         packer.dump(recipe)
+        settings = _pack_settings(packer, digests)
         packer.dump(packer.known[:])
     except Exception as error:
+        instead = "worker_init_fn, or pass num_" if recipe.like_torch else "worker_init, or pass "
         raise LoaderError(
             f"{find_unpicklable(recipe, _pickles)} can't be pickled, so it can't be sent to the "
-            f"workers: {error}. Create it on first use or in worker_init, or pass workers=0."
+            f"workers: {error}. Create it on first use or in {instead}workers=0."
         ) from error
     bounds, offsets, start = _lay_out(packer.arrays)
     spans = [(offset, _bytes_at(source, size, packer.arrays)) for source, offset, size in bounds]
-    body, tail = np.frombuffer(file.getvalue(), np.uint8), pickle.dumps(offsets)
+    body, tail = np.frombuffer(file.getvalue(), np.uint8), pickle.dumps((offsets, settings))
     middle = start + body.size
     spans += (start, body), (middle, np.frombuffer(tail, np.uint8))
-    return Portable(spans, (start, middle, middle + len(tail))), packer.known
+    return Portable(spans, (start, middle, middle + len(tail))), packer
+
+
+def _pack_settings(main: _Packer, digests: Digests) -> list[module_settings.Setting]:
+    """Each is a pickle of its own, which a worker reads only if it needs to."""
+    made: dict[int, tuple[Any, bytes]] = {}
+
+    def dumps(value: Any) -> bytes:
+        if id(value) not in made:
+            packer = _Packer(file := io.BytesIO(), digests)
+            packer.arrays = main.arrays
+            packer.dump(value)
+            main.known += packer.known
+            made[id(value)] = value, file.getvalue()
+        return made[id(value)][1]
+
+    settings = module_settings.settings_behind(digests)
+    main.modules |= dict.fromkeys(setting.place.module for setting in settings)
+    return [module_settings.packed(setting, dumps) for setting in settings]
 
 
 def _bytes_at(address: int, size: int, owner: object) -> np.ndarray:
@@ -111,13 +136,18 @@ def _bytes_at(address: int, size: int, owner: object) -> np.ndarray:
 def unpack(address: Address) -> tuple[Recipe, list[Any]]:
     """The recipe, and this process's copies of the shared pickle's ``known`` objects."""
     memory = segments.map_descriptor(address.descriptor, address.size, private=True).view()
-    offsets = pickle.loads(memory[address.offsets_start :].data)
+    offsets, settings = pickle.loads(memory[address.offsets_start :].data)
 
     def shared(number: int, *description: Any) -> np.ndarray:
         return _view(memory, offsets[number], *description)
 
-    unpacker = Unpacker(io.BytesIO(memory[address.pickle_start : address.offsets_start].data))
-    unpacker.readers = {"_shared": shared}
+    def reader(pickled: Any) -> Unpacker:
+        unpacker = Unpacker(io.BytesIO(pickled))
+        unpacker.readers = {"_shared": shared}
+        return unpacker
+
+    module_settings.adopt(settings, lambda pickled: reader(pickled).load())
+    unpacker = reader(memory[address.pickle_start : address.offsets_start].data)
     return unpacker.load(), unpacker.load()
 
 
@@ -134,51 +164,70 @@ def _view(
     return array
 
 
-def _file_view(file: np.memmap[Any, Any], as_memmap: bool, *description: Any) -> np.ndarray:
+def _file_view(file: np.ndarray, as_memmap: bool, *description: Any) -> np.ndarray:
     array = _view(file, *description)
-    if as_memmap:
+    if as_memmap and isinstance(file, np.memmap):
         array = array.view(np.memmap)
         vars(array).update(vars(file))
     return array
 
 
-def _open_again(path: str, mode: Any, offset: int, size: int) -> np.ndarray:
-    return np.memmap(path, np.uint8, mode, offset, (size,))
+def _itself(value: Any) -> Any:
+    return value
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any, same_machine: bool = True) -> None:
+    def __init__(self, file: Any, digests: Digests) -> None:
+        """``digests`` is told of the code that is pickled."""
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[np.ndarray] = []
         self.known: list[Any] = []
-        self._proxy: Any = getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", ())
-        self._files, self._same_machine = MappedFiles(), same_machine
+        self.modules: dict[str, None] = {}
+        self._code, self._files = digests.code, digests.files
+        self._same_machine = digests.same_machine
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) in (np.ndarray, np.memmap):
+        kind = type(value)
+        if kind in (np.ndarray, np.memmap):
             return self._reduce_array(value)
-        if type(value) is MappedFile:
-            return _open_again, (value.path, value.mode, value.offset, value.size)
+        if issubclass(kind, CODE):
+            return self._reduce_code(value)
+        if kind is MappedFile:
+            return value.open, value.arguments
+        if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
+            # cloudpickle would send its text, which has no descriptor and sees no later write.
+            raise TypeError("it is an open file")
+        if tensors.is_plain(value):
+            self.modules["torch"] = None
+            array = tensors.to_array(value)
+            if value.nbytes >= _LARGE or self._file_of(array) is not None:
+                return tensors.from_array, (array, tensors.dtype_name(value.dtype))
+        return shared_objects.reduce(value) if self._same_machine else NotImplemented
+
+    def _reduce_code(self, value: Any) -> Any:
         if type(value) is types.CodeType:
+            self._code.append(value)
             # cloudpickle would drop the file name, and with it the lines of a traceback.
             return marshal.loads, (marshal.dumps(value),)
-        if tensors.is_plain(value) and value.nbytes >= _LARGE:
-            return tensors.from_array, (tensors.to_array(value), tensors.dtype_name(value.dtype))
-        if self._same_machine and isinstance(value, self._proxy):
-            # Only multiprocessing's own children inherit the manager's key.
-            rebuild, (*arguments, options) = value.__reduce__()
-            return rebuild, (*arguments, options | {"authkey": bytes(value._authkey)})
-        reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and isinstance(value, (type, types.FunctionType)):
-            self.known.append(value)
+        if (copy := own_modules.by_value_if_a_scripts(value)) is not value:
+            return _itself, (copy,)
+        if (reduced := super().reducer_override(value)) is not NotImplemented:
+            self.known.append(value)  # It travels by value, with the globals that it reads.
+        else:
+            self._code.append(value)
+            is_module = isinstance(value, types.ModuleType)
+            self.modules[value.__name__ if is_module else value.__module__] = None
         return reduced
+
+    def _file_of(self, array: np.ndarray) -> MappedFile | None:
+        may_stay = array.size and (self._same_machine or type(array) is np.memmap)
+        return self._files.behind(array) if may_stay else None
 
     def _reduce_array(self, array: np.ndarray) -> Any:
         if array.dtype.hasobject or array.size == 0:
             return NotImplemented
         description = array.shape, array.strides, array.dtype, array.flags.writeable
-        may_stay = self._same_machine or type(array) is np.memmap
-        if may_stay and (file := self._files.behind(array)) is not None:
+        if (file := self._file_of(array)) is not None:
             offset = address_of(array) - file.address
             return _file_view, (file, type(array) is np.memmap, offset, *description)
         if array.nbytes < _LARGE:
@@ -207,7 +256,7 @@ def _lay_out(arrays: list[np.ndarray]) -> tuple[list[tuple[int, int, int]], list
 
 def _pickles(value: Any) -> bool:
     try:
-        _Packer(io.BytesIO()).dump(value)
+        _Packer(io.BytesIO(), Digests()).dump(value)
     except Exception:
         return False
     return True

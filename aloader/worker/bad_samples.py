@@ -69,7 +69,7 @@ class BadSamples:
         spares, attempt = self._recipe.spares, self._attempts.get(place, 0) + 1
         if not spares or place not in self.failures or self.hopeless or attempt > _MAX_SPARES:
             return False
-        index = self._draw(place, attempt) % spares
+        index = self._draw(place, attempt) % len(self._recipe.dataset)  # It may have changed.
         self.indices = [*self.indices[:place], index, *self.indices[place + 1 :]]
         self._attempts[place] = attempt
         del self.failures[place]

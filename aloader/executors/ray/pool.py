@@ -41,7 +41,8 @@ class RayPool(WorkerPool):
     def _pack(self, recipe: Recipe) -> list[Any]:
         portable, known = shared_pickle.pack_portable(recipe)
         self._cluster.share(portable)
-        self._check_connection()
+        if self._timer is None:
+            self._check_connection()
         return known
 
     async def _start_worker(self, number: int) -> None:

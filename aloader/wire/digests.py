@@ -1,0 +1,114 @@
+"""A digest of all that a pickle of some value would hold, made without copying its arrays.
+
+Shared memory and mapped files count by name, since workers see their contents anyway. aloader's own
+datasets never change, so they count by identity, with whatever of the user's they hold.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import functools
+import marshal
+import pickle
+import types
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import xxhash
+
+from aloader.batch import tensors
+from aloader.batch.layout import address_of
+from aloader.datasets.protocol import Indexed
+from aloader.memory.mapping import Segment
+from aloader.wire import own_modules, shared_objects
+from aloader.wire.mapped_files import MappedFiles, bounds_of
+
+CODE = (type, types.FunctionType, types.ModuleType, types.CodeType, functools._lru_cache_wrapper)
+"""What leads from a value to the settings of the user's modules."""
+_USERS_PARTS = ("_dataset", "_function")
+
+
+class Digests:
+    """Each call gives one value's digest, or None if it can't be pickled."""
+
+    def __init__(self, same_machine: bool = True) -> None:
+        self.same_machine, self.files = same_machine, MappedFiles()
+        self.shares_memory = False
+        self.code: list[Any] = []
+        """What the values have led to so far."""
+        self.by_identity: list[Any] = []
+        """These must live for as long as a digest is compared, so that no id is used again."""
+
+    def __call__(self, value: Any) -> bytes | None:
+        hashed = xxhash.xxh3_128()
+        try:
+            _Digester(self, hashed.update).dump(value)
+        except Exception:
+            return None
+        return hashed.digest()
+
+
+def _token(*facts: Any) -> None:
+    """Stands in the pickle, which is never read, for whatever is known by these facts."""
+
+
+class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, digests: Digests, write: Any) -> None:
+        super().__init__(types.SimpleNamespace(write=write), pickle.HIGHEST_PROTOCOL)
+        self._digests, self._write = digests, write
+
+    def reducer_override(self, value: Any) -> Any:
+        kind, digests = type(value), self._digests
+        if kind is np.ndarray or kind is np.memmap:
+            return self._reduce_array(value)
+        if issubclass(kind, CODE):
+            return NotImplemented if value is _token else self._reduce_code(value)
+        if tensors.is_plain(value):
+            return _token, (tensors.to_array(value), tensors.dtype_name(value.dtype))
+        if str(kind.__module__).startswith("aloader.") and issubclass(kind, Indexed):
+            digests.by_identity.append(value)
+            parts = [part for name, part in vars(value).items() if _may_change(name, part)]
+            return _token, (id(value),), parts
+        if digests.same_machine and (shared := shared_objects.reduce(value)) is not NotImplemented:
+            digests.shares_memory = True
+            return shared
+        return NotImplemented
+
+    def _reduce_code(self, value: Any) -> Any:
+        self._digests.code.append(value)
+        if type(value) is types.CodeType:
+            return _token, (marshal.dumps(value, 2),)  # Later versions depend on reference counts.
+        if type(value) is types.FunctionType and (module := own_modules.home_of(value)):
+            line = value.__name__ == "<lambda>" and value.__code__.co_firstlineno
+            held = value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value)
+            return _token, (module.__name__, value.__code__.co_qualname, line), held
+        reduced = super().reducer_override(own_modules.by_value_if_a_scripts(value))
+        if reduced is NotImplemented or not isinstance(value, type):
+            return reduced
+        with contextlib.suppress(Exception):  # Pickling an instance would note these in its class.
+            copyreg._slotnames(value)  # type: ignore[attr-defined]
+        return super().reducer_override(value)
+
+    def _reduce_array(self, array: np.ndarray) -> Any:
+        if array.dtype.hasobject or array.size == 0:
+            return NotImplemented
+        digests, form = self._digests, (array.shape, array.strides, array.dtype)
+        may_stay = digests.same_machine or type(array) is np.memmap
+        if may_stay and (file := digests.files.behind(array)) is not None:
+            digests.shares_memory |= file.shared
+            # A descriptor's number could be another file's by the next pass.
+            digests.by_identity.append(array)
+            return _token, (file.arguments, address_of(array) - file.address, *form)
+        low, high = bounds_of(array)
+        if high - low > array.nbytes:
+            self._write(array.tobytes())
+        else:
+            self._write(Segment(low, high - low, int).view())
+        return _token, form
+
+
+def _may_change(name: str, part: Any) -> bool:
+    first = part[0] if type(part) in (list, tuple) and part else part
+    return name in _USERS_PARTS or isinstance(first, Indexed)

@@ -1,0 +1,184 @@
+"""The settings of the user's own modules, on their way to a worker that has imported them afresh.
+
+A setting is a global or a class attribute that the recipe's code can read. The worker takes the
+parent's value where its own differs. One that can't be pickled, such as a lock or a connection,
+stays the worker's own if it has the like of it. Otherwise the start is refused.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib
+import io
+import marshal
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from aloader.errors import LoaderError, summary
+from aloader.wire import own_modules
+from aloader.wire.digests import Digests
+from aloader.wire.own_modules import Place
+
+_MISSING = object()
+_DEEPEST = 4
+_MADE_TO_SHARE = "multiprocessing.sharedctypes"
+Path = tuple[tuple[bool, Any], ...]
+"""Into a value that can't be pickled whole: whether each step is an item, and its key or name."""
+
+
+class Setting(NamedTuple):
+    place: Place
+    path: Path
+    value: Any
+    """In the parent, the value. On the way, its pickle, or None if it has none."""
+    digest: bytes | None
+    likeness: tuple[str, ...]
+    optional: bool = False
+    """Whether the code only might read it, so that it is left out if it can't travel."""
+    assigned: bool = False
+    """Whether the code itself sets it, as it does for what it opens on first use."""
+
+    @property
+    def last_step(self) -> tuple[bool, Any]:
+        return self.path[-1] if self.path else (False, self.place.name)
+
+    def __str__(self) -> str:
+        steps = (f"[{key!r}]" if is_item else f".{key}" for is_item, key in self.path)
+        return f"{self.place}{''.join(steps)}"
+
+
+def settings_behind(digests: Digests) -> list[Setting]:
+    """Those that ``digests.code`` leads to."""
+    search = own_modules.Search()
+    found = [
+        setting
+        for place, value in search.places(digests.code)
+        for setting in _settings_in(place, (), value, digests)
+    ]
+
+    def judged(setting: Setting) -> Setting:
+        is_item, name = setting.last_step
+        assigned = ("[]" if is_item else name) in search.assigned
+        return setting._replace(optional=setting.place in search.unnamed, assigned=assigned)
+
+    return [*map(judged, found)]
+
+
+def _settings_in(place: Place, path: Path, value: Any, digests: Digests) -> Iterator[Setting]:
+    digest = None if isinstance(value, io.IOBase) else digests(value)
+    yield Setting(place, path, value, digest, _likeness(value))
+    if digest is None and len(path) < _DEEPEST:
+        for step, part in _parts(value):
+            yield from _settings_in(place, (*path, step), part, digests)
+
+
+def _parts(value: Any) -> list[tuple[tuple[bool, Any], Any]]:
+    """What the user may have set in it. The inside of a library's object is that library's."""
+    if isinstance(value, dict):
+        return [((True, key), part) for key, part in value.items() if type(key) in (str, int)]
+    is_plain = type(value) in (types.SimpleNamespace, argparse.Namespace)
+    if is_plain or own_modules.is_own(sys.modules.get(type(value).__module__)):
+        return [((False, name), part) for name, part in getattr(value, "__dict__", {}).items()]
+    return []
+
+
+def _likeness(value: Any) -> tuple[str, ...]:
+    kind = type(value)
+    if kind is types.FunctionType:
+        return "function", value.__code__.co_qualname, str(value.__globals__.get("__name__"))
+    name = getattr(value, "name", "") if isinstance(value, io.IOBase) else ""
+    return kind.__name__, kind.__module__, name if isinstance(name, str) else ""
+
+
+def packed(setting: Setting, pickle: Callable[[Any], bytes]) -> Setting:
+    value = setting.value
+    if type(value) is types.FunctionType and (home := own_modules.home_of(value)):
+        value = _WholeFunction(value, home)
+    try:
+        return setting._replace(value=None if setting.digest is None else pickle(value))
+    except Exception:
+        return setting._replace(value=None)
+
+
+def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
+    """In a worker. Names that had one object in the parent get one object here."""
+    digests, changes, reopened = Digests(), [], set()
+    for setting in settings:  # All are compared first, since one may be a part of another.
+        try:
+            holder = _holder_of(setting)
+        except ImportError:  # Then no code can read it here.
+            continue
+        own = _part(holder, *setting.last_step)
+        if holder is _MISSING or holder is None:
+            continue
+        if setting.value is not None:
+            if own is _MISSING or digests(own) != setting.digest:
+                changes.append((setting, holder))
+        elif setting.assigned and (own is None or own is _MISSING):
+            reopened.add(setting.place.module)
+        elif not setting.optional and (
+            _likeness(own) != setting.likeness or setting.likeness[1] == _MADE_TO_SHARE
+        ):
+            raise _refusal(setting, f"it is a {setting.likeness[0]} that can't be pickled")
+    values: dict[int, Any] = {}
+    for setting, holder in changes:
+        if setting.assigned and setting.place.module in reopened:
+            continue  # It may say that the thing is open already.
+        is_item, key = setting.last_step
+        try:
+            if id(setting.value) not in values:
+                values[id(setting.value)] = unpickle(setting.value)
+            if isinstance(holder, type):
+                setattr(holder, key, values[id(setting.value)])
+            else:
+                (holder if is_item else vars(holder))[key] = values[id(setting.value)]
+        except Exception as error:
+            if not setting.optional:
+                raise _refusal(setting, summary(error)) from error
+
+
+def _holder_of(setting: Setting) -> Any:
+    module, owner, name = setting.place
+    steps = [(False, each) for each in (*filter(None, owner.split(".")), name)]
+    return functools.reduce(
+        lambda holder, step: _part(holder, *step),
+        [*steps, *setting.path][:-1],
+        importlib.import_module(module),
+    )
+
+
+def _part(holder: Any, is_item: bool, key: Any) -> Any:
+    if is_item:
+        return holder.get(key, _MISSING) if isinstance(holder, dict) else _MISSING
+    return getattr(holder, "__dict__", {}).get(key, _MISSING)
+
+
+def _refusal(setting: Setting, why: str) -> LoaderError:
+    return LoaderError(
+        f"the program has set {setting}, which can't be sent to the workers: {why}. Create it on "
+        "first use, or as its module is imported."
+    )
+
+
+class _WholeFunction:
+    """Pickles a module's function with its defaults and closure, which its name wouldn't bring."""
+
+    def __init__(self, function: types.FunctionType, home: types.ModuleType) -> None:
+        self._function, self._home = function, home
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        function = self._function
+        parts = function.__name__, function.__defaults__, function.__closure__
+        names = "__kwdefaults__", "__module__", "__qualname__", "__dict__"
+        attributes = {name: getattr(function, name) for name in names}
+        return _function, (marshal.dumps(function.__code__), self._home, parts, attributes)
+
+
+def _function(code: bytes, home: Any, parts: Any, attributes: dict[str, Any]) -> Any:
+    function = types.FunctionType(marshal.loads(code), vars(home), *parts)
+    for name, value in attributes.items():
+        setattr(function, name, value)
+    return function

@@ -1,0 +1,175 @@
+"""Which modules are the user's own, and which of their names a recipe's code can read.
+
+The search follows the names in code, from function to global to class, and runs none of it.
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import importlib.util
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+# Code that uses one of these may read a module's globals without naming them.
+_UNNAMED_READS = frozenset({"getattr", "vars", "globals", "__dict__"})
+
+
+class Place(NamedTuple):
+    """Where a setting is kept: in a module, or in the class of that name in it."""
+
+    module: str
+    owner: str
+    name: str
+
+    def __str__(self) -> str:
+        return ".".join(filter(None, self))
+
+
+def is_own(module: Any) -> bool:
+    """Whether workers import it, and it is neither standard nor an installed package."""
+    if not isinstance(module, types.ModuleType):
+        return False
+    scope = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
+    name, path = scope.get("__name__"), scope.get("__file__") or scope.get("__path__")
+    package = str(name).partition(".")[0]
+    if package in ("aloader", "__main__", "__mp_main__") or package in sys.stdlib_module_names:
+        return False
+    installed = any(folder in str(path) for folder in ("site-packages", "dist-packages"))
+    return path is not None and not installed and sys.modules.get(str(name)) is module
+
+
+def home_of(function: types.FunctionType) -> types.ModuleType | None:
+    """The user's module whose globals it has."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    return module if is_own(module) and vars(module) is function.__globals__ else None
+
+
+def by_value_if_a_scripts(function: Any) -> Any:
+    """``functools.wraps`` gives a script's function a name under which a worker finds another."""
+    if type(function) is not types.FunctionType or function.__module__ == "__main__":
+        return function
+    if function.__globals__.get("__name__") != "__main__":
+        return function
+    parts = function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    copy = types.FunctionType(function.__code__, *parts)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    vars(copy).update(vars(function))
+    return copy
+
+
+class Search:
+    def __init__(self) -> None:
+        self.assigned: set[str] = set()
+        """The names that the code assigns, as it does for what it opens on first use."""
+        self.unnamed: set[Place] = set()
+        """The places that the code only might read."""
+        self._names: set[str] = set()
+        self._modules: dict[str, types.ModuleType] = {}
+        self._seen: dict[int, Any] = {}
+        self._found: set[Place] = set()
+
+    def places(self, code: list[Any]) -> Iterator[tuple[Place, Any]]:
+        """Each place with its value. The caller adds to ``code`` what each value leads to."""
+        while code:
+            while code:
+                if id(each := code.pop()) not in self._seen:
+                    self._seen[id(each)] = each
+                    yield from self._new(self._behind(each, code))
+            for name, module in sorted(self._modules.items()):
+                yield from self._new(_globals(name, vars(module), self._names))
+        if self._names & _UNNAMED_READS:
+            for name, module in sorted(self._modules.items()):
+                for place, value in self._new(_globals(name, vars(module), set(vars(module)))):
+                    self.unnamed.add(place)
+                    yield place, value
+            if code:
+                yield from self.places(code)
+
+    def _new(self, places: Iterator[tuple[Place, Any]]) -> Iterator[tuple[Place, Any]]:
+        for place, value in places:
+            if place not in self._found:
+                self._found.add(place)
+                yield place, value
+
+    def _behind(self, value: Any, code: list[Any]) -> Iterator[tuple[Place, Any]]:
+        if isinstance(value, types.ModuleType):
+            if is_own(value):
+                self._modules[value.__name__] = value
+        elif type(value) is types.CodeType:  # Of a function that travels by value.
+            code += self._read(value, None)
+        elif type(value) is types.FunctionType:
+            if (module := home_of(value)) is not None:
+                names = _uses(value.__code__).names
+                code += self._read(value.__code__, module.__package__)
+                code += [module] if "globals" in names else []
+                yield from _globals(module.__name__, vars(module), names)
+            if (module := sys.modules.get(value.__module__)) and is_own(module):
+                yield from _globals(value.__module__, vars(module), {value.__qualname__})
+        elif not isinstance(value, type):
+            code.append(value.__wrapped__)
+        elif is_own(sys.modules.get(value.__module__)):
+            code += value.__bases__
+            yield from _attributes(value, code)
+
+    def _read(self, code: types.CodeType, package: str | None) -> list[types.ModuleType]:
+        """The result is the modules that it imports."""
+        uses = _uses(code)
+        self._names |= uses.names
+        self.assigned |= uses.assigned
+        names = [
+            importlib.util.resolve_name(name, package)
+            for name in uses.imports
+            if not name.startswith(".") or (package and _dots(name) <= package.count(".") + 1)
+        ]
+        names += [name.partition(".")[0] for name in names]
+        return [sys.modules[name] for name in names if is_own(sys.modules.get(name))]
+
+
+class _Uses(NamedTuple):
+    names: frozenset[str]
+    assigned: frozenset[str]
+    imports: tuple[str, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def _uses(code: types.CodeType) -> _Uses:
+    names, assigned, imports = set(code.co_names), set(), []
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for place, step in enumerate(steps):
+        if step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
+            assigned.add(step.argval)
+        elif step.opname == "STORE_SUBSCR":
+            assigned.add("[]")
+        elif step.opname == "IMPORT_NAME":
+            imports.append("." * steps[place - 2].argval + step.argval)
+    for inner in (_uses(each) for each in code.co_consts if type(each) is types.CodeType):
+        names |= inner.names
+        assigned |= inner.assigned
+        imports += inner.imports
+    return _Uses(frozenset(names), frozenset(assigned), tuple(imports))
+
+
+def _dots(name: str) -> int:
+    return len(name) - len(name.lstrip("."))
+
+
+def _globals(module: str, scope: dict[str, Any], names: Any) -> Iterator[tuple[Place, Any]]:
+    for name in sorted(names & scope.keys()):
+        if name.isidentifier() and not name.startswith("__"):
+            yield Place(module, "", name), scope[name]
+
+
+def _attributes(kind: type, code: list[Any]) -> Iterator[tuple[Place, Any]]:
+    found = sys.modules[kind.__module__]
+    for name in kind.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)  # type: ignore[assignment]
+    for name, value in list(vars(kind).items()):
+        is_method = isinstance(value, (types.FunctionType, staticmethod, classmethod))
+        if found is not kind or issubclass(kind, enum.Enum):  # type: ignore[comparison-overlap]
+            code += [value] if type(value) is types.FunctionType else []
+        elif is_method or not (name.startswith("__") or name == "_abc_impl"):
+            yield Place(kind.__module__, kind.__qualname__, name), value

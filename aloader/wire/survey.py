@@ -1,0 +1,38 @@
+"""How a recipe stands when a pass begins: whether it has changed, and whether it shares memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+from aloader.datasets.sources import SourceKind
+from aloader.wire.digests import Digests
+from aloader.wire.module_settings import settings_behind
+from aloader.wire.recipe import Recipe
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    digest: bytes | None
+    """Of all that workers would be given. None if that can't be pickled."""
+    shares_memory: bool
+    """If so, samples may change at any moment, and none may be made before its pass begins."""
+    _kept: list[Any] = field(repr=False)
+
+    def same_as(self, earlier: Survey | None) -> bool:
+        return earlier is not None and self.digest is not None and self.digest == earlier.digest
+
+
+def survey(recipe: Recipe, same_machine: bool = True) -> Survey:
+    """It takes about as long as pickling the user's part of the recipe."""
+    digests, dataset = Digests(same_machine), recipe.dataset
+    length = recipe.kind is SourceKind.INDEXED and isinstance(dataset, Sized) and len(dataset)
+    digest = digests((dataset, length, recipe.transform, recipe.collate))
+    if digest is not None:
+        # worker_init has run, and is run again only for some other reason.
+        parts = sorted((str(each), each.digest or b"") for each in settings_behind(digests))
+        digest = xxhash.xxh3_128_digest(repr((digest, parts)).encode())
+    return Survey(digest, digests.shares_memory, digests.by_identity)

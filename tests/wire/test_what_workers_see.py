@@ -1,0 +1,236 @@
+"""Workers see the dataset, the user's modules and shared memory as the program has them."""
+
+import importlib
+import mmap
+import multiprocessing
+import os
+import sys
+import textwrap
+import threading
+
+import numpy as np
+import pytest
+
+import aloader
+from aloader.batch.collation import collate
+from aloader.datasets.sources import SourceKind
+from aloader.wire.recipe import Recipe
+from aloader.wire.survey import survey
+from tests.scripts import run_script
+from tests.support import Made
+
+CONFIG = """
+    import threading, types
+    cfg = types.SimpleNamespace(size=224)
+    guarded = types.SimpleNamespace(lock=threading.Lock(), size=1)
+    SCALE, DYNAMIC, LATE, LOCK, BACKEND = 1, 1, 1, threading.Lock(), None
+    REGISTRY, unread = {}, None
+    connection, is_open = None, False
+
+    def sized(settings=cfg):
+        return settings.size
+
+    def patched():
+        return "as imported"
+
+    def connect():
+        global connection, is_open
+        if not is_open:
+            connection, is_open = threading.Lock(), True
+        return connection
+"""
+DATA = """
+    import own_config
+    from own_config import cfg
+
+    class Base:
+        depth = 1
+
+    class Data(Base):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            from own_config import LATE
+            with own_config.LOCK, own_config.connect():
+                return {
+                    "size": cfg.size, "scale": own_config.SCALE, "depth": self.depth, "late": LATE,
+                    "default": own_config.sized(), "guarded": own_config.guarded.size,
+                    "dynamic": getattr(own_config, "DYNA" + "MIC"), "patched": own_config.patched(),
+                    "made": [make() for make in own_config.REGISTRY.values()],
+                    "backend": own_config.BACKEND,
+                }
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    for name, source in ("own_config", CONFIG), ("own_data", DATA):
+        (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("own_config"), importlib.import_module("own_data")
+    del sys.modules["own_config"], sys.modules["own_data"]
+
+
+def flat(loader):
+    return [value for batch in loader for value in batch.tolist()]
+
+
+def survey_of(dataset, transform=None):
+    return survey(Recipe(SourceKind.INDEXED, dataset, transform, collate, None, True, 1))
+
+
+def test_workers_have_the_settings_of_the_users_modules_in_each_pass(project):
+    config, data = project
+    config.cfg.size, config.SCALE, config.DYNAMIC, config.LATE = 384, 2, 3, 4
+    config.guarded.size, data.Base.depth, config.unread = 5, 6, threading.Lock()
+    config.REGISTRY["mine"], config.patched = lambda: 7, lambda: "patched"
+    dataset = data.Data()
+    with aloader.Loader(dataset, None, workers=1) as loader:
+        assert list(loader) == [dataset[0]]  # Which also opens the connection here.
+        config.cfg.size, data.Base.depth = 512, 8
+        assert list(loader) == [dataset[0]]
+        assert dataset[0]["default"] == 512
+
+
+def test_a_setting_that_cannot_travel_is_refused_by_name(project):
+    config, data = project
+    config.BACKEND = threading.Lock()
+    with (
+        aloader.Loader(data.Data(), None, workers=1) as loader,
+        pytest.raises(aloader.LoaderError, match=r"has set own_config\.BACKEND, which can't"),
+    ):
+        list(loader)
+
+
+def test_a_function_that_the_script_has_wrapped_is_wrapped_in_workers(project, tmp_path):
+    source = """
+        import functools, own_config, own_data
+        plain = own_config.patched
+        own_config.patched = functools.wraps(plain)(lambda: plain().upper())
+        print(*[sample["patched"] for sample in aloader.Loader(own_data.Data(), None, workers=1)])
+    """
+    assert run_script(tmp_path, source)[0] == "AS IMPORTED\n"
+
+
+class Growing:
+    def __init__(self):
+        self.values = np.arange(1000)[:4]
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        return self.values[index], os.getpid()
+
+
+def test_each_pass_sees_the_dataset_as_it_is_when_the_pass_begins(workers):
+    dataset = Growing()
+
+    def one_pass():
+        values, pids = zip(*loader, strict=True)
+        return np.concatenate(values).tolist(), set(np.concatenate(pids).tolist())
+
+    with aloader.Loader(dataset, 4, workers=min(workers, 1)) as loader:
+        assert one_pass() == one_pass()  # The same workers, where nothing has changed.
+        dataset.values[2] = 100
+        assert one_pass()[0] == [0, 1, 100, 3]
+        dataset.values = np.arange(1000)
+        assert len(loader) == 250
+        assert loader.state_dict()["length"] == 1000
+        next(iter(loader))
+        dataset.values = np.arange(6)
+        assert one_pass()[0] == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_state_from_within_an_epoch_is_refused_once_the_length_has_changed():
+    dataset = Made(8)
+    with aloader.Loader(dataset, 2, workers=0) as loader:
+        next(iter(loader))
+        loader.load_state_dict(loader.state_dict())
+        dataset.length = 10
+        with pytest.raises(aloader.StateError, match="length has changed"):
+            next(iter(loader))
+
+
+def test_aloaders_own_datasets_are_not_read_for_changes_but_what_they_hold_is(tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(10))
+    own, mine, added = aloader.open_dataset(tmp_path / "rows.npy"), Made(3), [1]
+    dataset = aloader.mix([own[2:].map(lambda row: row + added[0]) + mine], [1])
+    first = survey_of(dataset)
+    own.cannot_be_pickled = threading.Lock()
+    assert survey_of(dataset).same_as(first)
+    added[0] = 2
+    assert not (second := survey_of(dataset)).same_as(first)
+    mine.make = float
+    assert not survey_of(dataset).same_as(second)
+    assert not first.shares_memory
+
+
+class Doubles:
+    """It writes twice its first number to its second."""
+
+    def __init__(self, *memories):
+        self.memories = memories
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        for memory in self.memories:
+            memory = getattr(memory, "buf", memory)
+            memory[1] = 2 * memory[0]
+        return os.getpid()
+
+
+def check_stays_shared(*memories):
+    assert all(survey_of(Doubles(memory)).shares_memory for memory in memories)
+    views, pids = [getattr(memory, "buf", memory) for memory in memories], set()
+    with aloader.Loader(Doubles(*memories), workers=1) as loader:
+        for number in 3, 4:
+            for view in views:
+                view[0] = number
+            pids.update(flat(loader))
+            assert [int(view[1]) for view in views] == [2 * number] * len(views)
+    assert len(pids) == 1
+
+
+def test_named_shared_memory_stays_shared_and_is_not_deleted(tmp_path):
+    source = """
+        from multiprocessing import shared_memory
+        from tests.wire.test_what_workers_see import check_stays_shared
+        first, second = (shared_memory.SharedMemory(create=True, size=64) for _ in range(2))
+        check_stays_shared(first, np.ndarray(2, np.int64, second.buf, 8))
+        gc.collect()
+        for memory in first, second:
+            memory.unlink()
+    """
+    run_script(tmp_path, source)
+
+
+@pytest.mark.linux
+def test_multiprocessings_raw_arrays_stay_shared():
+    raw = multiprocessing.RawArray
+    check_stays_shared(raw("q", 2), np.frombuffer(raw("d", 2)))
+
+
+@pytest.mark.torch
+def test_tensors_in_shared_memory_stay_shared():
+    import torch
+
+    small, large = torch.zeros(2).share_memory_(), torch.zeros(2000).share_memory_()
+    parameter = torch.nn.Parameter(torch.zeros(2), requires_grad=False).share_memory_()
+    check_stays_shared(small, large[5:], large.numpy()[100:], parameter)
+
+
+@pytest.mark.linux
+def test_shared_memory_that_no_worker_can_open_is_refused():
+    dataset = Doubles(np.frombuffer(mmap.mmap(-1, 4096)))
+    with pytest.raises(aloader.LoaderError, match=r"memories\[0\] .* only a fork can inherit"):
+        list(aloader.Loader(dataset, workers=1))
+
+
+@pytest.mark.parametrize("mode", ["r", "rb"])
+def test_an_open_file_is_refused(mode):
+    with open(__file__, mode) as file, pytest.raises(aloader.LoaderError, match=r"dataset\.make"):
+        list(aloader.Loader(Made(1, file), workers=1))
