@@ -21,6 +21,7 @@ from aloader.executors.in_process import LocalWorker, OneThread, OnLoop
 from aloader.executors.ray.settings import RayWorkers
 from aloader.media.transforms import adapt
 from aloader.offloading import Offload, offload
+from aloader.order.ranks import launched
 from aloader.wire.messages import PROGRESS_SHARE
 from aloader.wire.recipe import SHORTEST_LAP, Recipe, samples_await
 
@@ -37,6 +38,8 @@ class Config:
     max_errors: int
     trace: str | None
     offload: Offload
+    inherits: bool = False
+    """Whether the workers come from a fork of the caller."""
 
 
 def check_config(
@@ -117,6 +120,13 @@ def _trace_path(trace: Any) -> str:
     return path
 
 
+def rank_variables(recipe: Recipe) -> dict[str, str]:
+    """For an ``IterableDataset``, which may split itself by them."""
+    if recipe.kind is not SourceKind.ITERABLE or (ranks := launched()) is None:
+        return {}
+    return {"RANK": str(ranks.rank), "WORLD_SIZE": str(ranks.world_size)}
+
+
 def assemble(
     config: Config,
     local: LocalWorker | None,
@@ -149,6 +159,10 @@ def _pool(config: Config, variables: dict[str, str]) -> Executor:
         from aloader.executors.ray.pool import RayPool
 
         return RayPool(config.recipe, config.ray, variables)
+    if config.inherits:
+        from aloader.executors.inheriting import InheritingPool
+
+        return InheritingPool(config.recipe, config.workers)
     from aloader.executors.processes import ProcessPool
 
     return ProcessPool(config.recipe, config.workers, variables)

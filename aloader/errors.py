@@ -20,11 +20,11 @@ class WorkerError(LoaderError):
     """A worker failed, with an error that can't be raised here under its own type."""
 
 
-class WorkerDied(LoaderError):
+class WorkerDied(LoaderError, RuntimeError):
     """A sample keeps killing workers, or workers keep dying as they start."""
 
 
-class WorkerTimeout(LoaderError):
+class WorkerTimeout(LoaderError, RuntimeError):
     """A worker took longer than ``timeout``."""
 
 

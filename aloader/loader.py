@@ -12,8 +12,8 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 from aloader._util.threads import call_on, holding
-from aloader.config import assemble, check_config
-from aloader.datasets.sources import SourceKind, kind_of
+from aloader.config import assemble, check_config, rank_variables
+from aloader.datasets.sources import kind_of
 from aloader.devices.choice import choose_device
 from aloader.engine.engine import Engine
 from aloader.engine.feeds.live import LiveFeed
@@ -23,13 +23,13 @@ from aloader.engine.pass_monitor import PassMonitor
 from aloader.engine.passes import END, EnginePass, OnDemandPass, in_turn
 from aloader.engine.trace import Trace
 from aloader.errors import LoaderError, StateError
-from aloader.executors.in_process import LocalWorker, outcome_of
+from aloader.executors.in_process import LocalWorker
 from aloader.executors.ray.settings import RayWorkers
 from aloader.order.feed import Feed
 from aloader.order.lane_order import IterableOrder
 from aloader.order.lane_pass import LanePass
 from aloader.order.live_order import LiveOrder
-from aloader.order.ranks import Placement, as_launched, launched, torchs_group
+from aloader.order.ranks import Placement, as_launched, torchs_group
 from aloader.order.sampler import Sampler, SamplerPass
 from aloader.sampling import Sampling, choose_sampler, resized
 from aloader.stats import Stats, summarise
@@ -253,16 +253,12 @@ class Loader:
             engine.issue_warnings()
 
     def _find_end(self) -> None:
-        """A stream that is read on demand doesn't know by itself that its last batch has gone."""
         last = self._sampler._last
         if self._closed or self._local is None or not isinstance(last, LanePass):
             return
         # Looking would wait for a queue, and take from it.
-        may_look = not (self._drew_ahead or self._sampler._goes_on())
-        if may_look and (step := last.probe()) is not None:
-            last.sift(step, outcome_of(self._local.run_job(step.job)[0]))
-            if last.at_end:
-                last.finish()
+        if not (self._drew_ahead or self._sampler._goes_on()):
+            self._local.look_for_end(last)
 
     def _request_close(self) -> Engine | None:
         self._closed = True
@@ -336,7 +332,7 @@ class Loader:
     def _follow_recipe(self) -> bool:
         """Whether it has changed since the last pass. If so, its workers are replaced."""
         config = self._config
-        if not config.workers or config.recipe.like_torch:
+        if not config.workers:
             return False
         earlier, self._survey = self._survey, survey(config.recipe, config.ray is None)
         if (engine := self._engine) is None or self._survey.same_as(earlier):
@@ -348,7 +344,7 @@ class Loader:
     def _follow_ranks(self) -> None:
         """A dataset may ask its worker for the rank, so workers don't outlast a change of it."""
         ranks, config = (torchs_group(), as_launched()), self._config
-        asks = config.workers and config.recipe.dataset is not None and not config.recipe.like_torch
+        asks = config.workers and config.recipe.dataset is not None
         if (engine := self._engine) is not None and asks and ranks != self._ranks:
             engine.request_close()
             engine.join()
@@ -376,10 +372,7 @@ class Loader:
         return self._local
 
     def _start(self) -> Engine:
-        variables = {}
-        if self._config.recipe.kind is SourceKind.ITERABLE and (ranks := launched()) is not None:
-            # It may split itself by rank.
-            variables = {"RANK": str(ranks.rank), "WORLD_SIZE": str(ranks.world_size)}
+        variables = rank_variables(self._config.recipe)
         device = None if self._device is None else self._device._settled()
         recipe = replace(self._config.recipe, group=torchs_group())
         config, local = replace(self._config, recipe=recipe), self._local_worker()

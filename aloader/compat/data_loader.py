@@ -1,4 +1,4 @@
-"""``DataLoader``: torch's arguments and attributes, with its passes run on ``Loader``s.
+"""``DataLoader``: torch's arguments and attributes, with its passes as feeds of the engine.
 
 It is a subclass of torch's, because trainers split the data by rank only for one of those.
 """
@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
-from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from aloader.errors import LoaderError, require
@@ -18,13 +17,14 @@ if not TYPE_CHECKING:
 import torch
 from torch.utils import data
 
-from aloader.compat.inner_loaders import InnerLoader, InnerLoaders, LoaderSettings
 from aloader.compat.loader_state import LoaderState
 from aloader.compat.passes import Pass
 from aloader.compat.pinning import can_pin
+from aloader.compat.runners import PassRunner, PassRunners, RunnerSettings
 from aloader.datasets.sources import SourceKind, is_torch_iterable, reading_awaits
 from aloader.devices.choice import choose_device
-from aloader.engine.passes import in_turn
+from aloader.engine.engine import Engine
+from aloader.engine.passes import END, in_turn
 from aloader.order import state as states
 from aloader.stats import Stats
 
@@ -44,8 +44,7 @@ class DataLoader(data.DataLoader[T_co]):
     """``torch.utils.data.DataLoader``, with the same arguments, order and batches.
 
     It adds ``async for``, ``state_dict``, ``load_state_dict``, ``epoch``, ``stats``, closing, and
-    recovery from a worker's crash. ``pin_memory_device`` and ``multiprocessing_context`` are
-    accepted and have no effect.
+    recovery from a worker's crash. ``pin_memory_device`` is accepted and has no effect.
 
     Args:
         device: Where batches are delivered, as for ``Loader``. By default, the host. With a device,
@@ -107,12 +106,12 @@ class DataLoader(data.DataLoader[T_co]):
             self.device = device  # Lightning makes its copies from the public attributes.
         # The names keep clear of those of subclasses that were written for torch's.
         self._aloader_device = device
-        self._aloader_state, self._aloader_inner = LoaderState(), InnerLoaders()
+        self._aloader_state, self._aloader_runners = LoaderState(), PassRunners()
 
     def __copy__(self) -> Self:
         """A copy hasn't started, and shares no workers."""
         other = type(self).__new__(type(self))
-        vars(other).update(vars(self), _aloader_state=LoaderState(), _aloader_inner=InnerLoaders())
+        vars(other).update(vars(self), _aloader_state=LoaderState(), _aloader_runners=PassRunners())
         return other
 
     def __iter__(self) -> _SyncIterator:  # type: ignore[override]
@@ -136,18 +135,17 @@ class DataLoader(data.DataLoader[T_co]):
         """
         state = self._aloader_state.check(self, state)
         if is_torch_iterable(self.dataset) and state[states.FOREIGN] is not None:
-            InnerLoader(self, LoaderSettings.of(self, None)).load_state_dict(state[states.FOREIGN])
+            unused = PassRunner(self, RunnerSettings.of(self, None))
+            unused.order.load_state_dict(state[states.FOREIGN])
         self._aloader_state.load(self, state)
 
     def stats(self) -> Stats:
         """``Loader.stats`` for the workers that were last given a pass."""
-        inner_loaders = self._aloader_inner.all or [
-            InnerLoader(self, LoaderSettings.of(self, None))
-        ]
-        return inner_loaders[-1].stats()
+        runners = self._aloader_runners.all or [PassRunner(self, RunnerSettings.of(self, None))]
+        return runners[-1].stats()
 
     def __enter__(self) -> Self:
-        self._aloader_inner.check_open()
+        self._aloader_runners.check_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -161,28 +159,22 @@ class DataLoader(data.DataLoader[T_co]):
 
     def close(self) -> None:
         """Stop the workers and release everything. Batches already delivered stay valid."""
-        for inner in self._aloader_inner.request_close():
-            inner.close()
+        self._aloader_runners.close()
 
     async def aclose(self) -> None:
         """``close`` for async code. A cancellation is raised once it has finished."""
-        cancelled = None
-        for inner in self._aloader_inner.request_close():
-            try:
-                await inner.aclose()
-            except asyncio.CancelledError as error:
-                cancelled = error
-        if cancelled is not None:
-            raise cancelled
+        await self._aloader_runners.aclose()
 
 
 class _Iterator:
-    """As in torch, the order is drawn at once. The workers start with the first batch."""
+    """As in torch, the order is drawn at once, and that is also the moment of a fork."""
+
+    _blocking: bool
 
     def __init__(self, loader: DataLoader[Any], *, runs_ahead: bool) -> None:
-        loader._aloader_inner.check_open()
+        loader._aloader_runners.check_open()
         self._loader, self._state = loader, loader._aloader_state
-        self._settings = LoaderSettings.of(loader, loader._aloader_device)
+        self._settings = RunnerSettings.of(loader, loader._aloader_device)
         workers, prefetch = self._settings.workers, self._settings.prefetch
         if not is_torch_iterable(loader.dataset) and reading_awaits(
             SourceKind.INDEXED, loader.dataset
@@ -193,60 +185,74 @@ class _Iterator:
         if loader.pin_memory and self._settings.device is None and can_pin():
             self._settings = self._settings.pinning(in_turn=not (workers or runs_ahead))
         self._pass: Pass | None = None
-        self._inner: InnerLoader | None = None
+        self._runner: PassRunner | None = None
+        self._closing: Engine | None = None
         self._batches: Any = None
         self._turn: dict[None, int] = {}
         self._tasks_turn = asyncio.Lock()
-        self._ended, self._loads = False, self._state.loads
+        self._asked = self._ended = False
+        self._loads = self._state.loads
         # After a load it waits, since Lightning tells the sampler its epoch only after iter().
         if self._state.loaded is None:
             self._pass = self._state.begin(loader, self._window)
+            # Persistent workers may still be with an iterator that this one is about to replace.
+            has_workers = self._settings.persistent and loader._aloader_runners.all
+            if self._settings.forks and not has_workers:
+                self._engage(self._pass)
 
     def __len__(self) -> int:
         return len(self._loader)
 
-    def _ready(self, start: Callable[[InnerLoader], Any]) -> bool:
+    def _ready(self) -> bool:
         """Whether there is a batch to wait for."""
         if self._ended:
             return False
         loader, loader_state = self._loader, self._state
-        loader._aloader_inner.check_open()
+        loader._aloader_runners.check_open()
         if self._pass is None or self._loads != loader_state.loads:
-            if self._inner is not None:
+            if self._asked:
                 raise LoaderError("a state was loaded after this iterator began. Make a new one.")
+            self._release()
             self._pass, self._loads = loader_state.begin(loader, self._window), loader_state.loads
-        if self._inner is None:
-            self._inner = self._engage(self._pass)
-            self._batches = start(self._inner)
-        began = perf_counter()
-        self._inner.go_on()
-        self._pass.prepare(self._inner.wake)
-        self._inner.drew(began)
+        runner, self._asked = self._runner or self._engage(self._pass), True
+        runner.draw(self._pass.prepare)
         self._settle()
         return not self._ended
 
-    def _engage(self, own: Pass) -> InnerLoader:
+    def _engage(self, own: Pass) -> PassRunner:
         loader = self._loader
         copy = object()
         if loader.persistent_workers:
-            # Hugging Face's set_epoch reaches torch's persistent workers, through shared memory.
-            epoch = getattr(loader.dataset, "epoch", None)
+            # Hugging Face's set_epoch is written to shared memory, which its pickle leaves behind.
+            epoch = None if self._settings.forks else getattr(loader.dataset, "epoch", None)
             copy = own.seeds.base, epoch if isinstance(epoch, int) else None
-        inner = loader._aloader_inner.find(self, loader, self._settings, copy)
-        own.attach(inner)
-        inner.engage(loader, own.seeds.base, copy)
-        return inner
+        runner = loader._aloader_runners.find(self, loader, self._settings)
+        try:
+            steps = own.attach(runner)
+            runner.prepare(loader, own.seeds.base, copy)
+            self._batches, self._runner = runner.run(steps, blocking=self._blocking), runner
+        except BaseException:
+            runner.release()
+            raise
+        return runner
 
     def _settle(self) -> None:
         """After a batch or an error."""
         assert self._pass is not None
         self._state.latest = self._pass
-        if self._state.settle(self._pass) and self._inner is not None:
-            self._inner.release()
-            self._ended, self._inner, self._batches = True, None, None
+        if self._state.settle(self._pass):
+            self._ended = True
+            self._release()
+
+    def _release(self) -> None:
+        runner, self._runner, self._batches = self._runner, None, None
+        if runner is not None:
+            self._closing = runner.release()
 
 
 class _SyncIterator(_Iterator):
+    _blocking = True
+
     def __iter__(self) -> Self:
         return self
 
@@ -254,23 +260,31 @@ class _SyncIterator(_Iterator):
         return in_turn(self._turn, self._next)
 
     def _next(self) -> Any:
-        if not self._ready(iter):
-            raise StopIteration
-        try:
-            return next(self._batches)
-        finally:
-            self._settle()
+        if self._ready():
+            try:
+                if (batch := self._batches.next_blocking()) is not END:
+                    return batch
+            finally:
+                self._settle()
+        if self._closing is not None:  # As in torch, a loop ends when its workers have.
+            self._closing.join()
+        raise StopIteration
 
 
 class _AsyncIterator(_Iterator):
+    _blocking = False
+
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
         async with self._tasks_turn:
-            if not self._ready(aiter):
-                raise StopAsyncIteration
-            try:
-                return await anext(self._batches)
-            finally:
-                self._settle()
+            if self._ready():
+                try:
+                    if (batch := await self._batches.next_async()) is not END:
+                        return batch
+                finally:
+                    self._settle()
+            if self._closing is not None:
+                await self._closing.aclose()
+            raise StopAsyncIteration

@@ -1,4 +1,4 @@
-"""A ``DataLoader``'s passes: what each has delivered, and how it is run on a ``Loader``.
+"""A ``DataLoader``'s passes: what each has delivered, and how it feeds a runner's engine.
 
 A pass holds no iterator and no workers, so the loader can keep the latest one for its state.
 """
@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from aloader.compat.inner_loaders import InnerLoader, SuppliedOrder
+from aloader.compat.runners import PassRunner
 from aloader.compat.sampler_run import DrawPosition, SamplerRun
 from aloader.context import Job, MixStart
 from aloader.errors import StateError
@@ -45,11 +45,11 @@ class Pass(abc.ABC):
         """Whether the last batch has been delivered."""
 
     @abc.abstractmethod
-    def attach(self, inner: InnerLoader) -> None:
-        """Make this ``inner``'s next pass."""
+    def attach(self, runner: PassRunner) -> SamplerPass | None:
+        """Make this ``runner``'s next pass. The result is its steps, unless the runner has them."""
 
     def detach(self) -> None:  # noqa: B027
-        """``inner`` is about to run another pass."""
+        """The runner is about to run another pass."""
 
     def find_end(self) -> None:  # noqa: B027
         """Before a state is taken, make sure that ``finished`` is right."""
@@ -106,11 +106,8 @@ class IndexedPass(Pass):
     def finished(self) -> bool:
         return self.complete and self.delivered == self.run.mark.batches
 
-    def attach(self, inner: InnerLoader) -> None:
-        order = inner.sampler
-        assert isinstance(order, SuppliedOrder)
-        order._last = None
-        order.new_pass = lambda position: _SuppliedSteps(position, self)
+    def attach(self, runner: PassRunner) -> SamplerPass:
+        return _SuppliedSteps(Position(), self)
 
     def fill(self, ahead: int | None = None) -> None:
         run, goal = self.run, self.delivered + (self._window if ahead is None else ahead)
@@ -142,25 +139,25 @@ class IndexedPass(Pass):
 
 
 class IterablePass(Pass):
-    """Every pass is its ``Loader``'s epoch 0, with a seed of its own."""
+    """Every pass is its runner's epoch 0, with a seed of its own."""
 
     def __init__(self, seeds: Seeds, saved: Mapping[str, Any] | None) -> None:
         super().__init__(seeds)
         self._saved = saved
-        """A state of the ``Loader``: the one to start from, and later the last."""
+        """A state of the runner's order: the one to start from, and later the last."""
         self._order: Any = None
-        self._inner: Callable[[], InnerLoader | None] = lambda: None
+        self._runner: Callable[[], PassRunner | None] = lambda: None
         self._finished = False
 
     @property
     def finished(self) -> bool:
         return self._finished or (self._order is not None and self._order.epoch > 0)
 
-    def attach(self, inner: InnerLoader) -> None:
-        order, start = inner.sampler, Point(0)
+    def attach(self, runner: PassRunner) -> None:
+        order, start = runner.order, Point(0)
         if order is self._order:  # It goes on.
             return
-        order._last, self._inner = None, weakref.ref(inner)
+        order._last, self._runner = None, weakref.ref(runner)
         if self._saved is not None:
             order.load_state_dict(self._saved)
             start = order._position.point._replace(epoch=0)
@@ -174,8 +171,8 @@ class IterablePass(Pass):
         return self._order is not None and self._order._goes_on()
 
     def find_end(self) -> None:
-        if self._order is not None and (inner := self._inner()) is not None:
-            inner._find_end()
+        if self._order is not None and (runner := self._runner()) is not None:
+            runner.find_end()
 
     def detach(self) -> None:
         if self._order is not None and self.finished:

@@ -136,6 +136,9 @@ class Driver:
         if self._copier is not None:
             self._copier.retire(slab)
 
+    def rouse(self) -> None:
+        self.outbox.wake()
+
     def advance(self) -> None:
         self.will_advance = False  # First, so that a batch taken from now on wakes this loop.
         if self.stopping or not self.running:

@@ -128,6 +128,11 @@ class Engine:
         if self.driver.started.error is not None:
             raise self.driver.started.error
 
+    @property
+    def has_failed(self) -> bool:
+        """Or has been asked to close."""
+        return self.driver.stopping
+
     def request_close(self) -> None:
         """Takes no lock and doesn't wait, so that a finaliser may call it."""
         if not self.inherited:

@@ -64,6 +64,9 @@ class Listener(Protocol):
 
     def slab_retired(self, slab: Segment) -> None: ...
 
+    def rouse(self) -> None:
+        """Wake the consumer, if it is waiting for a batch."""
+
     def advance(self) -> None:
         """Act on what has been reported. Called once after a run of reports."""
 
@@ -84,8 +87,14 @@ class Executor(abc.ABC):
         """End a worker that is too slow, where that is possible. It is then reported lost."""
         raise NotImplementedError
 
-    def renew(self, recipe: Recipe) -> None:  # noqa: B027
-        """Run every job from now on with ``recipe`` as it now is, also those that workers hold."""
+    def renew(self, recipe: Recipe | None) -> None:  # noqa: B027
+        """End the workers, and run their jobs and all later ones with ``recipe`` as it now is.
+
+        With None, there are no workers until the next call.
+        """
+
+    def attend_to(self, recipe: Recipe) -> None:  # noqa: B027
+        """From the consumer's thread, after ``rouse``: do what only that thread can."""
 
     def slabs(self) -> tuple[int, int]:
         """From any thread: how many slabs there are, and their bytes."""

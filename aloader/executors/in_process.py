@@ -21,6 +21,7 @@ from aloader.batch.layout import Arena
 from aloader.context import Job, WorkerInfo
 from aloader.errors import LoaderError
 from aloader.executors.base import Executor, Listener, Outcome
+from aloader.order.lane_pass import LanePass
 from aloader.wire.failures import Failure
 from aloader.wire.recipe import Recipe, is_built_in
 from aloader.worker.concurrent_runner import ConcurrentRunner
@@ -50,6 +51,13 @@ class LocalWorker:
         """While ``initialised`` is false afterwards, the failure is that of ``worker_init``."""
         # The caller's thread may get here while a helper thread has an abandoned pass's job.
         return holding(self._turn, self._run_job, job, observer)
+
+    def look_for_end(self, lanes: LanePass) -> None:
+        """A stream that is read on demand doesn't know by itself that its last batch has gone."""
+        if (step := lanes.probe()) is not None:
+            lanes.sift(step, outcome_of(self.run_job(step.job)[0]))
+            if lanes.at_end:
+                lanes.finish()
 
     def close(self) -> None:
         """Close the lanes' generators, unless a sample is stuck in one."""

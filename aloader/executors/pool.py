@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import asyncio
+import dataclasses
 import time
 from collections.abc import Coroutine
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from aloader.executors.base import Death, Executor, Listener, Outcome
 from aloader.executors.job_slabs import JobSlabs, SlabUnreadable
 from aloader.executors.launch.process import GARBLED
 from aloader.executors.restarts import OUT_OF_MEMORY, Restarts
+from aloader.wire import logs
 from aloader.wire.failures import Failure, FailureReport, name_samples
 from aloader.wire.messages import (
     Done,
@@ -22,6 +24,7 @@ from aloader.wire.messages import (
     Failed,
     Learn,
     Left,
+    Logged,
     Message,
     Progress,
     Ready,
@@ -81,7 +84,7 @@ class WorkerPool(Executor):
         self._staggered: list[asyncio.TimerHandle] = []
         self._limits = Restarts()
         self._false_starts: dict[int, Death] = {}
-        self._closing = False
+        self._has_started = self._closing = False
         self._renewal: asyncio.Task[None] | None = None
         """While there is one, all the workers are leaving, and none is listened to."""
         self._broadcasts: list[Message] = []
@@ -96,13 +99,13 @@ class WorkerPool(Executor):
         """Put a link in ``_workers``, which reports to ``_received`` and ``_ended``."""
 
     async def start(self, listener: Listener) -> None:
-        self._listener = listener
+        self._listener, self._has_started = listener, True
         self._in_background(self._start_workers())
-        await asyncio.wait(self._restarts)
+        await self._settle_starts()
 
-    def renew(self, recipe: Recipe) -> None:
-        is_packed, self._recipe = self._recipe is None, recipe
-        if is_packed and not self._closing:
+    def renew(self, recipe: Recipe | None) -> None:
+        self._recipe = recipe
+        if self._has_started and self._renewal is None and not self._closing:
             self._renewal = asyncio.create_task(self._renew())
             for worker in self._workers.values():
                 if worker.ready:
@@ -117,10 +120,11 @@ class WorkerPool(Executor):
             self._in_background(self._start_workers())
 
     async def _start_workers(self) -> None:
+        if self._recipe is None or self._renewal is not None:
+            return
         # The recipe may lead to the loader, which could then never be dropped.
         recipe, self._recipe = self._recipe, None
-        assert recipe is not None
-        self._know(self._pack(recipe))
+        self._know(self._pack(dataclasses.replace(recipe, logs=logs.LogSetUp.here())))
         for number in range(self._count):
             if delay := number * self._stagger:
                 loop = asyncio.get_running_loop()
@@ -227,11 +231,14 @@ class WorkerPool(Executor):
             self._listener.fail(error)
 
     async def _stop_workers(self) -> None:
-        if self._restarts:
-            await asyncio.wait(self._restarts)
+        await self._settle_starts()
         while self._staggered:
             self._staggered.pop().cancel()
         await asyncio.gather(*map(self._stop_worker, self._workers.values()))
+
+    async def _settle_starts(self) -> None:
+        while self._restarts:
+            await asyncio.wait(self._restarts)
 
     async def _stop_worker(self, worker: Link) -> None:
         grace = _BUSY_GRACE if self._held[worker.number] else _IDLE_GRACE
@@ -254,6 +261,8 @@ class WorkerPool(Executor):
                 if (death := self._false_starts.pop(number, None)) is not None:
                     listener.worker_lost(number, death)
                 listener.worker_ready(number)
+            elif type(message) is Logged:
+                logs.handle(message.record)
             elif type(message) is Short:
                 self._slabs.go_short(message.why)
             elif type(message) is Warn:

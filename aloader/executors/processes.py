@@ -1,17 +1,33 @@
-"""Workers that are this process's own children, and share their slabs with it."""
+"""Workers on this machine, which share their slabs with this process.
+
+Where it can, the first one to start becomes a template: it imports what the recipe needs, and all
+workers are forked from it. The others wait for that. Elsewhere each is a fresh interpreter.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import asyncio
+import contextlib
+import functools
+import socket
+from typing import TYPE_CHECKING, Any
 
 from aloader._util.interpreter import Launcher
 from aloader.executors.job_slabs import SharedSlabs
-from aloader.executors.launch import STAGGER
-from aloader.executors.launch.process import WorkerProcess
+from aloader.executors.launch import HAS_TEMPLATES, STAGGER
+from aloader.executors.launch.private import opening, private
+from aloader.executors.launch.process import WorkerProcess, setup_for, stand_in_for_closed_streams
 from aloader.executors.pool import WorkerPool
-from aloader.wire import renewal, shared_pickle
-from aloader.wire.messages import Renew
+from aloader.wire import shared_pickle
+from aloader.wire.forks import Record
 from aloader.wire.recipe import Recipe
+
+if TYPE_CHECKING:
+    from aloader.executors.launch.template import Template
+
+# Importing pyarrow, as pandas does, would otherwise start a thread, and so rule out a template.
+_NO_THREADS = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
+_NEXT_TRY = 1.0
 
 
 class ProcessPool(WorkerPool):
@@ -20,48 +36,101 @@ class ProcessPool(WorkerPool):
 
     def __init__(self, recipe: Recipe, workers: int, variables: dict[str, str]) -> None:
         super().__init__(recipe, workers)
-        self._launcher = Launcher.here(variables)
+        self._variables = _NO_THREADS | variables
+        self._launcher = Launcher.here(self._variables)
         self._pickled: shared_pickle.SharedPickle | None = None
+        self._template: Template | None = None
+        self._may_fork = HAS_TEMPLATES
+        self._waiting: set[int] = set()
+        """The workers that start once there is a template, or once there can be none."""
         self._slabs = SharedSlabs(
             self._slab_limit,
-            lambda number, message: self._workers[number].outgoing.append(message),
+            self._tell,
             lambda text: self._listener.warn(text),
             lambda slab: self._listener.slab_retired(slab),
         )
 
-    def renew_in_place(self, recipe: Recipe) -> None:
-        """Run later jobs on a new copy of ``recipe``. Earlier ones must be wanted no more."""
-        if self._pickled is None:
-            self._recipe = recipe
-        elif not self._closing:
-            try:
-                self._pickled, name = renewal.replace(self._pickled, recipe)
-            except Exception as error:
-                self._listener.fail(error)
-                return
-            self._know(self._pickled.known)
-            self._broadcasts.clear()
-            self._broadcast(Renew(name, self._pickled.address[:]))
-
-    async def aclose(self) -> None:
-        await super().aclose()
-        if self._pickled is not None:
-            self._pickled.close()
-
     def after_fork(self) -> None:
-        for worker in self._workers.values():
-            assert isinstance(worker, WorkerProcess)
-            worker.after_fork()
+        pickled, self._pickled = self._pickled, None
+        if pickled is not None:
+            pickled.close()
+        self._slabs.pool.disown()
+
+    def _tell(self, number: int, message: Any) -> None:
+        if (worker := self._workers.get(number)) is not None:
+            worker.outgoing.append(message)
 
     def _pack(self, recipe: Recipe) -> list[Any]:
-        old, self._pickled = self._pickled, None
-        if old is not None:
-            old.close()
+        self._waiting.clear()
         self._pickled = shared_pickle.pack(recipe)
         return self._pickled.known
 
+    async def _stop_workers(self) -> None:
+        await super()._stop_workers()
+        pickled, self._pickled = self._pickled, None
+        if pickled is not None:
+            pickled.close()
+        before, self._launcher = self._launcher, Launcher.here(self._variables)
+        if self._closing or before != self._launcher:
+            template, self._template = self._template, None
+            if template is not None:
+                await template.aclose()
+        await self._settle_starts()
+
     async def _start_worker(self, number: int) -> None:
-        assert self._pickled is not None
+        template, pickled = self._template, self._pickled
+        assert pickled is not None
+        if self._must_wait():
+            self._workers.pop(number, None)
+            self._waiting.add(number)
+            return
         worker = WorkerProcess(self._received, self._ended, number, self._timeout)
         self._workers[number] = worker
-        await worker.start(self._launcher, self._pickled.address, self._count, self._slabs.label)
+        setup = setup_for(number, self._count, pickled.address, self._slabs.label, self._launcher)
+        if template is not None:
+            await worker.start(setup, template)
+        elif not self._may_fork:
+            await worker.start(setup, self._launcher)
+        else:
+            await self._start_template(worker, setup._replace(modules=pickled.modules))
+
+    def _must_wait(self) -> bool:
+        return self._template is not None and self._template.process is None
+
+    async def _start_template(self, worker: WorkerProcess, setup: Any) -> None:
+        from aloader.executors.launch.template import Template
+
+        with opening(), worker.explaining(), contextlib.ExitStack() as stack:
+            stand_in_for_closed_streams(stack)
+            ours, theirs = socket.socketpair()
+            with theirs:
+                self._template = Template(private(ours), functools.partial(self._told, worker))
+                await worker.start(setup, self._launcher, theirs.fileno())
+
+    def _told(self, first: WorkerProcess, news: Record | None) -> None:
+        """By the process that began as the worker ``first``."""
+        template = self._template
+        assert template is not None
+        if news is Record.FIT:
+            if first.set_aside():
+                template.process = first
+                del self._workers[first.number]
+                self._waiting.add(first.number)
+                self._start_waiting()
+            return
+        self._template = None
+        self._in_background(template.aclose())
+        if news is Record.UNFIT:
+            self._may_fork = False
+            self._start_waiting()
+        elif first.number in self._waiting:
+            self._waiting.remove(first.number)
+            self._start_soon(first.number)
+        else:  # Its own replacement goes first, so that a start which always fails is soon seen to.
+            loop = asyncio.get_running_loop()
+            self._staggered.append(loop.call_later(_NEXT_TRY, self._start_waiting))
+
+    def _start_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, set()
+        for number in sorted(waiting):
+            self._start_soon(number)

@@ -44,5 +44,10 @@ class Segment:
         if withdraw is not None:
             withdraw()
 
+    def unmap(self) -> None:
+        """At once, where nothing will touch it again."""
+        unmap, self._unmap = self._unmap, int
+        unmap()
+
     def __del__(self) -> None:
         self._unmap()

@@ -124,6 +124,14 @@ class SlabPool:
         for _, slab in self._leases.copy().values():
             slab.reusable = False
 
+    def disown(self) -> None:
+        """In a forked child: keep no slab alive, but for those that its arrays may be views of."""
+        leased = {slab for reference, slab in self._leases.values() if reference() is not None}
+        for slab in self._slabs:
+            slab.segment.withdraw()
+            if slab not in leased:
+                slab.segment.unmap()
+
     def close(self) -> None:
         """Let go of every slab. A leased one stays mapped until its last view dies."""
         for slab in self._slabs:

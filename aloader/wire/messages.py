@@ -36,6 +36,8 @@ class Setup(NamedTuple):
     label: str
     """With a job's id, the label of a segment that is made for the job."""
     argv: list[str]
+    modules: list[str]
+    """What a template is to import."""
 
 
 class Run(NamedTuple):
@@ -54,13 +56,6 @@ class Learn(NamedTuple):
     """A class that travels by value. It takes the next number among the known objects."""
 
     pickled: Tree
-
-
-class Renew(NamedTuple):
-    """Start afresh from another shared pickle, which has this name."""
-
-    name: str
-    pickled: tuple[Any, ...]
 
 
 class Settle(NamedTuple):
@@ -136,9 +131,13 @@ class Warn(NamedTuple):
     text: str
 
 
-_ToWorker = Setup | Run | Learn | Renew | Settle | Drop
+class Logged(NamedTuple):
+    record: dict[str, Any]
+
+
+_ToWorker = Setup | Run | Learn | Settle | Drop
 _AboutJob = Done | Failed | Progress | Entered | Left | Unmapped
-Message = _ToWorker | _AboutJob | Ready | Spent | Short | Warn
+Message = _ToWorker | _AboutJob | Ready | Spent | Short | Warn | Logged
 # On the wire a message is a number and a plain tuple: its class would double the cost to pickle.
 _KINDS: tuple[Any, ...] = get_args(Message)
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}

@@ -8,6 +8,7 @@ from typing import Any
 
 from aloader.batch.collation import Collator, collate
 from aloader.datasets.sources import SourceKind, has_torchs, is_async, reading_awaits
+from aloader.wire.logs import LogSetUp
 
 SHORTEST_LAP = 0.002
 
@@ -36,6 +37,8 @@ class Recipe:
     """Seconds between a worker's reports of where its time went."""
     like_torch: bool = False
     """Whether the dataset is treated as torch's loader treats it: never told or rewound."""
+    logs: LogSetUp | None = None
+    """The parent's, as its workers start."""
 
     @property
     def takes_any_batch(self) -> bool:
@@ -61,6 +64,11 @@ class Recipe:
     def runs_in_turn(self) -> bool:
         """Whether a job is run by plain calls on one thread, with no event loop."""
         return self.concurrency == 1 and not (is_async(self.worker_init) or self.samples_await)
+
+    @property
+    def runner_modules(self) -> list[str]:
+        """What a worker will import to run it, and a template had better have."""
+        return [] if self.runs_in_turn else ["aloader.worker.concurrent_runner", "uvloop"]
 
     @property
     def on_threads(self) -> bool:

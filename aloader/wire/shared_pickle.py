@@ -68,7 +68,7 @@ class Portable(NamedTuple):
 
 def pack(recipe: Recipe) -> SharedPickle:
     portable, packer = _pack(recipe, same_machine=True)
-    return SharedPickle(install(portable), packer.known, list(packer.modules))
+    return SharedPickle(install(portable), packer.known, [*packer.modules, *recipe.runner_modules])
 
 
 def pack_portable(recipe: Recipe) -> tuple[Portable, list[Any]]:

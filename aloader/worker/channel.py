@@ -21,15 +21,22 @@ class ParentGone(BaseException):
 
 
 class Channel:
-    """The pipes that were stdin and stdout, where no ``print`` or child process can reach them."""
+    """The pipes lie where no ``print`` or child process can reach them."""
 
-    def __init__(self, parents_stdout: str, patience: float) -> None:
+    def __init__(self, reading: int, writing: int, patience: float) -> None:
         """Until its first message, it gives the parent a stack every ``patience`` seconds."""
-        self._input, self.output = system.take_pipes(parents_stdout)
+        self._input, self.output = reading, writing
         self._parser = messages.Parser(limit=2**32)
         self._writing = threading.Lock()
         self._starting: int | None = os.getpid()
         faulthandler.dump_traceback_later(patience, repeat=True, file=self.output)
+
+    def receive_setup(self) -> messages.Setup:
+        while not (received := self.receive()):
+            pass
+        (setup,) = received  # The parent says nothing more until this worker is ready.
+        assert isinstance(setup, messages.Setup)
+        return setup
 
     def receive(self) -> list[messages.Message]:
         """What one read brings, which may be no whole message."""

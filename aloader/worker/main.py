@@ -1,47 +1,34 @@
-"""A worker process's start and end: take over the pipes, serve jobs, exit.
+"""A fresh interpreter's start: it takes over the pipes, and serves jobs or forks.
 
 Only the standard library is imported until the pipes are private and the lifeline is held.
 """
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import faulthandler
-import io
-import os
 import sys
-import traceback
 
 from aloader.worker import system
-from aloader.worker.channel import Channel, ParentGone
+from aloader.worker.channel import Channel
+from aloader.worker.ending import run, set_up_output
 
 
-def main(lifeline: str, parents_stdout: str, patience: str) -> None:
-    status = 0
-    try:
+def main(lifeline: str, parents_stdout: str, patience: str, control: str) -> None:
+    """With ``control``, the descriptor of a socket, it becomes the template if it can."""
+
+    def work() -> None:
         system.set_up(lifeline)
-        channel = Channel(parents_stdout, float(patience))
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(line_buffering=True)  # A killed worker flushes nothing.
-        with contextlib.suppress(Exception):
-            faulthandler.enable()
+        channel = Channel(*system.take_pipes(parents_stdout), float(patience))
+        set_up_output()
 
         from aloader.worker.serve import serve
 
-        serve(channel)
-    except ParentGone:
-        pass
-    except BaseException:
-        traceback.print_exc()
-        status = 1
-    _exit(status)
+        setup = channel.receive_setup()
+        sys.argv[:] = setup.argv
+        if control == "-":
+            serve(channel, setup)
+        else:
+            from aloader.worker.forked import serve_forks_or_jobs
 
+            serve_forks_or_jobs(channel, setup, int(control), float(patience))
 
-def _exit(status: int) -> None:
-    """Run exit hooks, but wait neither for the user's threads nor for modules to be torn down."""
-    atexit._run_exitfuncs()
-    for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(Exception):
-            stream.flush()
-    os._exit(status)
+    run(work)

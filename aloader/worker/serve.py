@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import atexit
 import functools
-import gc
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from aloader.datasets.sources import SourceKind
 from aloader.errors import LoaderError
 from aloader.memory import segments
 from aloader.memory.mapping import Segment
-from aloader.wire import renewal, shared_pickle
+from aloader.wire import logs, shared_pickle
 from aloader.wire.failures import Failure, name_samples
 from aloader.wire.messages import (
     MAX_FRAME,
@@ -26,9 +26,9 @@ from aloader.wire.messages import (
     Drop,
     Failed,
     Learn,
+    Logged,
     Message,
     Ready,
-    Renew,
     Run,
     Settle,
     Setup,
@@ -37,6 +37,7 @@ from aloader.wire.messages import (
     Unmapped,
     Warn,
 )
+from aloader.wire.recipe import Recipe
 from aloader.worker import system
 from aloader.worker.channel import Channel
 from aloader.worker.observers import Heartbeat, Observer, RetryObserver
@@ -51,24 +52,21 @@ _SLAB_UNIT = 64 * 1024
 # A new slab holds a descriptor until the parent has it. When more jobs than this finish at once,
 # the rest go through the pipe, and the pool grows over their next turns.
 _MAX_UNSETTLED = 32
-# Below this size, a garbage collection would take longer than copying the recipe did.
-_WORTH_COLLECTING = 64 << 20
 _NEVER_ASKED = (
     "The IterableDataset never asks get_worker_info(), so each of the {} workers probably gives "
-    "the same samples. Split it by worker, or pass workers=1."
+    "the same samples. Split it by worker, or pass {}workers=1."
 )
+Loaded = tuple[Recipe, list[Any]]
+"""A recipe, and the objects that batches refer to by number."""
 
 
-def serve(channel: Channel) -> None:
-    first: list[Message] = []
-    while not first:
-        first = channel.receive()
-    (setup,) = first  # The parent says nothing more until this worker is ready.
-    assert isinstance(setup, Setup)
+def serve(channel: Channel, setup: Setup, load: Callable[[], Loaded] | None = None) -> None:
+    """``load`` takes the place of reading the shared pickle."""
     server = JobServer(channel, setup)
-    if (failure := server.load_recipe()) is None:
+    if (failure := server.load_recipe(load)) is None:
         run = _serve_in_turn if server.recipe.runs_in_turn else _serve_concurrently
         failure = run(server, channel)
+    server.open_log()
     server.fail(None, failure, None)
 
 
@@ -86,16 +84,6 @@ def _serve_in_turn(server: JobServer, channel: Channel) -> Failure:
                         assignment,
                         runner.run(assignment.job, assignment.arena, assignment.observer),
                     )
-                elif type(message) is Renew and server.find_recipe(message):
-                    runner.close()
-                    if (failure := server.load_recipe()) is not None:
-                        return failure
-                    runner = SerialRunner(
-                        server.recipe, server.worker, seed_globals, server.stopwatch
-                    )
-                    if (failure := runner.initialise()) is not None:
-                        return failure
-                    server.free_old_recipe()
     finally:
         runner.close()
 
@@ -160,12 +148,12 @@ class JobServer:
         self._address = shared_pickle.Address(*setup.pickled)
         self._pid = os.getpid()
         self._shortage = "no shared memory could be had"
-        sys.argv[:] = setup.argv
+        self._log: logs.Forwarder | None = None
         atexit.register(self._withdraw_names)
 
-    def load_recipe(self) -> Failure | None:
+    def load_recipe(self, load: Callable[[], Loaded] | None) -> Failure | None:
         try:
-            self.recipe, self._objects = shared_pickle.unpack(self._address)
+            self.recipe, self._objects = load() if load else shared_pickle.unpack(self._address)
         except BaseException as error:
             return Failure(error, "while unpickling the dataset and its functions")
         finally:
@@ -179,23 +167,19 @@ class JobServer:
         if self.recipe.group is not None:
             stand_in_for_group(self.recipe.group)
         self._should_ask = self.recipe.kind is SourceKind.ITERABLE and self.worker.num_workers > 1
+        if self.recipe.logs is not None:
+            send = self._channel.send
+            self._log = logs.Forwarder(self.recipe.logs, lambda record: send(Logged(record)))
         return None
 
-    def find_recipe(self, renew: Renew) -> bool:
-        """False if this worker started with that recipe, or a newer one has taken its place."""
-        if renew.name == self._setup.probe or (descriptor := renewal.find(renew.name)) is None:
-            return False
-        self._address = shared_pickle.Address(descriptor, *renew.pickled[1:])
-        self._segments = segments.Segments(renew.name)
-        return True
-
-    def free_old_recipe(self) -> None:
-        if self._address.size > _WORTH_COLLECTING:
-            gc.collect()
+    def open_log(self) -> None:
+        if self._log is not None:
+            self._log.open()
 
     def ready(self) -> None:
         # Only now, since worker_init may have changed what this process is allowed to open.
         self._segments = segments.Segments(self._setup.probe)
+        self.open_log()
         self._channel.send(Ready())
 
     def accept(self, message: Message) -> Assignment | None:
@@ -269,7 +253,8 @@ class JobServer:
         if self._should_ask and result.batch is not None:
             self._should_ask = False
             if not self.worker._asked:
-                self._channel.send(Warn(_NEVER_ASKED.format(self.worker.num_workers)))
+                prefix = "num_" if self.recipe.like_torch else ""
+                self._channel.send(Warn(_NEVER_ASKED.format(self.worker.num_workers, prefix)))
         try:
             if result.report is not None:
                 report = layout.pack(self._portable(result.report), self._known)

@@ -7,6 +7,7 @@ if sys.platform == "win32":
 else:
     from aloader.executors.launch import posix as _chosen
 
+HAS_TEMPLATES = _chosen.HAS_TEMPLATES
 KILLED = _chosen.KILLED
 STAGGER = _chosen.STAGGER
 Lifeline = _chosen.Lifeline

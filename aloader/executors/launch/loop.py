@@ -13,6 +13,8 @@ import sys
 import threading
 from typing import Any
 
+from aloader.executors.launch.private import private
+
 if sys.platform == "win32":
 
     class EngineLoop(asyncio.ProactorEventLoop):
@@ -37,6 +39,9 @@ else:
         def __init__(self) -> None:
             super().__init__()
             self._reapers: set[threading.Thread] = set()
+            for name in "_selector", "_ssock", "_csock":
+                if hasattr(own := getattr(self, name), "fileno"):
+                    private(own)
 
         def _note_reapers(self, *new: threading.Thread) -> None:
             self._reapers = {*filter(threading.Thread.is_alive, self._reapers), *new}

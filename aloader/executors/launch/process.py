@@ -5,19 +5,23 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from aloader._util.interpreter import Launcher
 from aloader._util.threads import resolve
 from aloader.errors import LoaderError
 from aloader.executors.base import Death
 from aloader.executors.launch import KILLED, Lifeline, describe_exit
+from aloader.executors.launch.private import opening, private
 from aloader.executors.launch.start_watch import StartWatch, patience
 from aloader.memory import segments, shortage
 from aloader.wire import messages
 from aloader.wire.messages import Message, Setup
 from aloader.wire.shared_pickle import Address
+
+if TYPE_CHECKING:
+    from aloader.executors.launch.template import Template
 
 # How long a process and its pipe may outlast each other before the other is ended too.
 _LINGER = 0.5
@@ -26,6 +30,12 @@ _READ_SIZE = 1 << 15
 _DESCRIPTORS_TO_START = 9
 _DUMPS = "Fatal Python error", "Windows fatal exception", "Timeout ("
 GARBLED = "was killed for sending a reply that makes no sense"
+
+
+def setup_for(number: int, workers: int, pickled: Address, label: str, launcher: Launcher) -> Setup:
+    """``label`` starts the names of the segments that the worker makes."""
+    probe = segments.probe_for(pickled.descriptor)
+    return Setup(number, workers, pickled[:], probe, label, launcher.argv, [])
 
 
 class WorkerProcess(asyncio.SubprocessProtocol):
@@ -46,7 +56,6 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._exited: asyncio.Future[None] = self._loop.create_future()
         self._transport: asyncio.SubprocessTransport | None = None
         self._pipes: list[Any] = []
-        self._descriptors: list[int] = []
         self._lifeline = Lifeline()
         self._timeout = timeout
         self._starting: StartWatch | None = None
@@ -56,25 +65,41 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._fault: str | None = None
         self._timed_out = False
 
-    async def start(self, launcher: Launcher, pickled: Address, workers: int, label: str) -> None:
-        """``label`` starts the names of the segments that the worker makes."""
-        probe = segments.probe_for(pickled.descriptor)
+    async def start(
+        self, setup: Setup, by: Launcher | Template, control: int | None = None
+    ) -> None:
+        """With ``control``, a socket's descriptor, a fresh interpreter may become a template."""
+        with self.explaining():
+            if isinstance(by, Launcher):
+                await self._spawn(by, setup.pickled[0], control)
+            else:
+                await by.fork(self, self._lifeline, setup.pickled[0])
+        self.outgoing.append(setup)
+        self.flush()
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
         try:
-            await self._spawn(launcher, pickled.descriptor)
+            yield
         except OSError as error:
             why = shortage.explain(error, _DESCRIPTORS_TO_START)
             raise LoaderError(f"could not start worker {self.number}: {why}") from error
-        self.outgoing.append(Setup(self.number, workers, pickled[:], probe, label, launcher.argv))
-        self.flush()
 
-    async def _spawn(self, launcher: Launcher, pickled: int) -> None:
-        with contextlib.ExitStack() as stack:
-            _stand_in_for_closed_streams(stack)
+    def set_aside(self) -> bool:
+        """It has become a template, and reports no more. False if it is ending."""
+        if not self._ended:
+            self._on_messages = self._on_end = lambda *_: None
+        return not self._ended
+
+    async def _spawn(self, launcher: Launcher, pickled: int, control: int | None) -> None:
+        with opening(), contextlib.ExitStack() as stack:
+            stand_in_for_closed_streams(stack)
             stdout = os.dup(1)
             stack.callback(os.close, stdout)
-            starting = self._lifeline.starting(stdout, pickled, launcher.environment)
+            passed = [pickled] if control is None else [pickled, control]
+            starting = self._lifeline.starting(stdout, passed, launcher.environment)
             program, words, options = stack.enter_context(starting)
-            words.append(str(patience(self._timeout)))
+            words += str(patience(self._timeout)), "-" if control is None else str(control)
             await self._loop.subprocess_exec(
                 lambda: self,
                 *launcher.command("aloader.worker.main", *words, program=program),
@@ -84,7 +109,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             )
 
     def flush(self) -> None:
-        if self.outgoing:
+        if self.outgoing and self._pipes:
             if not self._pipes[0].is_closing():
                 self._pipes[0].write(messages.frame(self.outgoing))
             self.outgoing.clear()
@@ -94,6 +119,10 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._fault = self._fault or fault
         if self._transport is not None and not self._exited.done():
             self._lifeline.kill(self._transport)
+
+    def blame(self, fault: str) -> None:
+        """It is being killed by other means."""
+        self._fault = self._fault or fault
 
     def time_out(self) -> None:
         self._timed_out = self._fault is None
@@ -126,19 +155,13 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             await self._exited
         self._release()
 
-    def after_fork(self) -> None:
-        self._lifeline.after_fork(self._descriptors)
-
     # What asyncio calls.
 
     def connection_made(self, transport: Any) -> None:
         self._transport, self.pid = transport, transport.get_pid()
         self._pipes = [transport.get_pipe_transport(0), transport.get_pipe_transport(1)]
-        pipes = [pipe.get_extra_info("pipe") for pipe in self._pipes]
-        self._descriptors = []
-        for pipe in pipes:
-            with contextlib.suppress(ValueError):  # It has closed already.
-                self._descriptors.append(pipe.fileno())
+        for pipe in self._pipes:
+            private(pipe.get_extra_info("pipe"))
         # Each read allocates this much. asyncio's own size is large enough to need a system call.
         self._pipes[1].max_size = _READ_SIZE
         name = f"worker {self.number} (process {self.pid})"
@@ -159,7 +182,6 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             self._on_messages(self, received)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
-        self._descriptors = []
         if fd == 1:
             self._output_closed = True
             self._half_gone(self.kill, "closed its pipe")
@@ -187,7 +209,6 @@ class WorkerProcess(asyncio.SubprocessProtocol):
             self._on_end(self)
 
     def _close_pipes(self) -> None:
-        self._descriptors = []
         if not self._pipes[0].is_closing() or self._pipes[0].get_write_buffer_size():
             self._pipes[0].abort()
         self._pipes[1].close()
@@ -202,7 +223,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         self._lifeline.close(self._transport)
 
 
-def _stand_in_for_closed_streams(stack: contextlib.ExitStack) -> None:
+def stand_in_for_closed_streams(stack: contextlib.ExitStack) -> None:
     """Fill descriptors 0 to 2. Otherwise a pipe could get one, and become the worker's stderr."""
     for number in range(3):
         try:

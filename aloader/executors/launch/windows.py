@@ -14,13 +14,14 @@ import msvcrt
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from aloader._util import win32
 
 assert sys.platform == "win32"
 
+HAS_TEMPLATES = False
 KILLED = 1
 """The exit code of a worker that its parent killed. ``Popen.kill`` gives the same."""
 STAGGER = 0.1
@@ -69,9 +70,10 @@ class Lifeline:
 
     @contextlib.contextmanager
     def starting(
-        self, stdout: int, pickled: int, environment: dict[str, str]
+        self, stdout: int, passed: list[int], environment: dict[str, str]
     ) -> Iterator[tuple[str, list[str], dict[str, Any]]]:
         """The program to start, its words for the lifeline and ``stdout``, and Popen's options."""
+        (pickled,) = passed
         name = f"Local\\aloader-worker-{os.urandom(8).hex()}"
         with win32.owner_only() as security:
             self._job = win32.CreateJobObject(security, name)
@@ -113,9 +115,6 @@ class Lifeline:
             win32.CloseHandle(job)
         if transport is not None and transport.get_returncode() is not None:
             transport.get_extra_info("subprocess")._handle.Close()  # Popen waits to be collected.
-
-    def after_fork(self, pipes: Iterable[int]) -> None:
-        """Nothing forks here."""
 
 
 def describe_exit(code: int) -> str:

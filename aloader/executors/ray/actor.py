@@ -17,7 +17,7 @@ from aloader._util.interpreter import Launcher
 from aloader.executors.base import Death
 from aloader.executors.job_slabs import SharedSlabs, SlabUnreadable
 from aloader.executors.launch.loop import EngineLoop
-from aloader.executors.launch.process import WorkerProcess
+from aloader.executors.launch.process import WorkerProcess, setup_for
 from aloader.wire import shared_pickle
 from aloader.wire.messages import Done, Failed, Message, Run, Short, Unmapped, Warn
 
@@ -89,7 +89,8 @@ class Relay:
         )
         self._death = None
         self._worker = WorkerProcess(self._received, self._ended, spec.number, spec.timeout)
-        await self._worker.start(launcher, self._address, spec.workers, self._slabs.label)
+        setup = setup_for(spec.number, spec.workers, self._address, self._slabs.label, launcher)
+        await self._worker.start(setup, launcher)
 
     async def tell(self, messages: list[Message]) -> None:
         worker = self._process()

@@ -44,8 +44,15 @@ def take_pipes(parents_stdout: str) -> tuple[int, int]:
     for source, target in (os.open(os.devnull, os.O_RDONLY), 0), (int(parents_stdout), 1):
         os.dup2(source, target)
         os.close(source)
-    os.register_at_fork(after_in_child=lambda: sever(*pipes))
+    keep_from_forks(*pipes)
     return pipes
+
+
+def keep_from_forks(*pipes: int) -> None:
+    """And from the programs that this process starts. They must stay open until it ends."""
+    for pipe in pipes:
+        os.set_inheritable(pipe, False)
+    os.register_at_fork(after_in_child=lambda: sever(*pipes))
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -79,7 +86,7 @@ def _hold(lifeline: int) -> None:
 
     Linux's parent-death signal would not do: it follows the launching thread, not its process.
     """
-    os.set_inheritable(lifeline, False)
+    keep_from_forks(lifeline)
     if hasattr(fcntl, "F_SETSIG"):
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     else:
