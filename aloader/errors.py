@@ -16,7 +16,7 @@ class CollateError(LoaderError):
     """The samples of a batch don't fit together."""
 
 
-class WorkerError(LoaderError):
+class WorkerError(LoaderError, RuntimeError):
     """A worker failed, with an error that can't be raised here under its own type."""
 
 

@@ -84,7 +84,8 @@ def slices(workload: str, seconds: float) -> list[tuple[float, float]]:
     with Loader(chosen.dataset(2**40), chosen.batch_size, **options) as loader:
         batches: Iterator[Any] = iter(loader)
         take(4 * length)
-        workers = [child.pid for child in psutil.Process().children()]
+        (template,) = psutil.Process().children()
+        workers = [child.pid for child in template.children()]
         clocks = [*map(_cpu_clock, [os.getpid(), *workers])]
 
         def cpu() -> float:

@@ -257,7 +257,7 @@ async def test_an_async_worker_init_shares_the_samples_loop(workers):
 async def test_workers_are_kept_across_epochs():
     async with Loader(range(8), 2, workers=2) as loader:
         await collect(loader)
-        await soon(lambda: len(resources.children()) == 2)
+        await soon(lambda: len(resources.workers()) == 2)
         first = resources.children()
         await collect(loader)
         assert resources.children() == first

@@ -24,13 +24,13 @@ class InheritingPool(ProcessPool):
     def __init__(self, recipe: Recipe, workers: int) -> None:
         super().__init__(recipe, workers, {})
         self._inherited = known_to_a_fork()
-        self._fork: CallersFork | None = CallersFork(recipe, self._inherited)
+        self._fork: CallersFork | None = CallersFork(recipe, self._inherited, workers)
         self._needs_fork = False
 
     def attend_to(self, recipe: Recipe) -> None:
         """On the consumer's thread, whenever it wakes: replace a template that has been lost."""
         if self._needs_fork and not self._closing:
-            self._fork, self._needs_fork = CallersFork(recipe, self._inherited), False
+            self._fork, self._needs_fork = CallersFork(recipe, self._inherited, self._count), False
             call_on(self._loop, self._connect)
 
     async def aclose(self) -> None:
@@ -40,7 +40,7 @@ class InheritingPool(ProcessPool):
 
     def _pack(self, recipe: Recipe) -> list[Any]:
         # Workers still open this, to learn which kind of slab to make.
-        self._pickled = SharedPickle(Address(segments.open_anonymous(1), 0, 0, 1), [], [])
+        self._pickled = SharedPickle(Address(segments.open_anonymous(1), 0, 0, 1), [], [], [])
         self._loop = asyncio.get_running_loop()
         self._connect()
         return self._inherited[:]

@@ -14,6 +14,7 @@ from aloader.context import Job
 from aloader.errors import LoaderError, WorkerDied, WorkerError, WorkerTimeout
 from aloader.executors.base import Death, Executor, Listener, Outcome
 from aloader.executors.job_slabs import JobSlabs, SlabUnreadable
+from aloader.executors.launch.private import between_forks
 from aloader.executors.launch.process import GARBLED
 from aloader.executors.restarts import OUT_OF_MEMORY, Restarts
 from aloader.wire import logs
@@ -45,8 +46,8 @@ _BUSY_GRACE, _IDLE_GRACE = 0.5, 3.0
 # answering that with another slab would grow the pool to its limit.
 _SECONDS_PER_NEW_BYTE = 5e-9
 _DIES_AT_START = (
-    " Look at what it printed, at worker_init, and at what the dataset imports or starts when it "
-    "is unpickled."
+    " Look at what it printed, at its init function, and at what the dataset imports or starts "
+    "when it is unpickled."
 )
 _STUCK_AT_START = "So was the one before it. If starting is only slow, raise timeout."
 
@@ -262,7 +263,8 @@ class WorkerPool(Executor):
                     listener.worker_lost(number, death)
                 listener.worker_ready(number)
             elif type(message) is Logged:
-                logs.handle(message.record)
+                with between_forks():
+                    logs.handle(message.record)
             elif type(message) is Short:
                 self._slabs.go_short(message.why)
             elif type(message) is Warn:

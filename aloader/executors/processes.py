@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from aloader._util.interpreter import Launcher
 from aloader.executors.job_slabs import SharedSlabs
 from aloader.executors.launch import HAS_TEMPLATES, STAGGER
-from aloader.executors.launch.private import opening, private
+from aloader.executors.launch.private import between_forks, private
 from aloader.executors.launch.process import WorkerProcess, setup_for, stand_in_for_closed_streams
 from aloader.executors.pool import WorkerPool
 from aloader.wire import shared_pickle
@@ -62,6 +62,8 @@ class ProcessPool(WorkerPool):
 
     def _pack(self, recipe: Recipe) -> list[Any]:
         self._waiting.clear()
+        if self._template is None:
+            self._launcher = Launcher.here(self._variables)
         self._pickled = shared_pickle.pack(recipe)
         return self._pickled.known
 
@@ -70,8 +72,7 @@ class ProcessPool(WorkerPool):
         pickled, self._pickled = self._pickled, None
         if pickled is not None:
             pickled.close()
-        before, self._launcher = self._launcher, Launcher.here(self._variables)
-        if self._closing or before != self._launcher:
+        if self._closing or self._launcher != Launcher.here(self._variables):
             template, self._template = self._template, None
             if template is not None:
                 await template.aclose()
@@ -100,7 +101,7 @@ class ProcessPool(WorkerPool):
     async def _start_template(self, worker: WorkerProcess, setup: Any) -> None:
         from aloader.executors.launch.template import Template
 
-        with opening(), worker.explaining(), contextlib.ExitStack() as stack:
+        with between_forks(), worker.explaining(), contextlib.ExitStack() as stack:
             stand_in_for_closed_streams(stack)
             ours, theirs = socket.socketpair()
             with theirs:

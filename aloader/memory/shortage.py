@@ -27,7 +27,7 @@ def explain(error: OSError, descriptors: int) -> str:
             text += f" /dev/shm has {usage.free:,} bytes free of {usage.total:,}: enlarge it."
         elif error.errno == errno.ENOMEM:
             text += _free_memory()
-    return f"{text} To use less, lower batch_size, prefetch or workers."
+    return f"{text} To use less, lower batch_size, prefetch less, or use fewer workers."
 
 
 def _free_memory() -> str:

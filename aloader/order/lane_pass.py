@@ -267,5 +267,5 @@ class LanePass(SamplerPass):
 def _same_batches() -> LoaderError:
     return LoaderError(
         "two workers gave the same samples, so the dataset doesn't split itself among them. Have "
-        "its __iter__ take a share by torch.utils.data.get_worker_info(), or use workers=1."
+        "its __iter__ take a share by torch.utils.data.get_worker_info(), or use one worker."
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _PLAIN = (str, int, float, bool, bytes, type(None))
-_SENT = "_aloader_sent"
+_SENT, _FILTERED = "_aloader_sent", "_aloader_filtered"
 
 
 class LogSetUp(NamedTuple):
@@ -69,9 +69,10 @@ class Forwarder(logging.Handler):
 
 def handle(fields: dict[str, Any]) -> None:
     """In the parent. A fault in a handler or a filter is none of the loader's."""
-    record = logging.makeLogRecord(fields)
+    filtered, record = fields.pop(_FILTERED), logging.makeLogRecord(fields)
+    logger = logging.getLogger(record.name)
     try:
-        logging.getLogger(record.name).handle(record)
+        logger.callHandlers(record) if filtered else logger.handle(record)
     except Exception:
         logging.NullHandler().handleError(record)
 
@@ -82,6 +83,7 @@ def _has_handler(logger: logging.Logger) -> bool:
 
 def _fields(record: logging.LogRecord) -> dict[str, Any]:
     fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}
+    fields[_FILTERED] = bool(logging.getLogger(record.name).filters)  # They must run only once.
     if record.exc_info and not record.exc_text:
         fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
     return {name: each if type(each) in _PLAIN else str(each) for name, each in fields.items()}

@@ -52,6 +52,8 @@ class SharedPickle:
     known: list[Any]
     modules: list[str]
     """Those that unpickling it imports."""
+    mapped: list[np.ndarray]
+    """Kept, since a worker may open one's memory by a descriptor that closes with it."""
 
     def close(self) -> None:
         segments.close(self.address.descriptor)
@@ -68,7 +70,8 @@ class Portable(NamedTuple):
 
 def pack(recipe: Recipe) -> SharedPickle:
     portable, packer = _pack(recipe, same_machine=True)
-    return SharedPickle(install(portable), packer.known, [*packer.modules, *recipe.runner_modules])
+    modules = [*packer.modules, *recipe.runner_modules]
+    return SharedPickle(install(portable), packer.known, modules, packer.mapped)
 
 
 def pack_portable(recipe: Recipe) -> tuple[Portable, list[Any]]:
@@ -118,7 +121,7 @@ def _pack_settings(main: _Packer, digests: Digests) -> list[module_settings.Sett
     def dumps(value: Any) -> bytes:
         if id(value) not in made:
             packer = _Packer(file := io.BytesIO(), digests)
-            packer.arrays = main.arrays
+            packer.arrays, packer.mapped = main.arrays, main.mapped
             packer.dump(value)
             main.known += packer.known
             made[id(value)] = value, file.getvalue()
@@ -181,6 +184,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         """``digests`` is told of the code that is pickled."""
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[np.ndarray] = []
+        self.mapped: list[np.ndarray] = []
         self.known: list[Any] = []
         self.modules: dict[str, None] = {}
         self._code, self._files = digests.code, digests.files
@@ -216,7 +220,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         else:
             self._code.append(value)
             is_module = isinstance(value, types.ModuleType)
-            self.modules[value.__name__ if is_module else value.__module__] = None
+            if name := value.__name__ if is_module else value.__module__:
+                self.modules[name] = None
         return reduced
 
     def _file_of(self, array: np.ndarray) -> MappedFile | None:
@@ -228,6 +233,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         description = array.shape, array.strides, array.dtype, array.flags.writeable
         if (file := self._file_of(array)) is not None:
+            self.mapped.append(array)
             offset = address_of(array) - file.address
             return _file_view, (file, type(array) is np.memmap, offset, *description)
         if array.nbytes < _LARGE:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import faulthandler
 import os
 import threading
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any
 
 from aloader.wire import messages
 from aloader.worker import system
+from aloader.worker.alarm import Alarm
 
 _READ_SIZE = 1 << 16
 
@@ -23,13 +23,13 @@ class ParentGone(BaseException):
 class Channel:
     """The pipes lie where no ``print`` or child process can reach them."""
 
-    def __init__(self, reading: int, writing: int, patience: float) -> None:
+    def __init__(self, reading: int, writing: int, patience: float, alarm: Alarm) -> None:
         """Until its first message, it gives the parent a stack every ``patience`` seconds."""
-        self._input, self.output = reading, writing
+        self._input, self.output, self.alarm = reading, writing, alarm
         self._parser = messages.Parser(limit=2**32)
         self._writing = threading.Lock()
         self._starting: int | None = os.getpid()
-        faulthandler.dump_traceback_later(patience, repeat=True, file=self.output)
+        alarm.set(patience, self.output, fatal=False)
 
     def receive_setup(self) -> messages.Setup:
         while not (received := self.receive()):
@@ -61,7 +61,7 @@ class Channel:
         data = messages.frame(sent)
         with self._writing:
             if self._starting == os.getpid():  # A forked child has no such thread to wait for.
-                faulthandler.cancel_dump_traceback_later()
+                self.alarm.cancel()
                 self._starting, data = None, messages.HELLO + data
             self._write(data)
 

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import gc
-import importlib
-import multiprocessing
 import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from aloader.wire.forks import Record
 from aloader.wire.messages import Setup
-from aloader.wire.recipe import Recipe
+from aloader.worker.alarm import Alarm, ThreadAlarm
 from aloader.worker.channel import Channel
 from aloader.worker.ending import flush_streams, run, set_up_output
 from aloader.worker.imports import Imports
@@ -43,47 +39,48 @@ def serve_forks_or_jobs(channel: Channel, setup: Setup, descriptor: int, patienc
         return
 
     def work(descriptors: list[int]) -> None:
-        imports.seed_as_if_fresh()
-        _serve(descriptors, patience, None)
+        imports.as_if_fresh()
+        serve(*_connect(descriptors, patience, Alarm()))
 
     os.close(setup.pickled[0])
     channel.send()  # Its start is over, and with that the thread that watched it.
     flush_streams()
-    fork_on_request(control, lambda descriptors: run(lambda: work(descriptors)))
+    fork_on_request(control, work)
 
 
 def serve_forks_of_caller(
-    lifeline: int, control: socket.socket, recipe: Recipe, known: list[Any], patience: float
+    lifeline: int, control: socket.socket, loaded: Loaded, processes: list[Any], patience: float
 ) -> NoReturn:
-    """In the caller's forked child, with the caller's frames beneath, to which it never returns."""
+    """In the caller's forked child, with the caller's frames beneath, to which it never returns.
+
+    ``processes`` are ``multiprocessing``'s, one for each worker to be. Its queues, locks and
+    proxies work only in a child that it believes to be its own.
+    """
 
     def work(descriptors: list[int]) -> None:
-        # multiprocessing's own hooks, without which its queues and proxies fail after a fork.
-        atexit.register(importlib.import_module("multiprocessing.util")._exit_function)
-        _serve(descriptors, patience, lambda: (recipe, known))
-
-    def start_process(descriptors: list[int]) -> None:
-        fork: Any = multiprocessing.get_context("fork")
-        fork.Process(target=run, args=(lambda: work(descriptors),))._bootstrap()
+        channel, setup = _connect(descriptors, patience, ThreadAlarm())
+        process = processes[setup.worker]
+        process.run = lambda: run(lambda: serve(channel, setup, lambda: loaded))
+        process._bootstrap()
 
     def serve_forks() -> None:
         signal.set_wakeup_fd(-1)  # It leads to the caller's loop.
         set_up(str(lifeline))
         set_up_output()
-        fork_on_request(control, start_process)
+        fork_on_request(control, work)
 
     gc.freeze()
     forget_exit_hooks()
     run(serve_forks)
 
 
-def _serve(descriptors: list[int], patience: float, load: Callable[[], Loaded] | None) -> None:
+def _connect(descriptors: list[int], patience: float, alarm: Alarm) -> tuple[Channel, Setup]:
     reading, writing, lifeline, pickled = descriptors
     set_up(str(lifeline))
     keep_from_forks(reading, writing)
-    channel = Channel(reading, writing, patience)
+    channel = Channel(reading, writing, patience, alarm)
     setup = channel.receive_setup()
-    serve(channel, setup._replace(pickled=(pickled, *setup.pickled[1:])), load)
+    return channel, setup._replace(pickled=(pickled, *setup.pickled[1:]))
 
 
 def _raise(error: BaseException) -> NoReturn:

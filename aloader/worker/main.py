@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 
 from aloader.worker import system
+from aloader.worker.alarm import Alarm
 from aloader.worker.channel import Channel
 from aloader.worker.ending import run, set_up_output
 
@@ -17,7 +18,7 @@ def main(lifeline: str, parents_stdout: str, patience: str, control: str) -> Non
 
     def work() -> None:
         system.set_up(lifeline)
-        channel = Channel(*system.take_pipes(parents_stdout), float(patience))
+        channel = Channel(*system.take_pipes(parents_stdout), float(patience), Alarm())
         set_up_output()
 
         from aloader.worker.serve import serve

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from aloader.wire.failures import VERDICT, Failure
 from aloader.wire.messages import PROGRESS_SHARE, Entered, Left, Message, Progress
+from aloader.worker.channel import Channel
 
 Mark = tuple[int, int]
 """A sample's place in its job, and how many samples were tried there before it."""
@@ -84,25 +85,24 @@ class Heartbeat(Observer):
 
 
 class RetryObserver(Heartbeat):
-    """For a job that is run again. At the timeout it ends the worker, which needs no GIL."""
+    """For a job that is run again. At the timeout it ends the worker, with its stack."""
 
     def __init__(
         self,
         job_id: int,
-        send: Callable[[Message], None],
+        channel: Channel,
         timeout: float | None,
         retry: Retry,
-        pipe: int,
         awaits: bool,
     ) -> None:
-        super().__init__(job_id, send, timeout, each=False)
+        super().__init__(job_id, channel.send, timeout, each=False)
         self.serial, self.probing = retry.serial, retry.serial or bool(retry.verdicts)
-        self._verdicts, self._pipe, self._awaits = retry.verdicts, pipe, awaits
+        self._verdicts, self._channel, self._awaits = retry.verdicts, channel, awaits
         self._timers: dict[Mark, Any] = {}
         self.failure = retry.failure
         for error in retry.verdicts.values():
             setattr(error, VERDICT, True)
-        faulthandler.enable(pipe)
+        faulthandler.enable(channel.output)
         self._renew()
 
     def enter(self, mark: Mark, index: Any = None) -> None:
@@ -125,7 +125,7 @@ class RetryObserver(Heartbeat):
         self._tell(Left(self._id, mark))
 
     def end(self) -> None:
-        faulthandler.cancel_dump_traceback_later()
+        self._channel.alarm.cancel()
         while self._timers:
             self._timers.popitem()[1].cancel()
         try:
@@ -136,7 +136,7 @@ class RetryObserver(Heartbeat):
     def _renew(self) -> None:
         if self._timeout:
             seconds = min(self._timeout, 1e6)
-            faulthandler.dump_traceback_later(seconds, file=self._pipe, exit=True)
+            self._channel.alarm.set(seconds, self._channel.output, fatal=True)
             super()._renew()
 
 

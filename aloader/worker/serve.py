@@ -225,10 +225,7 @@ class JobServer:
     def _observer_for(self, job_id: int, job: Job) -> Observer | None:
         recipe, channel = self.recipe, self._channel
         if job.retry is not None:
-            awaits = recipe.samples_await
-            return RetryObserver(
-                job_id, channel.send, recipe.timeout, job.retry, channel.output, awaits
-            )
+            return RetryObserver(job_id, channel, recipe.timeout, job.retry, recipe.samples_await)
         if recipe.timeout is None or recipe.kind is SourceKind.INDEXED:
             return None
         return Heartbeat(job_id, channel.send, recipe.timeout, each=recipe.serving)

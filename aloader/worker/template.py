@@ -15,13 +15,14 @@ import weakref
 from collections.abc import Callable
 
 from aloader.wire.forks import DESCRIPTORS, RECORD, Record
+from aloader.worker.ending import run
 from aloader.worker.system.posix import IGNORED_SIGNALS
 
 assert sys.platform != "win32"
 
 
 def fork_on_request(control: socket.socket, work: Callable[[list[int]], object]) -> None:
-    """Until the parent closes ``control``. A worker calls ``work``, which must not return."""
+    """Until the parent closes ``control``. A worker calls ``work``, and then ends."""
     # What is frozen stays shared, and the parent's garbage is never finalised a second time.
     gc.freeze()
     signal.pthread_sigmask(signal.SIG_BLOCK, IGNORED_SIGNALS)  # Each worker unblocks them.
@@ -40,7 +41,9 @@ def fork_on_request(control: socket.socket, work: Callable[[list[int]], object])
         for each in control, woken, waking:
             each.close()
         forget_exit_hooks()
-        work(descriptors)
+        # It ends the daemons that this worker starts, and sends what its queues still hold.
+        atexit.register(_leave_multiprocessing)
+        run(lambda: work(descriptors))
 
     with contextlib.suppress(ConnectionError, EOFError):
         while True:
@@ -62,6 +65,11 @@ def forget_exit_hooks() -> None:
     finalize._registered_with_atexit = False
     for entry in finalize._registry.values():
         entry.atexit = False
+
+
+def _leave_multiprocessing() -> None:
+    if (util := sys.modules.get("multiprocessing.util")) is not None:
+        util._exit_function()
 
 
 def _obey(control: socket.socket, workers: set[int], work: Callable[[list[int]], None]) -> None:

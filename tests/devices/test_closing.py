@@ -462,7 +462,7 @@ def test_the_workers_are_stopped_even_if_closing_the_copier_raises(monkeypatch):
     monkeypatch.setattr(copier.Copier, "aclose", aclose)
     loader = endless(SimulatedDevice(), workers=2)
     next(iter(loader))
-    assert len(resources.children()) == 2
+    eventually(lambda: len(resources.workers()) == 2)
     with pytest.warns(UserWarning, match="Closing the loader failed in part: .* planted"):
         loader.close()
     assert resources.children() == []

@@ -115,7 +115,7 @@ async def test_a_warning_that_is_an_error_costs_no_batch(gate):
 async def test_a_worker_killed_between_epochs_costs_nothing():
     async with Loader(range(4), 2, workers=1) as loader:
         await collect(loader)
-        (worker,) = resources.children()
+        (worker,) = resources.workers()
         worker.kill()
         await soon(lambda: loader.stats().restarts)
         assert await lists(loader) == [[0, 1], [2, 3]]

@@ -68,10 +68,10 @@ def test_ctrl_c_is_one_keyboard_interrupt(tmp_path, loop_module, loop, moment):
         run(managed() if {loop!r} == "async with" else bare())
     """
     with started(tmp_path, source, loop_module) as process:
-        eventually(lambda: len(psutil.Process(process.pid).children()) == 2)
-        workers = psutil.Process(process.pid).children()
+        eventually(psutil.Process(process.pid).children)
         if moment == "loading":
             process.stdout.readline()
+        workers = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, signal.SIGINT)
         _, err = process.communicate(timeout=60)
     assert process.returncode == -signal.SIGINT
@@ -161,8 +161,8 @@ def test_sigkill_of_the_parent_ends_workers_whatever_they_are_doing(tmp_path, lo
     with started(tmp_path, source, loop_module) as process:
         forked = int(process.stdout.readline())
         try:
-            workers = [p for p in psutil.Process(process.pid).children() if p.pid != forked]
-            assert len(workers) == 3
+            workers = [p for p in psutil.Process(process.pid).children(True) if p.pid != forked]
+            assert len([p for p in resources.workers(process.pid) if p.pid != forked]) == 3
             process.send_signal(signal.SIGSTOP)
             gate.open()
             eventually(lambda: any("pipe_write" in wait_channel(worker) for worker in workers))

@@ -122,7 +122,7 @@ async def test_batches_that_grow_and_shrink_keep_the_pool_bounded(segment_kind):
             assert (batch == [[2 * step], [2 * step + 1]]).all()
             step += 1
             assert step > 40 or len(resources.mappings()) <= 8
-        (worker,) = resources.children()
+        (worker,) = resources.workers()
         for pid in os.getpid(), worker.pid:
             assert sum(resources.mappings(pid).values()) < 8 << 20
 
@@ -161,7 +161,7 @@ def test_a_large_dataset_is_copied_once_for_all_workers(holder, gate):
 
     with Loader(range(1) if holder != "tensor" else torch.ones(1), workers=1) as loader:
         list(loader)
-        (imports,) = (resources.private_bytes(worker.pid) for worker in resources.children())
+        (imports,) = (resources.private_bytes(worker.pid) for worker in resources.workers())
 
     def read_everything(number):
         gate.note(sum(int(row.max()) for row in held))
@@ -170,7 +170,7 @@ def test_a_large_dataset_is_copied_once_for_all_workers(holder, gate):
         list(loader)
         eventually(lambda: len(gate.notes()) == 3)
         assert gate.notes() == [len(held)] * 3
-        for worker in resources.children():
+        for worker in resources.workers():
             (shared,) = resources.mappings(worker.pid).values()
             assert size <= shared < size * 1.01
             assert resources.private_bytes(worker.pid) - imports < size / 4
@@ -204,7 +204,7 @@ async def test_a_memmap_is_opened_again_by_path_where_that_gives_the_same_data(t
     part, plain = mapped[::-3, 4:], np.asarray(mapped)[7:]
     async with Loader(Made(4, lambda i: (part[i, :3], plain[i, :3])), 4, workers=1) as loader:
         ((from_part, from_plain),) = await collect(loader)
-        copied = sum(resources.mappings(resources.children()[0].pid).values())
+        copied = sum(resources.mappings(resources.workers()[0].pid).values())
     assert (from_part == part[:4, :3]).all() and (from_plain == plain[:4, :3]).all()
     assert (copied < 1 << 20) == (mode in ("r", "r+"))
 
@@ -241,7 +241,7 @@ async def test_other_mapped_files_are_not_copied_either(tmp_path, holder):
     }[holder]()[3:]
     async with Loader(Made(1, lambda _: mapped[-1, -3:].tolist()), None, workers=1) as loader:
         assert await collect(loader) == [data[-1, -3:].tolist()]
-        assert sum(resources.mappings(resources.children()[0].pid).values()) < 1 << 20
+        assert sum(resources.mappings(resources.workers()[0].pid).values()) < 1 << 20
 
 
 async def test_closing_frees_the_batches_that_were_made_ahead(gate):

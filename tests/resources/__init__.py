@@ -1,5 +1,7 @@
 """What this process holds that a loader could leak."""
 
+import contextlib
+import os
 import sys
 import threading
 
@@ -10,6 +12,7 @@ if sys.platform == "win32":
 else:
     from tests.resources import linux as _system
 
+_HAS_TEMPLATES = hasattr(os, "memfd_create")
 count_handles = _system.count_handles
 descriptors = _system.descriptors
 give_back_freed_memory = _system.give_back_freed_memory
@@ -21,6 +24,15 @@ private_bytes = _system.private_bytes
 
 def children():
     return psutil.Process().children(recursive=True)
+
+
+def workers(pid=None):
+    """A process's workers, without their templates. For loaders whose workers have started."""
+    found = []
+    for child in psutil.Process(pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += child.children() if _HAS_TEMPLATES else [child]
+    return found
 
 
 def held():

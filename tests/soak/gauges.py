@@ -59,7 +59,7 @@ class Gauges:
         self.readings.append(reading)
 
     def _read(self, loader, workers):
-        children = [child.pid for child in resources.children()]
+        children = [child.pid for child in resources.workers()]
         assert len(children) == workers, f"{len(children)} processes for {workers} workers"
         segments, others = _count_descriptors()
         return Reading(

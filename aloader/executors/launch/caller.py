@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import multiprocessing
 import os
 import signal
 import socket
@@ -15,7 +16,7 @@ from typing import Any
 
 from aloader.errors import LoaderError
 from aloader.executors.launch.posix import Lifeline
-from aloader.executors.launch.private import nothing_half_open, private
+from aloader.executors.launch.private import around_a_fork, private
 from aloader.executors.launch.process import stand_in_for_closed_streams
 from aloader.executors.launch.start_watch import patience
 from aloader.memory import shortage
@@ -31,17 +32,18 @@ _DESCRIPTORS = 4
 
 
 class CallersFork:
-    def __init__(self, recipe: Recipe, known: list[Any]) -> None:
+    def __init__(self, recipe: Recipe, known: list[Any], workers: int) -> None:
         """On the caller's own thread, where none of its code is half way through anything."""
         recipe, lifeline = replace(recipe, logs=LogSetUp.here()), Lifeline()
         for name in *recipe.runner_modules, "multiprocessing.util":
             importlib.import_module(name)
+        processes = [multiprocessing.get_context("fork").Process() for _ in range(workers)]
         flush_streams()
         # A Ctrl-C in the child would unwind into the caller's code, and run that a second time.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, IGNORED_SIGNALS)
-            with nothing_half_open(), contextlib.ExitStack() as stack:
+            with around_a_fork(), contextlib.ExitStack() as stack:
                 stand_in_for_closed_streams(stack)
                 self.control, theirs = socket.socketpair()
                 private(self.control)
@@ -53,8 +55,8 @@ class CallersFork:
                 try:
                     pid[0] = self.pid = os.fork()
                     if self.pid == 0:
-                        wait = patience(recipe.timeout)
-                        serve_forks_of_caller(childs_lifeline, theirs, recipe, known, wait)
+                        loaded, wait = (recipe, known), patience(recipe.timeout)
+                        serve_forks_of_caller(childs_lifeline, theirs, loaded, processes, wait)
                 finally:
                     if os.getpid() != parent:
                         os._exit(1)

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-# Seconds that a fork waits for a loader to finish opening. Its loop may be waiting for the caller.
+# Seconds that a fork waits for an engine, whose log handler may be waiting for the caller.
 _PATIENCE = 5.0
 _files: weakref.WeakSet[Any] = weakref.WeakSet()
 _lock = threading.RLock()
@@ -26,14 +26,17 @@ def private(file: T) -> T:
     return file
 
 
-def opening() -> contextlib.AbstractContextManager[Any]:
-    """On an engine's thread, around opening descriptors, until each is private or closed again."""
+def between_forks() -> contextlib.AbstractContextManager[Any]:
+    """On an engine's thread, around what a fork must not find half done.
+
+    That is opening descriptors, until each is private or closed again, and holding a stream's lock.
+    """
     return _lock
 
 
 @contextlib.contextmanager
-def nothing_half_open() -> Iterator[None]:
-    """Around a fork."""
+def around_a_fork() -> Iterator[None]:
+    """Wait until no engine is in ``between_forks``, and keep them out."""
     lock = _lock
     try:
         lock.acquire(timeout=_PATIENCE)

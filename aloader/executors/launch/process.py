@@ -13,7 +13,7 @@ from aloader._util.threads import resolve
 from aloader.errors import LoaderError
 from aloader.executors.base import Death
 from aloader.executors.launch import KILLED, Lifeline, describe_exit
-from aloader.executors.launch.private import opening, private
+from aloader.executors.launch.private import between_forks, private
 from aloader.executors.launch.start_watch import StartWatch, patience
 from aloader.memory import segments, shortage
 from aloader.wire import messages
@@ -92,7 +92,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         return not self._ended
 
     async def _spawn(self, launcher: Launcher, pickled: int, control: int | None) -> None:
-        with opening(), contextlib.ExitStack() as stack:
+        with between_forks(), contextlib.ExitStack() as stack:
             stand_in_for_closed_streams(stack)
             stdout = os.dup(1)
             stack.callback(os.close, stdout)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from aloader.executors.launch.posix import KILLED, Lifeline
-from aloader.executors.launch.private import opening, private
+from aloader.executors.launch.private import between_forks, private
 from aloader.wire.forks import RECORD, Record
 
 assert sys.platform != "win32"
@@ -48,7 +48,7 @@ class Template:
     async def fork(self, protocol: Any, lifeline: Lifeline, pickled: int) -> None:
         """As ``subprocess_exec``. A worker whose template is lost meanwhile simply dies."""
         async with self._turn:
-            with opening(), contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            with between_forks(), contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
                 ends = []
                 for mode in "wb", "rb":
                     own, other = os.pipe()[:: -1 if mode == "wb" else 1]
@@ -69,9 +69,8 @@ class Template:
         if self.process is not None and not self._closed:
             with contextlib.suppress(ConnectionError, ProcessLookupError):  # `_read` will see it.
                 socket.send_fds(self._control, [record], descriptors)
-                os.kill(
-                    self.process.pid, signal.SIGCONT
-                )  # One that was stopped would never answer.
+                # One that was stopped would never answer.
+                os.kill(self.process.pid, signal.SIGCONT)
 
     async def aclose(self) -> None:
         grace = 0 if self._closed else _GRACE

@@ -331,7 +331,7 @@ async def test_an_items_class_comes_back_as_itself_also_from_a_replaced_worker()
     async with Loader(map(Event, range(50)), None, workers=1) as loader:
         batches = aiter(loader)
         await anext(batches)
-        resources.children()[0].kill()
+        resources.workers()[0].kill()
         events = [event for event in await outcomes(batches) if type(event) is Event]
     assert len(events) >= 48 and Event.__init__ is original
 

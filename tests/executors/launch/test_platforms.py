@@ -66,11 +66,11 @@ async def test_staggered_workers_serve_as_they_come_and_closing_waits_for_none(m
     monkeypatch.setattr(ProcessPool, "_stagger", 1000)
     async with Loader(range(8), workers=3) as loader:
         assert len(await collect(loader)) == 8
-        assert len(resources.children()) == 1
+        assert len(resources.workers()) == 1
     monkeypatch.setattr(ProcessPool, "_stagger", 0.01)
     async with Loader(range(8), workers=3) as loader:
         await collect(loader)
-        await soon(lambda: len(resources.children()) == 3)
+        await soon(lambda: len(resources.workers()) == 3)
 
 
 @pytest.mark.parametrize("kind", [stopwatch.Stopwatch, stopwatch.ConcurrentStopwatch])
