@@ -21,9 +21,9 @@ from aloader.compat.loader_state import LoaderState
 from aloader.compat.passes import Pass
 from aloader.compat.pinning import can_pin
 from aloader.compat.runners import PassRunner, PassRunners, RunnerSettings
+from aloader.compat.tenure import Tenure
 from aloader.datasets.sources import SourceKind, is_torch_iterable, reading_awaits
 from aloader.devices.choice import choose_device
-from aloader.engine.engine import Engine
 from aloader.engine.passes import END, in_turn
 from aloader.order import state as states
 from aloader.stats import Stats
@@ -186,7 +186,7 @@ class _Iterator:
             self._settings = self._settings.pinning(in_turn=not (workers or runs_ahead))
         self._pass: Pass | None = None
         self._runner: PassRunner | None = None
-        self._closing: Engine | None = None
+        self._leaving: Tenure | None = None
         self._batches: Any = None
         self._turn: dict[None, int] = {}
         self._tasks_turn = asyncio.Lock()
@@ -247,7 +247,7 @@ class _Iterator:
     def _release(self) -> None:
         runner, self._runner, self._batches = self._runner, None, None
         if runner is not None:
-            self._closing = runner.release()
+            self._leaving = runner.release()
 
 
 class _SyncIterator(_Iterator):
@@ -266,8 +266,8 @@ class _SyncIterator(_Iterator):
                     return batch
             finally:
                 self._settle()
-        if self._closing is not None:  # As in torch, a loop ends when its workers have.
-            self._closing.join()
+        if self._leaving is not None:  # As in torch, a loop ends when its workers have.
+            self._leaving.wait_blocking()
         raise StopIteration
 
 
@@ -285,6 +285,6 @@ class _AsyncIterator(_Iterator):
                         return batch
                 finally:
                     self._settle()
-            if self._closing is not None:
-                await self._closing.aclose()
+            if self._leaving is not None:
+                await self._leaving.wait()
             raise StopAsyncIteration

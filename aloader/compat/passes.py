@@ -54,7 +54,7 @@ class Pass(abc.ABC):
     def find_end(self) -> None:  # noqa: B027
         """Before a state is taken, make sure that ``finished`` is right."""
 
-    def prepare(self, wake: Callable[[], None]) -> None:  # noqa: B027
+    def prepare(self, wake: Callable[[], object]) -> None:  # noqa: B027
         """Called before each batch. ``wake`` tells the engine that there is something new."""
 
     @abc.abstractmethod
@@ -121,7 +121,7 @@ class IndexedPass(Pass):
                 job = Job(indices, self._seed, 0, before.offset, self._scope, mix=self.mix)
                 self.steps.append(Step(job, Point(0, run.mark.offset, run.mark), lane))
 
-    def prepare(self, wake: Callable[[], None]) -> None:
+    def prepare(self, wake: Callable[[], object]) -> None:
         try:
             self.fill(self._window + 1)
             if not self._window and self.run.mark.batches == self.run.length:

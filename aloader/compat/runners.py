@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import functools
 import multiprocessing
 import threading
 import weakref
@@ -15,9 +14,11 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from aloader._util import checks
 from aloader._util.threads import call_on, holding
 from aloader.compat.collation import for_workers
 from aloader.compat.pinning import PinnedMemory, PinningCollate
+from aloader.compat.tenure import Tenure
 from aloader.compat.worker_start import WorkerStart
 from aloader.config import assemble, check_config, rank_variables
 from aloader.datasets.sources import SourceKind, is_torch_iterable
@@ -96,7 +97,7 @@ class PassRunner:
             collate=loader.collate_fn if settings.workers else settings.local_collate,
             workers=settings.workers,
             concurrency=None,
-            prefetch=settings.prefetch,
+            prefetch=checks.integer("prefetch_factor", settings.prefetch, 1),
             ordered=settings.ordered,
             timeout=settings.timeout,
             device=self._device,
@@ -123,6 +124,7 @@ class PassRunner:
         self._feed: SamplerPass | None = None
         self._copy: Any = None
         self._user: weakref.ref[Any] | None = None
+        self._tenure: Tenure | None = None
         self._end_workers: Callable[[], object] = int
         self._closed = self._drew_ahead = False
 
@@ -139,11 +141,11 @@ class PassRunner:
         """Be busy for as long as ``user`` lives, or until ``release``."""
         self._user = weakref.ref(user)
 
-    def release(self) -> Engine | None:
-        """The result is the engine that ends with the pass, if one does."""
+    def release(self) -> Tenure | None:
+        """The result is that of the workers that end with the pass, if they do."""
         self._end_workers()
-        self._user = None
-        return self._engine if self.settings.forks and not self.settings.persistent else None
+        tenure, self._user = self._tenure, None
+        return tenure
 
     def prepare(self, loader: Any, base_seed: int, copy: Any) -> None:
         """Have workers with the copy of the dataset that ``copy`` stands for."""
@@ -158,18 +160,17 @@ class PassRunner:
             worker_init=WorkerStart(base_seed, loader.worker_init_fn),
             group=None if settings.forks else torchs_group(),
         )
-        if engine is not None and not settings.forks:
-            engine.begin(None)  # No job of a pass that was left may run on the new copy.
-            call_on(engine.loop, engine.executor.renew, self._config.recipe)
-        else:
-            if engine is not None:
-                engine.abandon()
-            self._engine = None
+        if self._tenure is not None:
+            self._tenure.replaced = True
+        if engine is None:
             engine = self._start()
+        else:
+            engine.begin(None)  # No job of a pass that was left may run on the new copy.
+            call_on(engine.loop, engine.executor.renewal(self._config.recipe))
         self._copy = copy
         if not settings.persistent and self._user is not None:
-            end = engine.abandon if settings.forks else functools.partial(_dismiss, engine)
-            self._end_workers = finalizer = weakref.finalize(self._user(), end)
+            self._tenure = Tenure(engine)
+            self._end_workers = finalizer = weakref.finalize(self._user(), self._tenure.end)
             finalizer.atexit = False
 
     def run(self, steps: SamplerPass | None, *, blocking: bool) -> EnginePass | OnDemandPass:
@@ -189,12 +190,12 @@ class PassRunner:
         self._drew_ahead = goes_on
         return EnginePass(self._engine or self._start(), steps, self._monitor, self._attend, steps)
 
-    def draw(self, fill: Callable[[Callable[[], None]], None]) -> None:
+    def draw(self, fill: Callable[[Callable[[], object]], None]) -> None:
         """Before each batch. The time in ``fill`` is the sampler's, and no part of the step."""
         began, monitor = perf_counter(), self._monitor
         if self._feed is not None:
             self._feed.go_on()  # A batch that has failed now counts as delivered.
-        fill(int if self._engine is None else self._engine.wake)  # type: ignore[arg-type]
+        fill(int if self._engine is None else self._engine.wake)
         monitor.asked = monitor.asked or began
         self._metrics.source += perf_counter() - began
 
@@ -245,12 +246,6 @@ class PassRunner:
     def _change(self, **fields: Any) -> None:
         recipe = dataclasses.replace(self._config.recipe, **fields)
         self._config = dataclasses.replace(self._config, recipe=recipe)
-
-
-def _dismiss(engine: Engine) -> None:
-    """The engine stays, with its template, so that the next pass needn't import torch again."""
-    if not engine.inherited:
-        call_on(engine.loop, engine.executor.renew, None)
 
 
 class PassRunners:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -92,6 +93,14 @@ class Executor(abc.ABC):
 
         With None, there are no workers until the next call.
         """
+
+    def renewal(self, recipe: Recipe) -> Callable[[], None]:
+        """From the consumer's thread, which may have a part in it: the call that will ``renew``."""
+        return functools.partial(self.renew, recipe)
+
+    def dismiss(self, then: Callable[[], object]) -> None:
+        """Have no workers until the next ``renew``. ``then`` is called once they have gone."""
+        then()
 
     def attend_to(self, recipe: Recipe) -> None:  # noqa: B027
         """From the consumer's thread, after ``rouse``: do what only that thread can."""

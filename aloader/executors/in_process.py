@@ -112,8 +112,8 @@ class _LocalExecutor(Executor):
     async def aclose(self) -> None:
         if self._threads is not None and not self._threads.close(PATIENCE):
             self._listener.warn(
-                f"A sample was still running {PATIENCE:g} s after the loader was closed. With "
-                "workers=0 it can't be stopped, so its thread is left behind."
+                f"A sample was still running {PATIENCE:g} s after the loader was closed. Without "
+                "workers it can't be stopped, so its thread is left behind."
             )
 
     def _ready(self) -> None:

@@ -6,7 +6,7 @@ import abc
 import asyncio
 import dataclasses
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 from aloader.batch import layout
@@ -111,6 +111,13 @@ class WorkerPool(Executor):
             for worker in self._workers.values():
                 if worker.ready:
                     self._listener.worker_lost(worker.number, None)
+
+    def dismiss(self, then: Callable[[], object]) -> None:
+        self.renew(None)
+        if self._renewal is None:
+            then()
+        else:
+            self._renewal.add_done_callback(lambda _: then())
 
     async def _renew(self) -> None:
         await self._stop_workers()

@@ -72,7 +72,7 @@ class ProcessPool(WorkerPool):
         pickled, self._pickled = self._pickled, None
         if pickled is not None:
             pickled.close()
-        if self._closing or self._launcher != Launcher.here(self._variables):
+        if self._closing or not self._template_is_current():
             template, self._template = self._template, None
             if template is not None:
                 await template.aclose()
@@ -94,6 +94,10 @@ class ProcessPool(WorkerPool):
             await worker.start(setup, self._launcher)
         else:
             await self._start_template(worker, setup._replace(modules=pickled.modules))
+
+    def _template_is_current(self) -> bool:
+        """Whether a new one would have the same folder, path and environment."""
+        return self._launcher == Launcher.here(self._variables)
 
     def _must_wait(self) -> bool:
         return self._template is not None and self._template.process is None

@@ -35,6 +35,7 @@ def serve_forks_or_jobs(channel: Channel, setup: Setup, descriptor: int, patienc
         return
     control.sendall((Record.FIT if imports.can_fork else Record.UNFIT).of())
     if not imports.can_fork:
+        control.close()
         serve(channel, setup)
         return
 

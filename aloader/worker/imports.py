@@ -74,9 +74,8 @@ class Imports:
             (self._unseeded.add if a is None else self._unseeded.discard)(generator)
 
     def _note_exit_hook(self, *_: Any, **__: Any) -> None:
-        self._has_exit_hook |= is_own(
-            sys.modules.get(sys._getframe(2).f_globals.get("__name__", ""))
-        )
+        caller = sys._getframe(2).f_globals.get("__name__", "")
+        self._has_exit_hook |= is_own(sys.modules.get(caller))
 
 
 @contextlib.contextmanager

@@ -26,30 +26,31 @@ def fork_on_request(control: socket.socket, work: Callable[[list[int]], object])
     # What is frozen stays shared, and the parent's garbage is never finalised a second time.
     gc.freeze()
     signal.pthread_sigmask(signal.SIG_BLOCK, IGNORED_SIGNALS)  # Each worker unblocks them.
-    woken, waking = socket.socketpair()
-    waking.setblocking(False)
+    woken, waking = os.pipe()
+    os.set_blocking(waking, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
-    signal.set_wakeup_fd(waking.fileno(), warn_on_full_buffer=False)
+    signal.set_wakeup_fd(waking, warn_on_full_buffer=False)
     selector, workers = selectors.PollSelector(), set[int]()
-    for each in control, woken:
-        selector.register(each, selectors.EVENT_READ)
+    selector.register(control, selectors.EVENT_READ)
+    selector.register(woken, selectors.EVENT_READ)
 
     def become_worker(descriptors: list[int]) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for each in control, woken, waking:
-            each.close()
+        control.close()
+        os.close(woken)
+        os.close(waking)
         forget_exit_hooks()
         # It ends the daemons that this worker starts, and sends what its queues still hold.
         atexit.register(_leave_multiprocessing)
         run(lambda: work(descriptors))
 
-    with contextlib.suppress(ConnectionError, EOFError):
+    with control, contextlib.suppress(ConnectionError, EOFError):
         while True:
             for key, _ in selector.select():
-                if key.fileobj is woken:
-                    woken.recv(4096)
+                if key.fd == woken:
+                    os.read(woken, 4096)
                     _reap(control, workers)
                 else:
                     _obey(control, workers, become_worker)

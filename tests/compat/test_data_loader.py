@@ -12,7 +12,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from hypothesis import assume, given, settings, strategies as st
@@ -24,9 +23,10 @@ from aloader.batch.layout import Arena
 from aloader.batch.staging import BatchBuilder
 from aloader.compat.collation import for_workers
 from aloader.compat.passes import IndexedPass
+from tests import resources
 from tests.compat.support import ORDERS, Stream, augmented, draws, exact, seed_all
 from tests.scripts import run_script
-from tests.support import Awaited, Made, assert_whole, collect, picture
+from tests.support import Awaited, Made, assert_whole, collect, eventually, picture
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:This DataLoader will create", "ignore:This process .* is multi-threaded"
@@ -221,7 +221,8 @@ def test_large_samples_are_written_straight_into_the_slab():
     assert all(arena.offset_of(field.numpy()) is not None for field in (array, tensor, nested))
 
 
-def test_each_epoch_has_a_new_copy_of_everything_in_the_same_processes(monkeypatch):
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_each_epoch_has_new_workers_with_everything_as_it_then_is(monkeypatch, context):
     class Boxed:
         def __init__(self, value):
             self.value = value
@@ -238,14 +239,15 @@ def test_each_epoch_has_a_new_copy_of_everything_in_the_same_processes(monkeypat
             return {"value": self.table[index], "reads": self.reads, "pid": os.getpid()}
 
     dataset, pids = Changing(), set()
-    with DataLoader(dataset, 2, num_workers=2) as loader:
+    with DataLoader(dataset, 2, num_workers=2, multiprocessing_context=context) as loader:
         for epoch, limit in enumerate([1, 1, 1, None, 3, 1, None]):
             dataset.table[:] = epoch
             batches = list(itertools.islice(loader, limit))
             assert {float(v) for batch in batches for v in batch["value"]} == {epoch}
             assert batches[0]["reads"].tolist() == [1, 2]
-            pids |= {int(batch["pid"][0]) for batch in batches}
-        assert len(pids) == 2
+            new = {int(batch["pid"][0]) for batch in batches}
+            assert pids.isdisjoint(new)
+            pids |= new
 
         loader.collate_fn = lambda samples: Boxed(data.default_collate(samples)["value"])
         batch = next(iter(loader))
@@ -260,12 +262,13 @@ def test_each_epoch_has_a_new_copy_of_everything_in_the_same_processes(monkeypat
             monkeypatch.setitem(default_collate_fn_map, kind, by_kind)
             batch = next(iter(loader))
             assert expected == (batch if kind is dict else {"reads": batch["reads"]})
-        assert {child.pid for child in psutil.Process().children()} >= pids
+        assert all(map(resources.is_gone, pids))
 
-        dataset.lock = (index for index in ())
-        with pytest.raises(LoaderError, match="can't be pickled"):
-            next(iter(loader))
-        del dataset.lock
+        if context == "spawn":
+            dataset.lock = (index for index in ())
+            with pytest.raises(LoaderError, match="in worker_init_fn, or pass num_workers=0"):
+                next(iter(loader))
+            del dataset.lock
         assert next(iter(loader)) == "2 of dict"
 
 
@@ -303,7 +306,7 @@ def test_several_iterators_run_at_once(dataset, workers):
 
     with DataLoader(dataset, 2, num_workers=workers) as loader:
         assert uses(loader) == uses(data.DataLoader(dataset, 2))
-        assert len(psutil.Process().children()) == 2 * workers
+        eventually(lambda: not resources.children())
     if type(dataset) is Made and not workers:
         assert uses(DataLoader(dataset, 2, True)) == uses(data.DataLoader(dataset, 2, True))
 
@@ -401,7 +404,7 @@ def test_get_iterator_can_be_wrapped_and_a_dataset_swapped_as_in_torch():
 def test_two_threads_that_begin_at_once_get_a_pass_each(monkeypatch):
     def attach(*args):
         both.wait(30)
-        original(*args)
+        return original(*args)
 
     with DataLoader(range(4), 2) as loader, ThreadPoolExecutor(2) as threads:
         expected, both, original = list(loader), threading.Barrier(2), IndexedPass.attach
@@ -423,9 +426,12 @@ def test_workers_have_the_rank_variables_and_folder_of_each_pass(tmp_path):
             return ranks, os.environ.get("STAGE"), os.getcwd()
 
         def check():
-            assert list(loader) == [surroundings()]
+            assert [*map(list, loaders)] == 2 * [[surroundings()]]
 
-        loader = DataLoader([0], num_workers=1, collate_fn=surroundings)
+        loaders = [
+            DataLoader([0], num_workers=1, collate_fn=surroundings, multiprocessing_context=context)
+            for context in ("fork", "spawn")
+        ]
         check()
         distributed.init_process_group("fake", rank=1, world_size=3, store=FakeStore())
         os.environ["STAGE"] = "second"

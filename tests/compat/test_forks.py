@@ -1,6 +1,7 @@
 """``DataLoader``'s workers are forks of the caller wherever torch's would be."""
 
 import faulthandler
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -83,6 +84,31 @@ def test_a_passs_workers_end_with_it_and_with_them_what_its_dataset_opened(conte
             assert all(map(resources.is_gone, pids))
         list(loader)
         assert context == "spawn" or not resources.children()
+
+
+def test_slabs_serve_one_pass_after_another_and_a_dropped_loader_lets_go_of_them():
+    before = resources.held()
+    loader = forking(Made(40, picture), 2)
+
+    class Leads:
+        to = loader
+
+    def slabs():
+        with open("/proc/self/maps") as maps:
+            return {line.split()[4] for line in maps if "memfd:aloader" in line}
+
+    assert sum(1 for _ in loader) == 20
+    first = slabs()
+    next(iter(loader))
+    assert first & slabs()
+    for _ in range(2):
+        iter(loader)
+        for batch in loader:
+            assert_whole(batch)
+    assert len(slabs()) <= 16
+    del loader, batch, Leads
+    gc.collect()
+    eventually(lambda: resources.held() <= before)
 
 
 def test_the_callers_exit_hooks_and_buffers_stay_its_own(tmp_path):

@@ -34,6 +34,7 @@ _DESCRIPTORS = 4
 class CallersFork:
     def __init__(self, recipe: Recipe, known: list[Any], workers: int) -> None:
         """On the caller's own thread, where none of its code is half way through anything."""
+        self.known = known
         recipe, lifeline = replace(recipe, logs=LogSetUp.here()), Lifeline()
         for name in *recipe.runner_modules, "multiprocessing.util":
             importlib.import_module(name)
@@ -68,6 +69,9 @@ class CallersFork:
 
     async def aclose(self, grace: float) -> None:
         """It has no exit hooks, so it needs no grace."""
+        self.close()
+
+    def close(self) -> None:
         self._end()
 
 

@@ -118,7 +118,7 @@ def test_no_batch_is_lost_with_the_template():
             assert_whole(batch)
             found += batch["index"].tolist()
             if len(found) in (1, 60):
-                lost += resources.children()
+                lost.extend(resources.children())
                 psutil.Process().children()[0].kill()
                 eventually(lambda: all(resources.is_gone(each.pid) for each in lost))
         assert found == list(range(120))
