@@ -24,6 +24,7 @@ from aloader.wire.own_modules import Place
 
 _MISSING = object()
 _DEEPEST = 4
+_REGISTRY = False, "registry"
 _MADE_TO_SHARE = "multiprocessing.sharedctypes"
 Path = tuple[tuple[bool, Any], ...]
 """Into a value that can't be pickled whole: whether each step is an item, and its key or name."""
@@ -38,8 +39,8 @@ class Setting(NamedTuple):
     likeness: tuple[str, ...]
     optional: bool = False
     """Whether the code only might read it, so that it is left out if it can't travel."""
-    assigned: bool = False
-    """Whether the code itself sets it, as it does for what it opens on first use."""
+    openers: frozenset[int] = frozenset()
+    """The functions, by number, that may set it on first use."""
 
     @property
     def last_step(self) -> tuple[bool, Any]:
@@ -60,9 +61,13 @@ def settings_behind(digests: Digests) -> list[Setting]:
     ]
 
     def judged(setting: Setting) -> Setting:
-        is_item, name = setting.last_step
-        assigned = ("[]" if is_item else name) in search.assigned
-        return setting._replace(optional=setting.place in search.unnamed, assigned=assigned)
+        place, path, opened = setting.place, setting.path, setting.digest is None
+        openers = (
+            number
+            for number, opener in enumerate(search.openers)
+            if opener.may_set(place.name, path, opened)
+        )
+        return setting._replace(optional=place in search.unnamed, openers=frozenset(openers))
 
     return [*map(judged, found)]
 
@@ -70,9 +75,17 @@ def settings_behind(digests: Digests) -> list[Setting]:
 def _settings_in(place: Place, path: Path, value: Any, digests: Digests) -> Iterator[Setting]:
     digest = None if isinstance(value, io.IOBase) else digests(value)
     yield Setting(place, path, value, digest, _likeness(value))
+    if _dispatches(value):
+        yield from _settings_in(place, (*path, _REGISTRY), dict(value.registry), digests)
     if digest is None and len(path) < _DEEPEST:
         for step, part in _parts(value):
             yield from _settings_in(place, (*path, step), part, digests)
+
+
+def _dispatches(value: Any) -> bool:
+    """Whether it is from ``functools.singledispatch``, whose name doesn't bring its registry."""
+    is_function = type(value) is types.FunctionType
+    return is_function and value.__globals__ is vars(functools) and hasattr(value, "registry")
 
 
 def _parts(value: Any) -> list[tuple[tuple[bool, Any], Any]]:
@@ -105,7 +118,7 @@ def packed(setting: Setting, pickle: Callable[[Any], bytes]) -> Setting:
 
 def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
     """In a worker. Names that had one object in the parent get one object here."""
-    digests, changes, reopened = Digests(), [], set()
+    digests, changes, reopened = Digests(), [], set[int]()
     for setting in settings:  # All are compared first, since one may be a part of another.
         try:
             holder = _holder_of(setting)
@@ -117,21 +130,24 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
         if setting.value is not None:
             if own is _MISSING or digests(own) != setting.digest:
                 changes.append((setting, holder))
-        elif setting.assigned and (own is None or own is _MISSING):
-            reopened.add(setting.place.module)
+        elif setting.openers and (own is None or own is _MISSING):
+            reopened |= setting.openers
         elif not setting.optional and (
             _likeness(own) != setting.likeness or setting.likeness[1] == _MADE_TO_SHARE
         ):
             raise _refusal(setting, f"it is a {setting.likeness[0]} that can't be pickled")
     values: dict[int, Any] = {}
     for setting, holder in changes:
-        if setting.assigned and setting.place.module in reopened:
+        if setting.openers & reopened:
             continue  # It may say that the thing is open already.
         is_item, key = setting.last_step
         try:
             if id(setting.value) not in values:
                 values[id(setting.value)] = unpickle(setting.value)
-            if isinstance(holder, type):
+            if _dispatches(holder):
+                for kind, function in values[id(setting.value)].items():
+                    holder.register(kind, function)
+            elif isinstance(holder, type):
                 setattr(holder, key, values[id(setting.value)])
             else:
                 (holder if is_item else vars(holder))[key] = values[id(setting.value)]
@@ -151,6 +167,8 @@ def _holder_of(setting: Setting) -> Any:
 
 
 def _part(holder: Any, is_item: bool, key: Any) -> Any:
+    if _dispatches(holder) and (is_item, key) == _REGISTRY:
+        return dict(holder.registry)
     if is_item:
         return holder.get(key, _MISSING) if isinstance(holder, dict) else _MISSING
     return getattr(holder, "__dict__", {}).get(key, _MISSING)

@@ -14,8 +14,11 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from aloader.wire.openers import Opener, opener_of
+
 # Code that uses one of these may read a module's globals without naming them.
 _UNNAMED_READS = frozenset({"getattr", "vars", "globals", "__dict__"})
+_MOST_WRAPPERS = 8
 
 
 class Place(NamedTuple):
@@ -63,8 +66,7 @@ def by_value_if_a_scripts(function: Any) -> Any:
 
 class Search:
     def __init__(self) -> None:
-        self.assigned: set[str] = set()
-        """The names that the code assigns, as it does for what it opens on first use."""
+        self.openers: list[Opener] = []
         self.unnamed: set[Place] = set()
         """The places that the code only might read."""
         self._names: set[str] = set()
@@ -108,9 +110,10 @@ class Search:
                 code += [module] if "globals" in names else []
                 yield from _globals(module.__name__, vars(module), names)
             if (module := sys.modules.get(value.__module__)) and is_own(module):
+                code += filter(None, [_beneath(value)])
                 yield from _globals(value.__module__, vars(module), {value.__qualname__})
         elif not isinstance(value, type):
-            code.append(value.__wrapped__)
+            code += filter(None, [_beneath(value)])
         elif is_own(sys.modules.get(value.__module__)):
             code += value.__bases__
             yield from _attributes(value, code)
@@ -119,7 +122,7 @@ class Search:
         """The result is the modules that it imports."""
         uses = _uses(code)
         self._names |= uses.names
-        self.assigned |= uses.assigned
+        self.openers += uses.openers
         names = [
             importlib.util.resolve_name(name, package)
             for name in uses.imports
@@ -131,26 +134,31 @@ class Search:
 
 class _Uses(NamedTuple):
     names: frozenset[str]
-    assigned: frozenset[str]
+    openers: tuple[Opener, ...]
     imports: tuple[str, ...]
 
 
 @functools.lru_cache(maxsize=4096)
 def _uses(code: types.CodeType) -> _Uses:
-    names, assigned, imports = set(code.co_names), set(), []
+    names, imports = set(code.co_names), []
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    openers = [*filter(None, [opener_of(code, steps)])]
     for place, step in enumerate(steps):
-        if step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
-            assigned.add(step.argval)
-        elif step.opname == "STORE_SUBSCR":
-            assigned.add("[]")
-        elif step.opname == "IMPORT_NAME":
+        if step.opname == "IMPORT_NAME":
             imports.append("." * steps[place - 2].argval + step.argval)
     for inner in (_uses(each) for each in code.co_consts if type(each) is types.CodeType):
         names |= inner.names
-        assigned |= inner.assigned
+        openers += inner.openers
         imports += inner.imports
-    return _Uses(frozenset(names), frozenset(assigned), tuple(imports))
+    return _Uses(frozenset(names), tuple(openers), tuple(imports))
+
+
+def _beneath(wrapper: Any) -> types.FunctionType | None:
+    """The function that a decorator was given."""
+    for _ in range(_MOST_WRAPPERS):
+        if type(wrapper := getattr(wrapper, "__wrapped__", None)) is types.FunctionType:
+            return wrapper
+    return None
 
 
 def _dots(name: str) -> int:

@@ -103,6 +103,68 @@ def test_a_setting_that_cannot_travel_is_refused_by_name(project):
         list(loader)
 
 
+TRICKY = """
+    import contextlib, functools, threading, types
+    cfg, DEPTH, HANDLES = types.SimpleNamespace(size=1), 1, {"size": 1}
+
+    class Client:
+        backend = None
+
+        def __init__(self):
+            self.connection, self.size = None, 1
+
+        def connect(self):
+            if self.connection is None:
+                self.connection = threading.Lock()
+
+        @classmethod
+        def use(cls, backend):
+            cls.backend = backend
+
+    client = Client()
+
+    def handle(name):
+        if name not in HANDLES:
+            HANDLES[name] = threading.Lock()
+
+    @contextlib.contextmanager
+    def deeper():
+        yield DEPTH
+
+    @functools.singledispatch
+    def describe(value):
+        return 1
+
+    class Data:
+        def __init__(self):
+            self.cfg = cfg
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            self.cfg = self.cfg or None
+            client.connect(), handle("first")
+            with deeper() as depth:
+                return [cfg.size, client.size, HANDLES["size"], depth, describe(0)]
+"""
+
+
+def test_settings_travel_beside_what_is_opened_on_first_use_and_through_decorators(project):
+    config = project[0]
+    with open(config.__file__, "w") as file:
+        file.write(textwrap.dedent(TRICKY))
+    dataset = importlib.reload(config).Data()
+    config.cfg.size = config.client.size = config.HANDLES["size"] = config.DEPTH = 2
+    config.describe.register(int, lambda _: 2)
+    assert dataset[0] == [2] * 5
+    with aloader.Loader(dataset, None, workers=1) as loader:
+        assert list(loader) == [[2] * 5]
+        config.Client.use(threading.Lock())
+        with pytest.raises(aloader.LoaderError, match=r"has set own_config\.Client\.backend"):
+            list(loader)
+
+
 def test_a_function_that_the_script_has_wrapped_is_wrapped_in_workers(project, tmp_path):
     source = """
         import functools, own_config, own_data
