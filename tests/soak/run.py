@@ -83,6 +83,7 @@ class _Consumer:
         self._kept = deque()
         self._place = Place()
         self._workers_seen = set()
+        self._loaded_at = 0
 
     async def run(self):
         self._open(_WORKERS)
@@ -161,7 +162,8 @@ class _Consumer:
 
     def _break(self):
         """A new loop: a live source goes on, and the others begin the next epoch or are resumed."""
-        if self._source.resumable and self._random.random() < 0.5:
+        is_peek = self._counts["batches"] <= self._loaded_at + 1  # That would not end its epoch.
+        if self._source.resumable and (self._random.random() < 0.5 or is_peek):
             self._load(self._loader.state_dict())
         elif self._source.resumable:
             self._place = Place(self._place.epoch + 1)
@@ -179,6 +181,7 @@ class _Consumer:
             self._load(state)
 
     def _load(self, state):
+        self._loaded_at = self._counts["batches"]
         self._loader.load_state_dict(json.loads(json.dumps(state)))
         if self._source.labels(*self._place) is None:
             self._place = Place(self._place.epoch + 1)
