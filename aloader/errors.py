@@ -16,15 +16,15 @@ class CollateError(LoaderError):
     """The samples of a batch don't fit together."""
 
 
-class WorkerError(LoaderError):
+class WorkerError(LoaderError, RuntimeError):
     """A worker failed, with an error that can't be raised here under its own type."""
 
 
-class WorkerDied(LoaderError):
+class WorkerDied(LoaderError, RuntimeError):
     """A sample keeps killing workers, or workers keep dying as they start."""
 
 
-class WorkerTimeout(LoaderError):
+class WorkerTimeout(LoaderError, RuntimeError):
     """A worker took longer than ``timeout``."""
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from aloader.context import Job
 from aloader.memory.mapping import Segment
+from aloader.wire.recipe import Recipe
 
 
 class Outcome(NamedTuple):
@@ -63,6 +65,9 @@ class Listener(Protocol):
 
     def slab_retired(self, slab: Segment) -> None: ...
 
+    def rouse(self) -> None:
+        """Wake the consumer, if it is waiting for a batch."""
+
     def advance(self) -> None:
         """Act on what has been reported. Called once after a run of reports."""
 
@@ -82,6 +87,23 @@ class Executor(abc.ABC):
     def time_out(self, worker: int) -> None:
         """End a worker that is too slow, where that is possible. It is then reported lost."""
         raise NotImplementedError
+
+    def renew(self, recipe: Recipe | None) -> None:  # noqa: B027
+        """End the workers, and run their jobs and all later ones with ``recipe`` as it now is.
+
+        With None, there are no workers until the next call.
+        """
+
+    def renewal(self, recipe: Recipe) -> Callable[[], None]:
+        """From the consumer's thread, which may have a part in it: the call that will ``renew``."""
+        return functools.partial(self.renew, recipe)
+
+    def dismiss(self, then: Callable[[], object]) -> None:
+        """Have no workers until the next ``renew``. ``then`` is called once they have gone."""
+        then()
+
+    def attend_to(self, recipe: Recipe) -> None:  # noqa: B027
+        """From the consumer's thread, after ``rouse``: do what only that thread can."""
 
     def slabs(self) -> tuple[int, int]:
         """From any thread: how many slabs there are, and their bytes."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import abc
 import asyncio
+import dataclasses
 import time
+from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 from aloader.batch import layout
@@ -12,8 +14,10 @@ from aloader.context import Job
 from aloader.errors import LoaderError, WorkerDied, WorkerError, WorkerTimeout
 from aloader.executors.base import Death, Executor, Listener, Outcome
 from aloader.executors.job_slabs import JobSlabs, SlabUnreadable
+from aloader.executors.launch.private import between_forks
 from aloader.executors.launch.process import GARBLED
 from aloader.executors.restarts import OUT_OF_MEMORY, Restarts
+from aloader.wire import logs
 from aloader.wire.failures import Failure, FailureReport, name_samples
 from aloader.wire.messages import (
     Done,
@@ -21,6 +25,7 @@ from aloader.wire.messages import (
     Failed,
     Learn,
     Left,
+    Logged,
     Message,
     Progress,
     Ready,
@@ -41,8 +46,8 @@ _BUSY_GRACE, _IDLE_GRACE = 0.5, 3.0
 # answering that with another slab would grow the pool to its limit.
 _SECONDS_PER_NEW_BYTE = 5e-9
 _DIES_AT_START = (
-    " Look at what it printed, at worker_init, and at what the dataset imports or starts when it "
-    "is unpickled."
+    " Look at what it printed, at its init function, and at what the dataset imports or starts "
+    "when it is unpickled."
 )
 _STUCK_AT_START = "So was the one before it. If starting is only slow, raise timeout."
 
@@ -80,7 +85,9 @@ class WorkerPool(Executor):
         self._staggered: list[asyncio.TimerHandle] = []
         self._limits = Restarts()
         self._false_starts: dict[int, Death] = {}
-        self._closing = False
+        self._has_started = self._closing = False
+        self._renewal: asyncio.Task[None] | None = None
+        """While there is one, all the workers are leaving, and none is listened to."""
         self._broadcasts: list[Message] = []
         self._warned: set[str] = set()
 
@@ -93,11 +100,39 @@ class WorkerPool(Executor):
         """Put a link in ``_workers``, which reports to ``_received`` and ``_ended``."""
 
     async def start(self, listener: Listener) -> None:
-        self._listener = listener
+        self._listener, self._has_started = listener, True
+        self._in_background(self._start_workers())
+        await self._settle_starts()
+
+    def renew(self, recipe: Recipe | None) -> None:
+        self._recipe = recipe
+        if self._has_started and self._renewal is None and not self._closing:
+            self._renewal = asyncio.create_task(self._renew())
+            for worker in self._workers.values():
+                if worker.ready:
+                    self._listener.worker_lost(worker.number, None)
+
+    def dismiss(self, then: Callable[[], object]) -> None:
+        self.renew(None)
+        if self._renewal is None:
+            then()
+        else:
+            self._renewal.add_done_callback(lambda _: then())
+
+    async def _renew(self) -> None:
+        await self._stop_workers()
+        for leftovers in self._workers, self._broadcasts, self._false_starts:
+            leftovers.clear()
+        self._limits, self._renewal = Restarts(), None
+        if not self._closing:
+            self._in_background(self._start_workers())
+
+    async def _start_workers(self) -> None:
+        if self._recipe is None or self._renewal is not None:
+            return
         # The recipe may lead to the loader, which could then never be dropped.
         recipe, self._recipe = self._recipe, None
-        assert recipe is not None
-        self._know(self._pack(recipe))
+        self._know(self._pack(dataclasses.replace(recipe, logs=logs.LogSetUp.here())))
         for number in range(self._count):
             if delay := number * self._stagger:
                 loop = asyncio.get_running_loop()
@@ -140,11 +175,9 @@ class WorkerPool(Executor):
 
     async def aclose(self) -> None:
         self._closing = True
-        for timer in self._staggered:
-            timer.cancel()
-        if self._restarts:
-            await asyncio.wait(self._restarts)
-        await asyncio.gather(*map(self._stop_worker, self._workers.values()))
+        if self._renewal is not None:
+            await self._renewal
+        await self._stop_workers()
         self._slabs.pool.close()
 
     def before_fork(self) -> None:
@@ -191,15 +224,29 @@ class WorkerPool(Executor):
         return self._listener.capacity + SPARE_SLABS
 
     def _start_soon(self, number: int) -> None:
-        restart = asyncio.create_task(self._restart_worker(number))
+        if self._renewal is None and not self._closing:
+            self._in_background(self._start_worker(number))
+
+    def _in_background(self, start: Coroutine[Any, Any, None]) -> None:
+        restart = asyncio.create_task(self._reporting(start))
         self._restarts.add(restart)
         restart.add_done_callback(self._restarts.discard)
 
-    async def _restart_worker(self, number: int) -> None:
+    async def _reporting(self, start: Coroutine[Any, Any, None]) -> None:
         try:
-            await self._start_worker(number)
+            await start
         except Exception as error:
             self._listener.fail(error)
+
+    async def _stop_workers(self) -> None:
+        await self._settle_starts()
+        while self._staggered:
+            self._staggered.pop().cancel()
+        await asyncio.gather(*map(self._stop_worker, self._workers.values()))
+
+    async def _settle_starts(self) -> None:
+        while self._restarts:
+            await asyncio.wait(self._restarts)
 
     async def _stop_worker(self, worker: Link) -> None:
         grace = _BUSY_GRACE if self._held[worker.number] else _IDLE_GRACE
@@ -207,6 +254,8 @@ class WorkerPool(Executor):
         self._reclaim(worker.number)
 
     def _received(self, worker: Link, received: list[Message]) -> None:
+        if self._renewal is not None:
+            return
         number, listener = worker.number, self._listener
         for message in received:
             if getattr(message, "id", None) in self._held[number]:
@@ -220,6 +269,9 @@ class WorkerPool(Executor):
                 if (death := self._false_starts.pop(number, None)) is not None:
                     listener.worker_lost(number, death)
                 listener.worker_ready(number)
+            elif type(message) is Logged:
+                with between_forks():
+                    logs.handle(message.record)
             elif type(message) is Short:
                 self._slabs.go_short(message.why)
             elif type(message) is Warn:
@@ -281,7 +333,7 @@ class WorkerPool(Executor):
         death, number = worker.death(), worker.number
         busy = bool(self._held[number])
         self._reclaim(number)
-        if self._closing:
+        if self._closing or self._renewal is not None:
             return
         if death.timed_out and getattr(self._false_starts.get(number), "timed_out", False):
             self._listener.fail(
@@ -305,7 +357,7 @@ class WorkerPool(Executor):
 
 
 def _start_error(error: Exception, report: FailureReport, dataset_type: str) -> Exception:
-    if "unpickling" not in report.where:
+    if "unpickling" not in report.where or type(error) is LoaderError:
         return error
     failure = WorkerError(
         f"the dataset (a {dataset_type}) or one of its functions can't be "
