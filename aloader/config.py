@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aloader._util import checks
-from aloader._util.environment import default_workers
+from aloader._util.environment import default_workers, usable_cpus, usable_memory
 from aloader.batch import collation
 from aloader.datasets.sources import SourceKind, is_async
 from aloader.devices.base import Device
@@ -16,16 +16,18 @@ from aloader.engine.engine import Engine
 from aloader.engine.metrics import Metrics
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
+from aloader.engine.tuner import LEAST_PREFETCH, Choice, Limits, Tuner
 from aloader.executors.base import Executor
 from aloader.executors.in_process import LocalWorker, OneThread, OnLoop
 from aloader.executors.ray.settings import RayWorkers
 from aloader.media.transforms import adapt
 from aloader.offloading import Offload, offload
-from aloader.order.ranks import launched
+from aloader.order.ranks import as_launched, launched
 from aloader.wire.messages import PROGRESS_SHARE
 from aloader.wire.recipe import SHORTEST_LAP, Recipe, samples_await
 
 _ASYNC_CONCURRENCY = 64
+_MEMORY_SHARE = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,12 @@ class Config:
     offload: Offload
     inherits: bool = False
     """Whether the workers come from a fork of the caller."""
+    limits: Limits | None = None
+    """Where there are any, ``workers`` and ``prefetch`` are only what the tuner starts from."""
+
+    @property
+    def most_workers(self) -> int:
+        return (self.limits and self.limits.workers) or self.workers
 
 
 def check_config(
@@ -62,8 +70,12 @@ def check_config(
     any_sample_will_do: bool = False,
     device: Device | None = None,
     device_transform: Any = None,
+    tuned: bool = False,
 ) -> Config:
-    """``any_sample_will_do`` in a bad one's place, unless a sampler might not have chosen it."""
+    """``any_sample_will_do`` in a bad one's place, unless a sampler might not have chosen it.
+
+    If ``tuned``, whichever of ``workers`` and ``prefetch`` is None follows the measured wait.
+    """
     checks.function("transform", transform)
     checks.function("collate", collate)
     checks.function("worker_init", worker_init)
@@ -76,8 +88,10 @@ def check_config(
     if concurrency is None:
         concurrency = _ASYNC_CONCURRENCY if samples_await(kind, dataset, transform) else 1
     concurrency = checks.integer("concurrency", concurrency, 1)
+    # A stream's lanes stay with their workers, so their number can't change.
+    most_workers = usable_cpus() if workers is None and kind is SourceKind.INDEXED else None
     if workers is None:
-        workers = 1 if kind is SourceKind.ITERABLE else default_workers()
+        workers = _first_workers(kind, dataset)
     ray = workers if isinstance(workers, RayWorkers) else None
     workers = checks.integer("workers", workers, 0) if ray is None else ray._count
     if timeout is not None:
@@ -99,16 +113,30 @@ def check_config(
         shortest_lap=SHORTEST_LAP if trace is None else 0.0,
     )
     recipe, on_device = offload(recipe, device, device_transform)
+    limits = None
+    if tuned and workers:
+        # What is read ahead of a live source is lost on closing, so that stays as little as it is.
+        deepens = prefetch is None and kind is not SourceKind.LIVE
+        bundles = recipe.runs_in_turn and kind is SourceKind.INDEXED
+        limits = Limits(most_workers, deepens, bundles, int(usable_memory() * _MEMORY_SHARE))
     return Config(
         recipe,
         workers,
         ray,
-        checks.integer("prefetch", prefetch, 1),
+        checks.integer("prefetch", LEAST_PREFETCH if tuned and prefetch is None else prefetch, 1),
         checks.boolean("ordered", ordered),
         checks.integer("max_errors", max_errors, 0),
         None if trace is None else _trace_path(trace),
         on_device,
+        limits=limits,
     )
+
+
+def _first_workers(kind: SourceKind, dataset: Any) -> int:
+    if kind is SourceKind.SHARDS and dataset._lanes:  # By default a rank has no more lanes than 8.
+        lanes = dataset._lanes // as_launched().world_size
+        return max(default_workers(), min(usable_cpus(), lanes))
+    return 1 if kind is SourceKind.ITERABLE else default_workers()
 
 
 def _trace_path(trace: Any) -> str:
@@ -151,7 +179,8 @@ def assemble(
     max_errors = None if recipe.on_error == "raise" else config.max_errors
     recovery = Recovery(timeout, max_errors, serving=recipe.serving)
     copier = None if device is None else Copier(device, config.offload.stages(device))
-    return Engine(executor, scheduler, copier, timeout, recovery, metrics)
+    tuner = config.limits and Tuner(Choice(workers, config.prefetch), config.limits)
+    return Engine(executor, scheduler, copier, timeout, recovery, metrics, tuner)
 
 
 def _pool(config: Config, variables: dict[str, str]) -> Executor:
@@ -165,4 +194,4 @@ def _pool(config: Config, variables: dict[str, str]) -> Executor:
         return InheritingPool(config.recipe, config.workers)
     from aloader.executors.processes import ProcessPool
 
-    return ProcessPool(config.recipe, config.workers, variables)
+    return ProcessPool(config.recipe, config.workers, variables, config.most_workers)

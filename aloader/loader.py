@@ -60,11 +60,12 @@ class Loader:
         even: Give every rank the same number of steps. With False, each sample exactly once.
         transform: From sample to sample, sync or async. It runs in the worker.
         collate: From a list of samples to a batch. By default, ``aloader.collate``.
-        workers: Processes. By default the usable CPUs, at most 8. With 0, this process.
-            With ``RayWorkers``, processes on a Ray cluster.
+        workers: Processes. By default as many as help, up to this rank's CPUs. With 0, this
+            process. With ``RayWorkers``, processes on a Ray cluster.
         concurrency: Samples in flight in each worker: tasks for async code (64 by default), or
             threads for sync code (1 by default).
-        prefetch: Batches ahead for each worker, raised as far as ``concurrency`` needs.
+        prefetch: Batches ahead for each worker, raised as far as ``concurrency`` needs. By default
+            as many as help.
         ordered: With False, batches are delivered as they finish.
         max_wait: For a live source, the seconds after a batch's first item at which it leaves,
             full or not.
@@ -111,7 +112,7 @@ class Loader:
         collate: Callable[[Any], Any] | None = None,
         workers: int | RayWorkers | None = None,
         concurrency: int | None = None,
-        prefetch: int = 2,
+        prefetch: int | None = None,
         ordered: bool = True,
         max_wait: float | None = None,
         device: Any = None,
@@ -144,6 +145,7 @@ class Loader:
             device=self._device,
             device_transform=device_transform,
             any_sample_will_do=not has_sampler and weights is None and balance is None,
+            tuned=True,
         )
         placement = Placement(distributed, rank, world_size)
         order = shuffle, seed, drop_last, even, sampler, batch_sampler, weights, balance, max_wait
@@ -287,6 +289,8 @@ class Loader:
         sampler_pass = self._begin_order(on_demand=False)
         if self._feed is None or self._feed[0] is not sampler_pass:
             self._follow_recipe()
+            if self._survey is not None and self._survey.holds_still:
+                self._sampler._foresee(sampler_pass)
         engine = self._engine or self._start()
         if self._feed is None or self._feed[0] is not sampler_pass:
             self._feed = sampler_pass, self._feed_for(sampler_pass, engine, loop or engine.loop)
@@ -362,7 +366,7 @@ class Loader:
             if path is not None and ranks.world_size > 1:
                 path = f".rank{ranks.rank}".join(os.path.splitext(path))
             self._metrics = Metrics(
-                None if path is None else Trace(path, self._config.workers or 1)
+                None if path is None else Trace(path, self._config.most_workers or 1)
             )
         return self._metrics
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from aloader._util.environment import usable_cpus
 from aloader.datasets.sources import SourceKind
+from aloader.engine.tuner import Choice
 
 if TYPE_CHECKING:
     from aloader.config import Config
@@ -53,6 +54,10 @@ class Stats:
     copy_seconds: float
     slabs: int
     slab_bytes: int
+    workers: int
+    """This and the next two are what is in use now, whether you or the loader chose it."""
+    prefetch: int
+    batches_per_message: int
     bottleneck: Bottleneck | None
     """None until there have been two batches."""
     advice: str
@@ -64,6 +69,8 @@ class Stats:
             f"{self.batches:,} batches, {self.samples:,} samples, {self.samples_per_second:,.0f} "
             f"samples/s. The consumer waited {self.waited:.0%} of {self.seconds:.2f} s.",
             f"Time in {times}. {self.slabs} slabs hold {self.slab_bytes / 1e6:,.1f} MB.",
+            f"Workers: {self.workers}. Prefetch: {self.prefetch}. "
+            f"Batches per message: {self.batches_per_message}.",
         ]
         if self.restarts or self.bad_samples:
             latest = ", ".join(map(repr, self.skipped[-5:]))
@@ -75,6 +82,8 @@ class Stats:
 
 def summarise(metrics: Metrics, config: Config, slabs: tuple[int, int]) -> Stats:
     seconds, skipped = metrics.waited + metrics.consumed, metrics.skipped.copy()
+    choice = metrics.choice or Choice(config.workers, config.prefetch)
+    config = replace(config, workers=choice.workers)
     bottleneck, advice = None, "There have been too few batches to tell what holds them up."
     if seconds > 0:
         bottleneck, advice = _diagnose(metrics, config, seconds)
@@ -94,6 +103,9 @@ def summarise(metrics: Metrics, config: Config, slabs: tuple[int, int]) -> Stats
         copy_seconds=metrics.copy,
         slabs=slabs[0],
         slab_bytes=slabs[1],
+        workers=choice.workers,
+        prefetch=choice.prefetch,
+        batches_per_message=choice.bundle,
         bottleneck=bottleneck,
         advice=advice,
     )
@@ -109,6 +121,7 @@ def _diagnose(metrics: Metrics, config: Config, seconds: float) -> tuple[Bottlen
     working, waited = work / max(1, config.workers), metrics.waited / seconds
     busiest = max(working, metrics.copy, metrics.source)
     names = _Names("num_workers", "prefetch_factor") if config.recipe.like_torch else _Names()
+    tunes_prefetch = config.limits is not None and config.limits.prefetch
     if waited < _NEGLIGIBLE:
         return "consumer", "The loader keeps up, so nothing in it needs to change."
     if metrics.starting > _MOST * metrics.waited and busiest < _MOST * seconds and config.workers:
@@ -118,7 +131,8 @@ def _diagnose(metrics: Metrics, config: Config, seconds: float) -> tuple[Bottlen
         )
     if waited < _MOST and busiest < _MOST * seconds:
         rest = f"Raise {names.prefetch}" if config.workers else f"Use {names.workers}"
-        return "consumer", f"Your own step takes most of the time. {rest} to hide the rest."
+        rest = "" if tunes_prefetch else f" {rest} to hide the rest."
+        return "consumer", f"Your own step takes most of the time.{rest}"
     if metrics.copy == busiest:
         return "copy", (
             "The copy to the device takes longest. Send fewer bytes: keep images as uint8, and "
@@ -141,7 +155,8 @@ def _diagnose(metrics: Metrics, config: Config, seconds: float) -> tuple[Bottlen
         )
         return stage, (
             f"The workers are idle {1 - working / seconds:.0%} of the time, because batches are "
-            f"quick to make or uneven{slow_to_send}. Raise batch_size or {names.prefetch}."
+            f"quick to make or uneven{slow_to_send}. Raise batch_size"
+            + ("." if tunes_prefetch else f" or {names.prefetch}.")
             + (" If there are fewer shards or lanes than workers, make more." if shards else "")
         )
     advice = _for_busy_workers(stage, metrics.computing / work, config, names)

@@ -11,6 +11,8 @@ from benchmarks.report import Check
 from benchmarks.tuning import best_settings
 from benchmarks.workloads import WORKLOADS
 
+BY_HAND = 0.9
+
 
 @dataclass(frozen=True)
 class Row:
@@ -36,8 +38,8 @@ def compare(
     settings = {}
     for name in contenders:
         best = settings[name, True] = best_settings(workload, name)
-        if name == "aloader" and best != {"prefetch": 2}:
-            settings[name, False] = {}
+        if name == "aloader":  # How many samples are in flight is part of an async workload.
+            settings[name, False] = {knob: best[knob] for knob in best.keys() & {"concurrency"}}
         # Another collation changes how torch moves batches, and few of its users choose one.
         if name == "torch-2" and best["collate"] != "torch":
             settings[name, False] = {"collate": "torch"}
@@ -48,12 +50,14 @@ def compare(
 
 
 def judge(workload: str, rows: Sequence[Row]) -> list[Check]:
-    """Compare aloader with whichever of its yardsticks were measured."""
+    """Compare aloader, at its defaults, with whichever of its yardsticks were measured."""
     best = {row.contender: row for row in rows if row.best}
     if "aloader" not in best:
         return []
-    chosen, rate = WORKLOADS[workload], best["aloader"].rate
-    checks = []
+    chosen = WORKLOADS[workload]
+    (rate,) = (row.rate for row in rows if row.contender == "aloader" and not row.best)
+    share = rate / best["aloader"].rate
+    checks = [Check(f"{workload}: share of the best by hand", share, BY_HAND, template="{:.1%}")]
 
     def check(yardstick: str, title: str, other: float, template: str = "{:.2f}x") -> None:
         target = chosen.targets.get(yardstick)

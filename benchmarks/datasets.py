@@ -11,6 +11,7 @@ import numpy as np
 Sample = tuple[np.ndarray, int]
 
 IMAGE_SHAPE = (3, 224, 224)
+CLIP_SHAPE = (4, 3, 112, 112)
 TOKENS = 128
 WAIT_SECONDS = 0.020
 PYTHON_SECONDS = 0.00025
@@ -46,6 +47,13 @@ class FreshImages(Synthetic):
 
     def __getitem__(self, index: int) -> Sample:
         return self.image * np.float32(1 + index % 251), index
+
+
+class Clips(Synthetic):
+    """A newly made clip of four small frames for each sample."""
+
+    def __getitem__(self, index: int) -> Sample:
+        return np.full(CLIP_SHAPE, 1 + index % 251, np.float32), index
 
 
 class Tokens(Synthetic):

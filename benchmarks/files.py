@@ -27,7 +27,7 @@ GROWTH = 10
 # Time in proportion to the data measures as ten times, give or take the noise.
 NOISE = 1.2
 
-ALOADER = Entrant(file_readers.with_aloader, [{"prefetch": count} for count in (2, 8, 32)])
+ALOADER = Entrant(file_readers.with_aloader, [{"prefetch": count} for count in (None, 2, 8, 32)])
 # The same batch again and again: what is left is the cost of handing batches over.
 NO_READING = Entrant(file_readers.with_aloader, [{"prefetch": 32, "reading": False}])
 DECODED = Entrant(file_readers.with_aloader, [{"prefetch": 32, "first_epoch": False}])

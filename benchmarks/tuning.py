@@ -13,7 +13,7 @@ BEST_SETTINGS = Path(__file__).with_name("best_settings.json")
 MARGIN = 1.03
 
 # Every batch held ahead takes memory: 64 batches of images for each worker would take 5 GB.
-LARGE_BATCHES = {"ready", "fresh", "photos"}
+LARGE_BATCHES = {"ready", "fresh", "clips", "photos"}
 DEPTH_KNOBS = {"prefetch", "prefetch_factor", "buffer", "worker_buffer"}
 MAX_LARGE_DEPTH = 4
 

@@ -44,6 +44,12 @@ WORKLOADS = {
         batch_size=64,
         targets={"torch": 8, "peer": 2},
     ),
+    "clips": Workload(
+        "4x3x112x112 float32 clips",
+        datasets.Clips,
+        batch_size=60,
+        targets={"torch": 10},
+    ),
     "tokens": Workload(
         "128 int32 tokens and a label",
         datasets.Tokens,

@@ -130,3 +130,16 @@ def user() -> str:
         return str(text.value)
     finally:
         _LocalFree(text)
+
+
+class _MemoryStatus(ctypes.Structure):
+    _fields_ = (("length", DWORD), ("load", DWORD), ("bytes", ctypes.c_uint64 * 7))
+
+
+_GlobalMemoryStatus = _declare(_kernel32.GlobalMemoryStatusEx, _check, BOOL, c_void_p)
+
+
+def physical_memory() -> int:
+    status = _MemoryStatus(ctypes.sizeof(_MemoryStatus))
+    _GlobalMemoryStatus(byref(status))
+    return int(status.bytes[0])

@@ -26,6 +26,7 @@ from aloader.errors import CollateError
 
 _PYTHON_NUMBERS = frozenset({bool, int, float, *typed_numbers.NUMBERS.values()})
 _NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefd")
+NUMBERS = _PYTHON_NUMBERS | _NUMPY_NUMBERS
 _HEAP = Space()
 serving: ContextVar[bool] = ContextVar("aloader.serving", default=False)
 """True while a batcher collates, also for a function of the user's that calls ``collate``.

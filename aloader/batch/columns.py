@@ -28,7 +28,7 @@ _MOST_FIELDS = 64
 
 def columns_for(sample: Any, count: int, space: Space) -> tuple[Any, Add] | None:
     """An empty tree for ``count`` samples like this one, if it has the usual form."""
-    if type(sample) in IMMUTABLE or (form := _form(sample, [])) is None:
+    if type(sample) in IMMUTABLE or (form := form_of(sample, [])) is None:
         return None
     arguments: list[Any] = []
     return _tree(sample, count, space, arguments), _adder(form)(*arguments)
@@ -43,7 +43,7 @@ def sample_in(tree: Any, place: int) -> Any:
     return tree[place] if type(tree) is list else tree[place, ...]
 
 
-def _form(node: Any, seen: list[Any]) -> Any:
+def form_of(node: Any, seen: list[Any]) -> Any:
     """A leaf's kind, or a container's followed by its children's forms. None for anything else."""
     seen.append(kind := type(node))
     if kind in IMMUTABLE:
@@ -55,7 +55,7 @@ def _form(node: Any, seen: list[Any]) -> Any:
         return "tensor" if tensors.has_array(node) and node.nbytes < LARGE else None
     form = [kind.__name__]
     for child in node if kind is tuple else node.values():
-        if len(seen) > _MOST_FIELDS or (part := _form(child, seen)) is None:
+        if len(seen) > _MOST_FIELDS or (part := form_of(child, seen)) is None:
             return None
         form.append(part)
     return tuple(form) if node else None

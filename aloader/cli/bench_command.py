@@ -73,13 +73,14 @@ def _table(trials: Sequence[Trial], best: Trial) -> list[str]:
     rows = [["Workers", "Concurrency", "Prefetch", "Samples/s", "Bottleneck", ""]]
     for trial in trials:
         rate = f"{trial.rate:,.0f}" if trial.rate >= 10 else f"{trial.rate:.2g}"
-        row = [*map(str, dataclasses.astuple(trial.settings)), rate, trial.stats.bottleneck or ""]
+        settings = *dataclasses.astuple(trial.settings), trial.stats.prefetch
+        row = [*map(str, settings), rate, trial.stats.bottleneck or ""]
         rows.append([*row, "<- use" if trial is best else ""])
     return table(rows, numbers=True)
 
 
 def _as_python(fixed: dict[str, Any], settings: Settings, concurrency: int) -> str:
-    defaults = {"concurrency": concurrency, "prefetch": Settings.prefetch}
+    defaults = {"concurrency": concurrency}
     given = fixed | {k: v for k, v in vars(settings).items() if v != defaults.get(k)}
     if "collate" in given:
         given["collate"] = "aloader.pad_collate()"
@@ -94,6 +95,7 @@ def _default_counts(kind: SourceKind) -> list[int]:
 
 def _facts(trial: Trial) -> dict[str, Any]:
     return dataclasses.asdict(trial.settings) | {
+        "prefetch": trial.stats.prefetch,
         "samples_per_second": round(trial.rate, 3),
         "epochs": trial.passes,
         "bottleneck": trial.stats.bottleneck,

@@ -14,14 +14,13 @@ from aloader.stats import Stats
 # Runs differ by this much anyway, so a costlier setting must gain more.
 _WORTHWHILE = 1.1
 _STEP = 4
-_MOST_THREADS, _MOST_TASKS, _MOST_PREFETCH = 64, 1024, 32
+_MOST_THREADS, _MOST_TASKS = 64, 1024
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     workers: int
     concurrency: int
-    prefetch: int = 2
 
 
 class Trial(NamedTuple):
@@ -81,13 +80,11 @@ def search(
     best = next(trial for trial in with_workers if trial.rate * _WORTHWHILE >= fastest)
 
     most_in_flight = _MOST_THREADS if concurrency == 1 else _MOST_TASKS
-    for name, most in (("concurrency", most_in_flight), ("prefetch", _MOST_PREFETCH)):
-        while name in best.stats.advice and getattr(best.settings, name) < most:
-            raised = {name: getattr(best.settings, name) * _STEP}
-            trials.append(measure(dataclasses.replace(best.settings, **raised)))
-            if trials[-1].rate < best.rate * _WORTHWHILE:
-                break
-            best = trials[-1]
+    while "concurrency" in best.stats.advice and best.settings.concurrency < most_in_flight:
+        trials.append(measure(Settings(best.settings.workers, best.settings.concurrency * _STEP)))
+        if trials[-1].rate < best.rate * _WORTHWHILE:
+            break
+        best = trials[-1]
     # With no workers, loading doesn't overlap the user's step, so it has to win outright.
     alone = trials[0]
     return trials, alone if alone.rate > best.rate * _WORTHWHILE else best

@@ -6,18 +6,22 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from aloader.devices.copier import AHEAD, Copier, Copy
 from aloader.engine.metrics import Metrics
 from aloader.engine.outbox import Outbox
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
+from aloader.engine.tuner import Tuner
+from aloader.engine.tuning import Tuning
 from aloader.engine.watchdog import Watchdog
 from aloader.executors.base import Death, Executor, Outcome
 from aloader.memory.mapping import Segment
 from aloader.order.feed import Feed, Step
+from aloader.wire.messages import BUNDLE_SECONDS
 from aloader.worker.observers import Mark
 
 # A loop rounds its sleeps up to this many seconds, so timers are set that much early.
@@ -40,6 +44,7 @@ class Driver:
         *,
         warn: Callable[[str], None],
         fail: Callable[[Exception], None],
+        tuner: Tuner | None = None,
     ) -> None:
         self.warn, self.fail = warn, fail
         self.worker_spent = metrics.worker_spent
@@ -49,6 +54,11 @@ class Driver:
         self.running = self.stopping = False
         self.will_advance = False
         """Whether ``advance`` is sure to run soon, so that the consumer needn't wake this loop."""
+        self.room_below = sys.maxsize
+        """Nor need it, while the outbox has more batches than this."""
+        self.between_passes = False
+        """Whether the last pass made all its batches, so that any job is for one not yet begun."""
+        self._tuning = None if tuner is None else Tuning(tuner, scheduler, executor, metrics)
         self._executor, self._scheduler, self._copier = executor, scheduler, copier
         self._recovery, self._metrics = recovery, metrics
         self._watchdog = None if timeout is None else Watchdog(timeout, self._too_slow, self._grace)
@@ -91,19 +101,39 @@ class Driver:
     def capacity(self) -> int:
         return self._scheduler.capacity
 
+    @property
+    def bundle(self) -> int:
+        return self._scheduler.bundle
+
+    def cannot_add(self, worker: int) -> None:
+        assert self._tuning is not None
+        self._tuning.no_more_than(worker)
+
     def worker_ready(self, worker: int) -> None:
         self._scheduler.worker_ready(worker)
+        if self._tuning is not None:
+            self._tuning.start_again()
         if self._scheduler.all_ready:
             self.started.end()
 
     def job_done(self, worker: int, job_id: int, outcome: Outcome) -> None:
+        self._made(job_id, (outcome,))
         self._scheduler.job_done(worker, job_id, outcome)
         self._recovery.done(job_id)
 
+    def bundle_done(self, worker: int, first: int, outcomes: Sequence[Outcome]) -> None:
+        self._made(first, outcomes)
+        self._scheduler.bundle_done(worker, first, outcomes)
+
+    def _made(self, first: int, outcomes: Sequence[Outcome]) -> None:
+        self._metrics.made += len(outcomes)
+        # What failed may not fail once its pass has begun, as when its files are yet to come.
+        if self._scheduler.is_ahead(first) and any(o.error is not None or o.bad for o in outcomes):
+            self._scheduler.drop_ahead()
+
     def job_undone(self, worker: int, job_id: int) -> None:
-        if (step := self._scheduler.take_back(worker, job_id)) is not None:
-            step = self._recovery.undone(job_id, step)
-            self._scheduler.run_again(job_id, step)
+        for each, step in self._scheduler.take_back(worker, job_id):
+            self._scheduler.run_again(each, self._recovery.undone(each, step))
 
     def sample_entered(self, job_id: int, mark: Mark, name: str, stack: str) -> None:
         self._recovery.entered(job_id, mark, name, stack, time.monotonic())
@@ -123,9 +153,9 @@ class Driver:
                 self.warn(f"aloader's {death.how}. It is replaced, and its batches are made again.")
         if self._watchdog is not None:
             self._watchdog.forget(worker)
-        for older, (job_id, step, was_running) in enumerate(jobs):
+        for job_id, step, older in jobs:
             then: Step | Exception = step
-            if death is not None and was_running:
+            if death is not None and older is not None:
                 then = recovery.lost(job_id, step, older, death, time.monotonic())
             if isinstance(then, Step):
                 self._scheduler.run_again(job_id, then)
@@ -141,9 +171,17 @@ class Driver:
 
     def advance(self) -> None:
         self.will_advance = False  # First, so that a batch taken from now on wakes this loop.
+        self.room_below = sys.maxsize
         if self.stopping or not self.running:
             return
         scheduler, outbox, copier = self._scheduler, self.outbox, self._copier
+        if self._tuning is not None:
+            self._tuning.look()
+            for worker in scheduler.dismiss():
+                self._executor.let_go(worker)
+        if copier is None and not self._recovery.serving:
+            outbox.ready += scheduler.due
+            scheduler.due.clear()
         while scheduler.due:
             if copier is None:
                 self._deliver(*scheduler.due.popleft())
@@ -153,10 +191,16 @@ class Driver:
         if copier is not None:  # Batches on the device don't count against prefetch.
             waiting = max(0, waiting + copier.pending - AHEAD)
         for worker, job_id, step in scheduler.assign(waiting):
-            self._executor.run(worker, job_id, step.job)
+            if (jobs := scheduler.bundled(job_id)) is None:
+                self._executor.run(worker, job_id, step.job)
+            else:
+                self._executor.run_bundle(worker, job_id, jobs)
         self._executor.flush()
         if scheduler.stocked:
             self.will_advance = True
+        elif copier is None and scheduler.bundle > 1:
+            self.room_below = scheduler.room_below
+        self.between_passes = scheduler.drained
         self._set_timers()
         if self._metrics.trace is not None:
             self._metrics.write_trace(everything=scheduler.drained)
@@ -199,6 +243,8 @@ class Driver:
         self.advance()
 
     def _grace(self, job_id: int) -> float:
+        if self._scheduler.is_bundle(job_id):  # Its last job may begin that late.
+            return BUNDLE_SECONDS
         return _GRACE if job_id in self._recovery else 0.0
 
     def _too_slow(self, worker: int) -> None:

@@ -23,6 +23,7 @@ from aloader.engine.metrics import Metrics
 from aloader.engine.outbox import Outbox
 from aloader.engine.recovery import Recovery
 from aloader.engine.scheduler import Scheduler
+from aloader.engine.tuner import Tuner
 from aloader.errors import LoaderError, summary, warn
 from aloader.executors.base import Executor, Outcome
 from aloader.executors.launch.loop import EngineLoop
@@ -52,6 +53,7 @@ class Engine:
         timeout: float | None,
         recovery: Recovery,
         metrics: Metrics,
+        tuner: Tuner | None = None,
     ) -> None:
         self.executor, self.copier, self.metrics = executor, copier, metrics
         self.warnings: deque[str] = deque()
@@ -62,9 +64,8 @@ class Engine:
         self.loop.set_debug(False)
         self.loop.set_exception_handler(self._unexpected)
         self.warn = self.warnings.append
-        self.driver = Driver(
-            executor, scheduler, copier, timeout, recovery, metrics, warn=self.warn, fail=self._fail
-        )
+        parts = executor, scheduler, copier, timeout, recovery, metrics
+        self.driver = Driver(*parts, warn=self.warn, fail=self._fail, tuner=tuner)
         self._stop: asyncio.Future[None] = self.loop.create_future()
         self._unattended = False
         self._error: Exception | None = None
@@ -103,12 +104,13 @@ class Engine:
         """The consumer has taken a batch, so there may be room for another job."""
         if self.copier is not None:
             self.copier.admit()
-        if not self.driver.will_advance:
+        driver = self.driver
+        if not driver.will_advance and len(driver.outbox.ready) <= driver.room_below:
             try:
-                self.driver.will_advance = True
-                call_on(self.loop, self.driver.advance)
+                driver.will_advance = True
+                call_on(self.loop, driver.advance)
             except BaseException:  # A Ctrl-C between those two lines must not stall the engine.
-                self.driver.will_advance = False
+                driver.will_advance = False
                 raise
 
     def wake(self) -> None:

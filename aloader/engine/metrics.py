@@ -7,6 +7,7 @@ from collections import deque
 from typing import Any
 
 from aloader.engine.trace import DEVICE, FIRST_WORKER, Trace
+from aloader.engine.tuner import Choice
 from aloader.worker.stopwatch import Lap
 
 MAX_LISTED = 10_000
@@ -25,7 +26,9 @@ class Metrics:
         """The part of ``waited`` that was for passes' first batches."""
         self.warm = False
         # Written by the engine, or by the consumer where it makes the batches itself.
-        self.restarts = 0
+        self.restarts = self.made = 0
+        self.choice: Choice | None = None
+        """The tuner's, where there is one."""
         self.read = self.transform = self.collate = self.computing = self.copy = 0.0
         self._last_copy = 0.0
         self.source = 0.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from aloader.context import Job
@@ -45,9 +45,18 @@ class Listener(Protocol):
     def capacity(self) -> int:
         """The most batches that may be undelivered at once."""
 
+    between_passes: bool
+    """Whether any job that a worker holds is for a pass that hasn't begun."""
+
+    def cannot_add(self, worker: int) -> None:
+        """A worker that ``want`` asked for couldn't be started. Those before it will have to do."""
+
     def worker_ready(self, worker: int) -> None: ...
 
     def job_done(self, worker: int, job_id: int, outcome: Outcome) -> None: ...
+
+    def bundle_done(self, worker: int, first: int, outcomes: Sequence[Outcome]) -> None:
+        """Jobs beyond the outcomes must be run again."""
 
     def job_progressed(self, worker: int, job_id: int) -> None: ...
 
@@ -80,6 +89,22 @@ class Executor(abc.ABC):
     @abc.abstractmethod
     def run(self, worker: int, job_id: int, job: Job) -> None:
         """The job may wait for the next ``flush``."""
+
+    def run_bundle(self, worker: int, first: int, jobs: Sequence[Job]) -> None:
+        """Jobs whose ids follow ``first``. To the other calls they are one job, with that id."""
+        raise NotImplementedError
+
+    def want(self, workers: int) -> None:
+        """Start whichever of the first so many workers aren't running."""
+        raise NotImplementedError
+
+    def let_go(self, worker: int) -> None:
+        """End a worker that holds no job. It isn't reported lost."""
+        raise NotImplementedError
+
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of the largest batch since the last call, and of a worker on this machine."""
+        raise NotImplementedError
 
     def flush(self) -> None:  # noqa: B027
         pass

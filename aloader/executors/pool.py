@@ -5,14 +5,17 @@ from __future__ import annotations
 import abc
 import asyncio
 import dataclasses
+import itertools
+import sys
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol
 
 from aloader.batch import layout
 from aloader.context import Job
 from aloader.errors import LoaderError, WorkerDied, WorkerError, WorkerTimeout
 from aloader.executors.base import Death, Executor, Listener, Outcome
+from aloader.executors.bundles import outcomes_of
 from aloader.executors.job_slabs import JobSlabs, SlabUnreadable
 from aloader.executors.launch.private import between_forks
 from aloader.executors.launch.process import GARBLED
@@ -20,6 +23,7 @@ from aloader.executors.restarts import OUT_OF_MEMORY, Restarts
 from aloader.wire import logs
 from aloader.wire.failures import Failure, FailureReport, name_samples
 from aloader.wire.messages import (
+    Bundled,
     Done,
     Entered,
     Failed,
@@ -75,12 +79,17 @@ class WorkerPool(Executor):
     _stagger = 0.0
     """Seconds from one worker's start to the next one's."""
 
-    def __init__(self, recipe: Recipe, workers: int) -> None:
+    def __init__(self, recipe: Recipe, workers: int, most: int = 0) -> None:
         self._recipe: Recipe | None = recipe
-        self._dataset_type, self._count = type(recipe.dataset).__name__, workers
+        self._dataset_type, self._count = type(recipe.dataset).__name__, max(workers, most)
         self._timeout = recipe.timeout
+        self._wanted = workers
+        """``_count`` is the most that there may be."""
+        self._hired: set[int] = set()
+        self._bundles: set[int] = set()
+        self._largest = 0
         self._workers: dict[int, Link] = {}
-        self._held: dict[int, set[int]] = {number: set() for number in range(workers)}
+        self._held: dict[int, set[int]] = {number: set() for number in range(self._count)}
         self._restarts: set[asyncio.Task[None]] = set()
         self._staggered: list[asyncio.TimerHandle] = []
         self._limits = Restarts()
@@ -121,7 +130,7 @@ class WorkerPool(Executor):
 
     async def _renew(self) -> None:
         await self._stop_workers()
-        for leftovers in self._workers, self._broadcasts, self._false_starts:
+        for leftovers in self._workers, self._broadcasts, self._false_starts, self._hired:
             leftovers.clear()
         self._limits, self._renewal = Restarts(), None
         if not self._closing:
@@ -133,7 +142,8 @@ class WorkerPool(Executor):
         # The recipe may lead to the loader, which could then never be dropped.
         recipe, self._recipe = self._recipe, None
         self._know(self._pack(dataclasses.replace(recipe, logs=logs.LogSetUp.here())))
-        for number in range(self._count):
+        self._hired = set(range(self._wanted))
+        for number in range(self._wanted):
             if delay := number * self._stagger:
                 loop = asyncio.get_running_loop()
                 self._staggered.append(loop.call_later(delay, self._start_soon, number))
@@ -159,6 +169,39 @@ class WorkerPool(Executor):
             attach = self._slabs.address(worker, slab)
             message = Run(job_id, job[:], slab.id, attach, packed, may_grow)
         self._workers[worker].outgoing.append(message)
+
+    def run_bundle(self, worker: int, first: int, jobs: Sequence[Job]) -> None:
+        self._held[worker].add(first)
+        self._bundles.add(first)
+        slab, may_grow = self._slabs.lend(worker, first)
+        keys, packed = [job.indices for job in jobs], None
+        if not set(map(type, itertools.chain.from_iterable(keys))) <= {int}:
+            try:
+                packed = layout.pack(keys, self._known, None, self._teach), 0
+            except BaseException as error:
+                failure = Failure(error, "while sending a bundle")
+                asyncio.get_running_loop().call_soon(self._unsent, worker, first, failure)
+                return
+            jobs = [job._replace(indices=()) for job in jobs]
+        place = (None, None) if slab is None else (slab.id, self._slabs.address(worker, slab))
+        job, *rest = map(tuple, jobs)
+        self._workers[worker].outgoing.append(Run(first, job, *place, packed, may_grow, rest))
+
+    def want(self, workers: int) -> None:
+        self._wanted = workers
+        if self._hired and self._renewal is None and not self._closing:
+            for place, number in enumerate(sorted(set(range(workers)) - self._hired)):
+                self._hired.add(number)
+                loop = asyncio.get_running_loop()
+                self._staggered.append(loop.call_later(place * self._stagger, self._add, number))
+
+    def let_go(self, worker: int) -> None:
+        self._workers[worker].ready = False
+        self._in_background(self._let_go(worker))
+
+    def sizes(self) -> tuple[int, int]:
+        largest, self._largest = self._largest, 0
+        return largest, 0
 
     def time_out(self, worker: int) -> None:
         self._workers[worker].time_out()
@@ -209,7 +252,11 @@ class WorkerPool(Executor):
     def _job_failed(self, worker: int, job_id: int, outcome: Outcome) -> None:
         self._held[worker].remove(job_id)
         self._slabs.release(worker, job_id)
-        self._listener.job_done(worker, job_id, outcome)
+        if job_id in self._bundles:  # The failure may be that of any one of its jobs.
+            self._bundles.remove(job_id)
+            self._listener.bundle_done(worker, job_id, [])
+        else:
+            self._listener.job_done(worker, job_id, outcome)
 
     def _read_report(self, tree: layout.Tree | None) -> Any:
         report = None if tree is None else layout.unpack(tree, self._objects)
@@ -226,6 +273,25 @@ class WorkerPool(Executor):
     def _start_soon(self, number: int) -> None:
         if self._renewal is None and not self._closing:
             self._in_background(self._start_worker(number))
+
+    def _add(self, number: int) -> None:
+        async def start() -> None:
+            try:
+                await self._start_worker(number)
+            except LoaderError:
+                self._workers.pop(number, None)
+                self._hired.remove(number)
+                self._listener.cannot_add(number)
+
+        if self._renewal is None and not self._closing:
+            self._in_background(start())
+
+    async def _let_go(self, number: int) -> None:
+        await self._workers[number].aclose(_IDLE_GRACE)
+        self._reclaim(number)
+        del self._workers[number]
+        self._hired.remove(number)
+        self.want(self._wanted)  # It may be wanted again by now.
 
     def _in_background(self, start: Coroutine[Any, Any, None]) -> None:
         restart = asyncio.create_task(self._reporting(start))
@@ -249,7 +315,8 @@ class WorkerPool(Executor):
             await asyncio.wait(self._restarts)
 
     async def _stop_worker(self, worker: Link) -> None:
-        grace = _BUSY_GRACE if self._held[worker.number] else _IDLE_GRACE
+        busy = self._held[worker.number] and not self._listener.between_passes
+        grace = _BUSY_GRACE if busy else _IDLE_GRACE
         await worker.aclose(grace if worker.ready else 0)
         self._reclaim(worker.number)
 
@@ -295,11 +362,14 @@ class WorkerPool(Executor):
             self._limits.worked(worker)
             self._held[worker].remove(message.id)
             try:
-                outcome = self._read_batch(worker, message)
+                if message.id in self._bundles:
+                    self._bundles.remove(message.id)
+                    listener.bundle_done(worker, message.id, self._read_bundle(worker, message))
+                else:
+                    self._largest = max(self._largest, message.used)
+                    listener.job_done(worker, message.id, self._read_batch(worker, message))
             except SlabUnreadable:
                 listener.job_undone(worker, message.id)
-            else:
-                listener.job_done(worker, message.id, outcome)
         elif type(message) is Failed and message.id is not None:
             error, report = self._read_error(message.error), self._read_report(message.report)
             self._job_failed(worker, message.id, Outcome(None, error, None, report))
@@ -313,6 +383,15 @@ class WorkerPool(Executor):
             self._held[worker].remove(message.id)
             self._slabs.unmapped(worker, message.id, message.why)
             listener.job_undone(worker, message.id)
+
+    def _read_bundle(self, worker: int, done: Done) -> list[Outcome]:
+        try:
+            reply, _ = self._slabs.read(worker, done, layout.unpack, self._objects, sys.maxsize)
+            outcomes = outcomes_of(Bundled._make(reply), self._objects, self._read_error)
+        except BaseException:  # Sent one by one, the jobs will show which is at fault.
+            return []
+        self._largest = max(self._largest, done.used // max(1, len(outcomes)))
+        return outcomes
 
     def _read_batch(self, worker: int, done: Done) -> Outcome:
         try:
@@ -352,6 +431,7 @@ class WorkerPool(Executor):
             self._false_starts[number] = death
 
     def _reclaim(self, number: int) -> None:
+        self._bundles -= self._held[number]
         self._held[number].clear()
         self._slabs.reclaim(number)
 

@@ -12,6 +12,7 @@ import functools
 import socket
 from typing import TYPE_CHECKING, Any
 
+from aloader._util.environment import private_memory
 from aloader._util.interpreter import Launcher
 from aloader.executors.job_slabs import SharedSlabs
 from aloader.executors.launch import HAS_TEMPLATES, STAGGER
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 # Importing pyarrow, as pandas does, would otherwise start a thread, and so rule out a template.
 _NO_THREADS = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
+# glibc then writes a large sample to its slab without first reading those bytes into the cache.
+_PAST_THE_CACHE = {"GLIBC_TUNABLES": "glibc.cpu.x86_non_temporal_threshold=0x20000"}
 _NEXT_TRY = 1.0
 
 
@@ -34,9 +37,11 @@ class ProcessPool(WorkerPool):
     _slabs: SharedSlabs
     _stagger = STAGGER
 
-    def __init__(self, recipe: Recipe, workers: int, variables: dict[str, str]) -> None:
-        super().__init__(recipe, workers)
-        self._variables = _NO_THREADS | variables
+    def __init__(
+        self, recipe: Recipe, workers: int, variables: dict[str, str], most: int = 0
+    ) -> None:
+        super().__init__(recipe, workers, most)
+        self._variables = _NO_THREADS | _PAST_THE_CACHE | variables
         self._launcher = Launcher.here(self._variables)
         self._pickled: shared_pickle.SharedPickle | None = None
         self._template: Template | None = None
@@ -49,6 +54,12 @@ class ProcessPool(WorkerPool):
             lambda text: self._listener.warn(text),
             lambda slab: self._listener.slab_retired(slab),
         )
+
+    def sizes(self) -> tuple[int, int]:
+        # The first worker has run the longest. What it has from the template is there only once.
+        first, template = self._workers.get(0), self._template and self._template.process
+        own, shared = (private_memory(getattr(each, "pid", 0)) for each in (first, template))
+        return super().sizes()[0], max(0, own - shared)
 
     def after_fork(self) -> None:
         pickled, self._pickled = self._pickled, None

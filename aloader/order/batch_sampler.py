@@ -29,6 +29,7 @@ from aloader.order.weights import Draws, Weights
 
 # Indices are computed for up to this many samples at a time, to spread NumPy's cost per call.
 _CHUNK = 4096
+_new = tuple.__new__  # Half of what a named tuple's own constructor costs, for each tiny batch.
 _Lookup = Callable[[np.ndarray], Any]
 
 
@@ -101,6 +102,9 @@ class BatchSampler(SplitSampler):
         full, last = self._plan(0, self._placement.get())
         return full + bool(last)
 
+    def _is_foreseeable(self, ordered: bool) -> bool:
+        return True
+
     def _plan(self, offset: int, ranks: Ranks) -> tuple[int, range]:
         """From ``offset``: the number of full steps, and this rank's positions in a short one."""
         rank, world_size = ranks
@@ -116,7 +120,7 @@ class BatchSampler(SplitSampler):
 
     def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]:
         size, seed, epoch = self._batch_size, self._seed, start.epoch
-        stride = size * ranks.world_size
+        stride, own = size * ranks.world_size, size * ranks.rank
         full, last = self._plan(start.offset, ranks)
         order, ahead_of, shape = self._order(start, ranks)
 
@@ -126,15 +130,15 @@ class BatchSampler(SplitSampler):
         done, count = 0, 1  # The first batch doesn't wait for the indices of later ones.
         while (count := min(count, full - done)) > 0:
             bases = range(start.offset + done * stride, self._length, stride)[:count]
-            firsts = np.array(bases) + ranks.rank * size
+            firsts = np.array(bases) + own
             rows = indices_at(firsts[:, None] + np.arange(size))
             hints = [()] * count if ahead_of is None else ahead_of(firsts)
             for base, indices, ahead in zip(bases, rows, hints, strict=True):
                 done += 1
                 more = done < full or last
-                after = Point(epoch, base + stride, shape) if more else Point(epoch + 1)
-                job = Job(indices, seed, epoch, base + ranks.rank * size, 0, None, ahead)
-                yield Step(job, after)
+                after = _new(Point, (epoch, base + stride, shape)) if more else Point(epoch + 1)
+                job = _new(Job, (indices, seed, epoch, base + own, 0, None, ahead, None, None))
+                yield _new(Step, (job, after, None, False, None))
             count = max(1, min(8 * count, _CHUNK // size))
         if last:
             indices = indices_at(np.arange(last.start, last.stop))

@@ -29,10 +29,25 @@ class Feed(abc.ABC):
     """The size of a full batch, where steps are often smaller."""
     lanes = 0
     """How many steps can be read side by side, where each is read a sample at a time."""
+    bundles = False
+    """Whether several steps may go in one message: they have no lane, and need no ``sift``."""
+    foreseeable = False
+    """Whether its steps can be known before it begins, and compared with ``==``."""
 
     @abc.abstractmethod
     def next_step(self, idle: bool = True) -> Step | None:
         """None if there is none for now, or none left. ``idle``: a worker is waiting for it."""
+
+    def more_steps(self, count: int) -> list[Step]:
+        """Up to so many, for a feed that ``bundles``."""
+        steps: list[Step] = []
+        while len(steps) < count and not self.exhausted and (step := self.next_step()) is not None:
+            steps.append(step)
+        return steps
+
+    def following(self) -> Feed | None:
+        """Once exhausted: a feed with the steps that the next pass will probably have."""
+        return None
 
     def next_step_for(self, worker: int, workers: int) -> Step | None:
         """For a feed with ``lanes``, where order doesn't matter: a step of that worker's lanes."""

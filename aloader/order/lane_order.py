@@ -108,6 +108,9 @@ class ShardOrder(_LaneOrder):
     def _ranks(self) -> Ranks:
         return self._placement.get()
 
+    def _is_foreseeable(self, ordered: bool) -> bool:
+        return ordered  # Otherwise its steps depend on which worker asks.
+
     def _plan(self, ranks: Ranks) -> LanePlan:
         shards, (rank, world_size) = self._shards, ranks
         lanes = shards._lanes or min(len(shards._shards), _LANES_PER_RANK * world_size)

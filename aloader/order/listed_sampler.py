@@ -87,6 +87,13 @@ class ListedSampler(BatchSampler):
             raise StateError("the sampler's indices have changed since the state was loaded")
         return super()._new_pass(start, ranks, ordered)
 
+    def _is_foreseeable(self, ordered: bool) -> bool:
+        # Other keys than integers may be changed in place, or be equal without being the same.
+        return type(self._indices) is range or not self._indices.dtype.hasobject
+
+    def _rehearse(self, ranks: Ranks, ordered: bool, start: Point) -> SamplerPass:
+        return super()._new_pass(start, ranks, ordered)  # With the sequence as it was last read.
+
     def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]:
         if start.offset and start.epoch == self._unsplit:
             steps = super()._steps(start, ALONE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
@@ -87,6 +88,22 @@ class Sampler(abc.ABC):
         self._last = new if self._keeps_pass else None
         return new
 
+    def _foresee(self, current: SamplerPass) -> None:
+        """Let a pass that has just begun tell the steps of the next, if this order knows them."""
+        if self._is_foreseeable(current._ordered):
+            twin, ranks = copy.copy(self), self._placement.get()
+            twin._position = Position()
+            twin._position.passes = self._position.passes + 1
+            current.foreseeable = True
+            current.sequel = functools.partial(twin._rehearse, ranks, current._ordered)
+
+    def _is_foreseeable(self, ordered: bool) -> bool:
+        return False
+
+    def _rehearse(self, ranks: Ranks, ordered: bool, start: Point) -> SamplerPass:
+        """``_new_pass`` on a copy of the sampler, on the engine's thread."""
+        return self._new_pass(start, ranks, ordered)
+
     def _goes_on(self) -> bool:
         """Whether a pass that was left must go on, because what it read ahead won't come again."""
         return False
@@ -125,7 +142,9 @@ class IndexSampler(Sampler):
         steps = self._steps(start, ranks)
         if (mix := self._mix.for_jobs(start.epoch)) is not None:
             steps = (step._replace(job=step.job._replace(mix=mix)) for step in steps)
-        return SamplerPass(self._position, start.epoch, steps, ordered)
+        new = SamplerPass(self._position, start.epoch, steps, ordered)
+        new.bundles = True
+        return new
 
     @abc.abstractmethod
     def _steps(self, start: Point, ranks: Ranks) -> Iterator[Step]: ...
@@ -133,6 +152,8 @@ class IndexSampler(Sampler):
 
 class SamplerPass(Feed):
     """One pass. One thread takes its steps, ahead of time; another reports their delivery."""
+
+    sequel: Callable[[Point], Feed] | None = None
 
     def __init__(
         self, position: Position, epoch: int, steps: Iterator[Step], ordered: bool
@@ -160,6 +181,9 @@ class SamplerPass(Feed):
         if step is None or self._end is not None:
             self.end()
         return step
+
+    def following(self) -> Feed | None:
+        return None if self.sequel is None or self._end is None else self.sequel(self._end)
 
     def note(self, step: Step) -> None:
         """``step`` will be delivered."""

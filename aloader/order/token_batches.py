@@ -125,6 +125,9 @@ class TokenBatches(SplitSampler):
                 last = _split(last, world_size)
             yield Step(job(*last[rank % len(last)]), Point(epoch + 1))
 
+    def _is_foreseeable(self, ordered: bool) -> bool:
+        return True
+
     def _describe(self, point: Point) -> dict[str, Any]:
         return {"length": self._length, "batches": point.detail or 0, **self._settings()}
 

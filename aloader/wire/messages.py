@@ -10,7 +10,7 @@ from __future__ import annotations
 import pickle
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 HELLO = b"\x00aloader worker\x00"
 PROGRESS_SHARE = 0.25
 """A job reports progress at most this often, as a share of the timeout."""
+BUNDLE_SECONDS = 0.025
+"""A worker that has been at a bundle for this long begins no more of its jobs."""
 MAX_FRAME = 1 << 30
 """Only a batch that finds no shared memory comes anywhere near it."""
 _HEADER = struct.Struct("<III")
@@ -50,6 +52,29 @@ class Run(NamedTuple):
     """The job's indices and cargo, unless they are plain integers; and the room that they need."""
     may_grow: bool
     """Whether the worker may make a slab."""
+    rest: Sequence[tuple[Any, ...]] = ()
+    """With these further jobs it is a bundle, whose ``Done`` holds a ``Bundled``. ``packed`` then
+    has the indices of them all."""
+
+
+class JobReply(NamedTuple):
+    """The outcome of one job of a bundle: a batch's tree, or else an error."""
+
+    tree: Tree | None
+    samples: int = 0
+    bad: tuple[tuple[Any, ...], ...] = ()
+    error: tuple[Any, ...] = ()
+
+
+class Bundled(NamedTuple):
+    """The outcomes of a bundle's first jobs."""
+
+    joined: Any
+    sizes: list[int]
+    """The batches that come first are joined into one, and have so many samples each."""
+    parts: list[tuple[Any, ...]]
+    written: Any
+    """The bytes that the parts' trees refer to."""
 
 
 class Learn(NamedTuple):

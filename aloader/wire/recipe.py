@@ -46,6 +46,10 @@ class Recipe:
         return self.transform is None and not is_built_in(self.collate)
 
     @property
+    def collates_plainly(self) -> bool:
+        return self.batched and self.collate is collate
+
+    @property
     def read_many(self) -> Callable[[Any], Any] | None:
         if self.kind is not SourceKind.INDEXED or not self.batched:
             return None

@@ -22,6 +22,11 @@ class Survey:
     """If so, samples may change at any moment, and none may be made before its pass begins."""
     _kept: list[Any] = field(repr=False)
 
+    @property
+    def holds_still(self) -> bool:
+        """Whether the next survey would show any change to the samples."""
+        return self.digest is not None and not self.shares_memory
+
     def same_as(self, earlier: Survey | None) -> bool:
         return earlier is not None and self.digest is not None and self.digest == earlier.digest
 

@@ -1,8 +1,9 @@
 """Running jobs whose samples overlap: as tasks for async code, and on threads for sync code.
 
 At most ``concurrency`` samples are in flight, taken in order across batch boundaries. Each has
-its own task, so its context and its cancellation are its own. A job ends once all its samples
-have, with the failure of the first in the batch that failed, so timing never picks the error.
+its own task, so its context and its cancellation are its own, unless a thread takes the whole job.
+A job ends once all its samples have, with the failure of the first in the batch that failed, so
+timing never picks the error.
 """
 
 from __future__ import annotations
@@ -11,8 +12,9 @@ import asyncio
 import functools
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 from aloader import context
@@ -28,6 +30,7 @@ from aloader.worker.observers import Observer
 from aloader.worker.read import JobReader, Result, Seed, Work, open_lanes
 from aloader.worker.stopwatch import ConcurrentStopwatch
 from aloader.worker.streams.lane_tasks import LaneTasks
+from aloader.worker.whole_jobs import PATIENCE, Pace, WholeJob, is_quick
 
 _WHOLE_BATCH = -2
 """In the queue, in the place of a sample: reading the job's samples together."""
@@ -37,6 +40,8 @@ _WHOLE_BATCH = -2
 class _Submitted:
     work: Work
     done: Callable[[Result], object]
+    whole: bool
+    """Whether one thread is to try all its samples."""
     unfinished: int = 0
 
 
@@ -59,6 +64,8 @@ class ConcurrentRunner:
         self._reader = JobReader(
             recipe, worker, seed, self.stopwatch, self._lanes, self._awaitable, self._serving
         )
+        # A batcher's items belong to different callers, so none should wait for another.
+        self._pace = Pace() if recipe.on_threads and not recipe.serving else None
         self._transform = None
         if recipe.transform is not None:
             self._transform = self._awaitable(recipe.transform, threads is not None)
@@ -100,8 +107,9 @@ class ConcurrentRunner:
         self._jobs += 1
         # A job that is to run serially has the worker to itself.
         self._limit = 1 if observer is not None and observer.serial else self._recipe.concurrency
-        submitted = _Submitted(self._reader.begin(job, arena, observer), done)
-        places = [_WHOLE_BATCH] if self._reader.reads_batches else range(len(job.indices))
+        whole = self._pace is not None and job.retry is None and self._pace.takes_next()
+        submitted = _Submitted(self._reader.begin(job, arena, observer), done, whole)
+        places = [_WHOLE_BATCH] if whole or self._reader.reads_batches else range(len(job.indices))
         submitted.unfinished = len(places)
         self._queue.extend((submitted, place) for place in places)
         self._start_samples()
@@ -120,10 +128,10 @@ class ConcurrentRunner:
         reader, work = self._reader, submitted.work
         cursor = Cursor(self._worker, work.job, max(place, 0), work.generators)
         context.cursor.set(cursor)
-        if place == _WHOLE_BATCH:
-            places = await reader.read_batch(work, cursor)
-            submitted.unfinished += len(places)
-            self._queue.extendleft((submitted, place) for place in reversed(places))
+        if place == _WHOLE_BATCH and submitted.whole:
+            await self._run_whole(submitted, cursor)
+        elif place == _WHOLE_BATCH:
+            self._share_out(submitted, await reader.read_batch(work, cursor))
         else:
             await reader.make_samples(work, cursor, (place,), self._transform)
         if work.bad_samples.failures and not self._own_loop:
@@ -140,6 +148,42 @@ class ConcurrentRunner:
             reader.end(work)
             submitted.done(result)
             self._jobs -= 1
+
+    def _share_out(self, submitted: _Submitted, places: Sequence[int]) -> None:
+        submitted.unfinished += len(places)
+        self._queue.extendleft((submitted, place) for place in reversed(places))
+
+    async def _run_whole(self, submitted: _Submitted, cursor: Cursor) -> None:
+        reader, work, pace = self._reader, submitted.work, self._pace
+        assert pace is not None and self._threads is not None
+        places: Sequence[int] = range(len(work.job.indices))
+        quick, began = True, perf_counter()
+        if reader.reads_batches:
+            places = await reader.read_batch(work, cursor)
+        elif reader.may_read_batches and pace.is_steady:
+            places = await reader.read_batch(work, cursor)
+            quick = is_quick(len(work.job.indices), began)
+        if not places:
+            return pace.note(quick)
+        whole, loop = WholeJob(places, cursor), asyncio.get_running_loop()
+
+        def look() -> None:
+            nonlocal timer
+            if whole.is_on_time():
+                timer = loop.call_later(PATIENCE, look)
+            else:
+                self._share_out(submitted, whole.take_rest())
+                self._start_samples()
+
+        timer = loop.call_later(PATIENCE, look)
+        try:
+            await self._threads.run(whole.run, reader.source_of(work), self._recipe.transform)
+        finally:
+            timer.cancel()
+            self._share_out(submitted, whole.take_rest())  # If cancelled, that stops the thread.
+        self.stopwatch.ended_both(whole.began, whole.transforming)
+        pace.note(quick and whole.quick) if whole.is_sync else pace.give_up()
+        await reader.make_samples(work, cursor, [*whole.made.samples], self._transform, whole.made)
 
     def _pass_on_ctrl_c(self, failures: Iterable[Failure]) -> None:
         for failure in failures:

@@ -52,6 +52,21 @@ class Result(NamedTuple):
 
 
 @dataclass(slots=True)
+class Made:
+    """Samples of a job that have been read and transformed already, by place."""
+
+    generators: dict[int, Any]
+    samples: dict[int, Any] = field(default_factory=dict)
+    """With None where there is an error."""
+    errors: dict[int, BaseException] = field(default_factory=dict)
+
+    def __getitem__(self, place: int) -> Any:
+        if place in self.errors:
+            raise self.errors.pop(place)
+        return self.samples[place]
+
+
+@dataclass(slots=True)
 class Work:
     """A job in progress."""
 
@@ -93,12 +108,15 @@ class JobReader:
         waits = is_async(recipe.transform) or recipe.on_threads
         self._getitem = awaitable(getattr(recipe.dataset, "__getitem__", None), waits)
         self._getitems = recipe.read_many and awaitable(recipe.read_many, True)
-        # Threads were asked for because reads wait, and the batch reader would wait for each.
-        by_sample = recipe.on_threads or reading_awaits(recipe.kind, recipe.dataset)
+        by_sample = reading_awaits(recipe.kind, recipe.dataset)
         read_batch = None if by_sample else batch_reader_of(recipe.dataset)
         self._read_batch = read_batch and awaitable(lambda given: read_batch(*given), False)
-        self.reads_batches = bool(lanes or self._getitems or self._read_batch)
-        """Whether a job starts with ``read_batch``. If not, all its places are to be made."""
+        self.may_read_batches = bool(lanes or self._getitems or self._read_batch)
+        # Threads were asked for because reads wait, and the batch reader would wait for each.
+        self.reads_batches = self.may_read_batches
+        """Whether a job must start with ``read_batch``. Without, all its places are to be made."""
+        if recipe.on_threads:
+            self.reads_batches = bool(lanes or self._getitems)
         self._copies = _builder_copies(recipe)
         self._held = HeldGenerators(recipe, self._own_process)
 
@@ -114,6 +132,32 @@ class JobReader:
         return None
 
     def begin(self, job: Job, arena: Arena, observer: Observer | None) -> Work:
+        self._prepare(job)
+        bad_samples = BadSamples(self._recipe, job, observer)
+        return Work(job, arena, bad_samples, self._new_builder(job, arena), job.cargo)
+
+    def enter(self, job: Job) -> None:
+        """For a caller that makes the samples itself. It ends with ``leave`` or ``take_over``."""
+        self._prepare(job)
+        self._held.enter(job)
+
+    def leave(self) -> None:
+        self._held.leave()
+
+    def take_over(self, job: Job, arena: Arena, made: Made) -> Work:
+        """``begin``, for a job that was entered."""
+        bad_samples, builder = BadSamples(self._recipe, job, None), self._new_builder(job, arena)
+        return Work(job, arena, bad_samples, builder, None, None, made.generators, seeded=True)
+
+    def source_of(self, work: Work) -> Callable[[int], Any]:
+        """From a place to its sample before the transform, to call on another thread."""
+        self._seed_held(work)
+        dataset, indices = self._recipe.dataset, work.job.indices
+        if work.fetched is not None:
+            return work.fetched.__getitem__  # type: ignore[no-any-return]
+        return lambda place: dataset[indices[place]]
+
+    def _prepare(self, job: Job) -> None:
         if job.ahead and job.ahead != self._announced:
             self._announced = job.ahead
             if isinstance(self._recipe.dataset, Indexed):
@@ -124,8 +168,6 @@ class JobReader:
                     context.cursor.reset(token)
         if self._lanes is None:  # A lane seeds each of its reads itself.
             self._seed(job)
-        bad_samples = BadSamples(self._recipe, job, observer)
-        return Work(job, arena, bad_samples, self._new_builder(job, arena), job.cargo)
 
     async def read_batch(self, work: Work, cursor: Cursor) -> Sequence[int]:
         """Read the samples together. The result is the places that ``make_samples`` must make."""
@@ -154,13 +196,25 @@ class JobReader:
         return [place for place in places if place not in unread] if unread else places
 
     async def make_samples(
-        self, work: Work, cursor: Cursor, places: Sequence[int], transform: Any
+        self,
+        work: Work,
+        cursor: Cursor,
+        places: Sequence[int],
+        transform: Any,
+        made: Made | None = None,
     ) -> None:
-        """Read and transform these samples in turn, and then replace the bad ones among them."""
+        """Read and transform these samples in turn, and then replace the bad ones among them.
+
+        ``made`` has the first of them.
+        """
         bad_samples, stopwatch = work.bad_samples, self._stopwatch
         self._seed_held(work)
         transform = None if transform is None else stopwatch.timed(transform)
-        staging = await self._make(work, cursor, places, transform, work.fetched)
+        staging, rest = 0.0, places
+        if made is not None:
+            staging = await self._make(work, cursor, places[: len(made.samples)], None, made)
+            rest = () if bad_samples.hopeless else places[len(made.samples) :]
+        staging += await self._make(work, cursor, rest, transform, work.fetched)
         if bad_samples.failures:
             for place in places:
                 while self._going_on() and bad_samples.choose_spare(place, cursor):

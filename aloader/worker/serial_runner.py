@@ -11,7 +11,7 @@ from aloader.context import Cursor, Job, WorkerInfo
 from aloader.wire.failures import Failure
 from aloader.wire.recipe import Recipe
 from aloader.worker.observers import Observer
-from aloader.worker.read import JobReader, Result, Seed, open_lanes
+from aloader.worker.read import JobReader, Made, Result, Seed, open_lanes
 from aloader.worker.stopwatch import Stopwatch
 from aloader.worker.streams.lanes import run_now
 
@@ -22,22 +22,25 @@ class SerialRunner:
     ) -> None:
         self._transform, self._worker, self._stopwatch = recipe.transform, worker, stopwatch
         self._lanes = open_lanes(recipe, worker, seed)
-        self._reader = JobReader(recipe, worker, seed, stopwatch, self._lanes, _called_here)
+        self.reader = JobReader(recipe, worker, seed, stopwatch, self._lanes, _called_here)
 
     def initialise(self) -> Failure | None:
-        return run_now(self._reader.initialise())
+        return run_now(self.reader.initialise())
 
-    def run(self, job: Job, arena: Arena, observer: Observer | None = None) -> Result:
+    def run(
+        self, job: Job, arena: Arena, observer: Observer | None = None, made: Made | None = None
+    ) -> Result:
+        """With ``made``, the job has been entered, and has those samples already."""
         self._stopwatch.start()
-        reader = self._reader
-        work = reader.begin(job, arena, observer)
+        reader = self.reader
+        work = reader.take_over(job, arena, made) if made else reader.begin(job, arena, observer)
         cursor = Cursor(self._worker, job, 0, work.generators)
         token = context.cursor.set(cursor)
         try:
             places = range(len(job.indices))
             todo = run_now(reader.read_batch(work, cursor)) if reader.reads_batches else places
             if todo:
-                run_now(reader.make_samples(work, cursor, todo, self._transform))
+                run_now(reader.make_samples(work, cursor, todo, self._transform, made))
             cursor.place = context.COLLATING
             return reader.finish(work)
         finally:

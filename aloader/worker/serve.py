@@ -6,7 +6,7 @@ import atexit
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from aloader.wire.messages import (
     Done,
     Drop,
     Failed,
+    JobReply,
     Learn,
     Logged,
     Message,
@@ -39,11 +40,12 @@ from aloader.wire.messages import (
 )
 from aloader.wire.recipe import Recipe
 from aloader.worker import system
+from aloader.worker.bundles import BundleRunner
 from aloader.worker.channel import Channel
 from aloader.worker.observers import Heartbeat, Observer, RetryObserver
 from aloader.worker.read import Result
 from aloader.worker.regroup import Regrouping
-from aloader.worker.seeding import seed_globals
+from aloader.worker.seeding import Seeder, seed_globals
 from aloader.worker.serial_runner import SerialRunner
 from aloader.worker.stopwatch import Stopwatch
 from aloader.worker.torch_context import stand_in_for_group, stand_in_for_torch
@@ -72,18 +74,19 @@ def serve(channel: Channel, setup: Setup, load: Callable[[], Loaded] | None = No
 
 def _serve_in_turn(server: JobServer, channel: Channel) -> Failure:
     """Returns only if the worker can't start."""
-    runner = SerialRunner(server.recipe, server.worker, seed_globals, server.stopwatch)
+    recipe, worker, seeder, stopwatch = server.recipe, server.worker, Seeder(), server.stopwatch
+    runner = SerialRunner(recipe, worker, seeder, stopwatch)
+    bundles = BundleRunner(recipe, worker, runner, seeder, stopwatch, server.part_of)
     if (failure := runner.initialise()) is not None:
         return failure
     server.ready()
     try:
         while True:
             for message in channel.receive():
-                if (assignment := server.accept(message)) is not None:
-                    server.reply(
-                        assignment,
-                        runner.run(assignment.job, assignment.arena, assignment.observer),
-                    )
+                if (given := server.accept(message)) is not None and given.bundle:
+                    server.reply(given, Result(bundles.run(given.bundle)[:]))
+                elif given is not None:
+                    server.reply(given, runner.run(given.job, given.arena, given.observer))
     finally:
         runner.close()
 
@@ -137,6 +140,8 @@ class Assignment(NamedTuple):
     arena: layout.Arena
     cargo_size: int
     observer: Observer | None
+    bundle: Sequence[Job] = ()
+    """All the jobs, where there are several."""
 
 
 class JobServer:
@@ -215,6 +220,12 @@ class JobServer:
         buffer = None if slab is None else slab.view()
         arena = layout.Arena(buffer, functools.partial(self.make_slab, run.id, run.may_grow))
         job, size = Job._make(run.job), 0
+        if run.rest:
+            jobs = [job, *map(Job._make, run.rest)]
+            if run.packed is not None:
+                keys = layout.unpack(run.packed[0], self._objects)
+                jobs = [each._replace(indices=own) for each, own in zip(jobs, keys, strict=True)]
+            return Assignment(run.id, job, arena, size, None, jobs)
         if run.packed is not None:
             tree, size = run.packed
             indices, cargo = layout.unpack(tree, self._objects, buffer)  # As copies.
@@ -260,7 +271,7 @@ class JobServer:
                 if len(tree) > MAX_FRAME // 2:
                     raise LoaderError(f"it is too large for the pipe, and {self._shortage}")
         except BaseException as error:
-            failure = Failure(error, f"while sending the batch of {name_samples(assignment.job)}")
+            failure = _unsendable(error, assignment.job)
         if assignment.observer is not None:
             assignment.observer.end()
         lap = self.stopwatch.lap()
@@ -272,15 +283,28 @@ class JobServer:
         slab = self._slabs.get(assignment.id)
         created = (slab.name, slab.size) if slab is not None and slab.name else None
         used = max(assignment.arena.used, assignment.cargo_size)
-        bad = tuple(self._portable(failure)[:] for failure in result.bad) if result.bad else ()
+        bad = self._all_portable(result.bad)
         self._channel.send(
             *spent, Done(assignment.id, tree, used, created, report, result.samples, bad)
         )
+
+    def part_of(self, job: Job, result: Result, arena: layout.Arena) -> JobReply:
+        """What ``reply`` would say of one job of a bundle."""
+        if (failure := result.failure) is None:
+            try:
+                tree = layout.pack(result.batch, self._known, arena)
+                return JobReply(tree, result.samples, self._all_portable(result.bad))
+            except BaseException as error:
+                failure = _unsendable(error, job)
+        return JobReply(None, error=self._portable(failure)[:])
 
     def fail(self, job_id: int | None, failure: Failure, report: layout.Tree | None) -> None:
         if job_id is not None:
             self._drop(job_id)
         self._channel.send(Failed(job_id, self._portable(failure)[:], report))
+
+    def _all_portable(self, failures: tuple[Failure, ...]) -> tuple[tuple[Any, ...], ...]:
+        return tuple(self._portable(failure)[:] for failure in failures) if failures else ()
 
     def _portable(self, value: Any) -> Any:
         if type(value) is Failure:
@@ -297,3 +321,7 @@ class JobServer:
         if os.getpid() == self._pid:
             for slab in self._slabs.values():
                 slab.withdraw()
+
+
+def _unsendable(error: BaseException, job: Job) -> Failure:
+    return Failure(error, f"while sending the batch of {name_samples(job)}")

@@ -118,6 +118,15 @@ class ConcurrentStopwatch(Stopwatch):
         self.mark(stage)
         self._in_flight[stage] += self._last - began
 
+    def ended_both(self, began: float, transforming: float) -> None:
+        """For samples that were read and transformed in one go."""
+        before = self._last
+        self.ended(READ, began)
+        share = min(1.0, transforming / max(self._last - began, 1e-9))
+        for totals, since in (self.spent, before), (self._in_flight, began):
+            totals[READ] -= share * (self._last - since)
+            totals[TRANSFORM] += share * (self._last - since)
+
     def timed(self, transform: Callable[[Any], Any]) -> Callable[[Any], Any]:
         async def call(sample: Any) -> Any:
             began, result = perf_counter(), await transform(sample)

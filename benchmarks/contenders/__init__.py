@@ -47,8 +47,8 @@ CONTENDERS = {
     "aloader": Contender(
         "aloader",
         "with_aloader.processes",
-        {"prefetch": [2, 3, 4, 32]},
-        {"prefetch": [2, 8, 16], "concurrency": [128]},
+        {"workers": [2, 1, 3], "prefetch": [2, 3, 4, 32, 256, 512]},
+        {"workers": [2], "prefetch": [2, 8, 16], "concurrency": [128]},
         peer=False,
     ),
     "torch-0": Contender(

@@ -5,14 +5,14 @@ from typing import Any
 
 from aloader import Loader
 from benchmarks.consumer import Consumer
-from benchmarks.workloads import WORKERS, Workload
+from benchmarks.workloads import Workload
 
 
 def processes(workload: Workload, dataset: Any, seconds: float, **options: Any) -> float:
     consumer = Consumer(workload, dataset, seconds)
 
     async def consume() -> None:
-        async with Loader(dataset, workload.batch_size, workers=WORKERS, **options) as loader:
+        async with Loader(dataset, workload.batch_size, **options) as loader:
             async for batch in loader:
                 if consumer.take(batch):
                     break

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from aloader._util.environment import default_workers, usable_cpus
+from aloader._util.environment import default_workers, usable_cpus, usable_memory
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,20 @@ def test_the_default_is_this_ranks_share_of_the_usable_cpus(
     if ranks:
         monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     assert default_workers(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("groups", "file"),
+    [("0::/a/b", "a/memory.max"), ("5:memory:/", "memory/memory.limit_in_bytes")],
+)
+def test_memory_is_this_ranks_share_of_the_control_groups(tmp_path, monkeypatch, groups, file):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    installed = usable_memory(tmp_path)
+    for limit, expected in ("max\n", installed), ("4000000\n", 1_000_000):
+        for name, text in ("proc/self/cgroup", groups), (f"sys/fs/cgroup/{file}", limit):
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        assert usable_memory(tmp_path) == expected
 
 
 MPI = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "16", "OMPI_COMM_WORLD_LOCAL_SIZE": "8"}

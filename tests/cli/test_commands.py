@@ -512,7 +512,6 @@ def test_the_rate_leaves_out_start_up_and_counts_short_batches(monkeypatch):
         (lambda s: 2 if s.workers == 0 else 1, "raise workers", Settings(0, 1), 4),
         (lambda s: min(s.concurrency, 16), "raise concurrency", Settings(1, 16), 7),
         (lambda s: s.concurrency, "raise concurrency", Settings(1, 64), 7),
-        (lambda s: s.prefetch, "Raise batch_size or prefetch", Settings(1, 1, 32), 6),
     ],
 )
 def test_the_search_takes_the_cheapest_of_the_fastest(rate, advice, best, trials):

@@ -93,3 +93,70 @@ class Scheduling(RuleBasedStateMachine):
 
 
 TestScheduling = Scheduling.TestCase
+
+
+class Changing(RuleBasedStateMachine):
+    """With bundles, changes of size, and jobs that are run ahead of their pass."""
+
+    @initialize(steps=st.integers(1, 20), ordered=st.booleans())
+    def start(self, steps, ordered):
+        self.scheduler, self.ordered = Scheduler(1, 2, 1, ordered), ordered
+        self.sampler, self.held = BatchSampler(steps, 1), {}
+        self.epoch = -1
+        self.resize(1, 2, 1)
+        self.new_pass(1)
+
+    @rule(later=st.sampled_from([1, 1, 1, 0, 2]))
+    def new_pass(self, later):
+        self.epoch, self.delivered = self.epoch + later, []
+        self.sampler.set_epoch(self.epoch)
+        self.sampler._foresee(feed := self.sampler._begin())
+        self.scheduler.begin(feed)
+        self.advance()
+
+    @rule(workers=st.integers(1, 3), depth=st.integers(1, 3), bundle=st.integers(1, 4))
+    def resize(self, workers, depth, bundle):
+        self.scheduler.resize(workers, depth * bundle, bundle)
+        for worker in set(range(workers)) - self.held.keys():
+            self.held[worker] = []
+            self.scheduler.worker_ready(worker)
+        self.advance()
+
+    @rule(worker=st.integers(0, 2))
+    def worker_is_replaced(self, worker):
+        for job_id, step, _ in self.scheduler.worker_lost(worker):
+            self.scheduler.run_again(job_id, step)
+        self.held[worker] = []
+        self.scheduler.worker_ready(worker)
+        self.advance()
+
+    @precondition(lambda self: any(self.held.values()))
+    @rule(which=st.integers(0, 2), done=st.integers(0, 5))
+    def message_ends(self, which, done):
+        busy = [worker for worker, held in self.held.items() if held]
+        first, jobs = self.held[worker := busy[which % len(busy)]].pop(0)
+        if len(jobs) > 1:
+            self.scheduler.bundle_done(worker, first, jobs[:done])
+        else:
+            self.scheduler.job_done(worker, first, jobs[0])
+        self.advance()
+
+    @rule()
+    def pass_ends(self):
+        while not self.scheduler.drained:
+            self.message_ends(0, 4)
+        delivered = self.delivered if self.ordered else sorted(self.delivered)
+        assert delivered == [(self.epoch, start) for start in range(len(self.sampler))]
+
+    def advance(self):
+        for worker in self.scheduler.dismiss():
+            assert self.held.pop(worker) == []
+        while self.scheduler.due:
+            step, job = self.scheduler.due.popleft()
+            assert job == step.job
+            self.delivered.append((job.epoch, job.start))
+        for worker, first, step in self.scheduler.assign(0):
+            self.held[worker].append((first, self.scheduler.bundled(first) or [step.job]))
+
+
+TestChanging = Changing.TestCase

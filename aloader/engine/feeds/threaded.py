@@ -17,6 +17,7 @@ _AHEAD = 8
 class ThreadedFeed(Feed):
     def __init__(self, feed: Feed, engine: Engine) -> None:
         self._feed, self._engine = feed, engine
+        self.bundles = feed.bundles
         self._steps: deque[Step] = deque()
         self._reading = self._ended = self._stopped = False
 
@@ -24,7 +25,7 @@ class ThreadedFeed(Feed):
         ended = self._ended  # Read first: once it is true, `_steps` has all that it ever will.
         step = self._steps.popleft() if self._steps else None
         self.exhausted = ended and not self._steps
-        if len(self._steps) <= _AHEAD // 2 and not (self._reading or self._ended):
+        if len(self._steps) <= self._ahead // 2 and not (self._reading or self._ended):
             self._reading = True
             self._engine.reader().post(self._read)
         return step
@@ -32,13 +33,18 @@ class ThreadedFeed(Feed):
     def stop(self) -> None:
         self._stopped = True
 
+    @property
+    def _ahead(self) -> int:
+        return max(_AHEAD, 2 * self._engine.driver.bundle)
+
     def _read(self) -> None:
-        while len(self._steps) < _AHEAD and not (self._ended or self._stopped):
+        while len(self._steps) < self._ahead and not (self._ended or self._stopped):
             began = perf_counter()
             if (step := self._feed.next_step()) is not None:
                 self._steps.append(step)
             self._engine.metrics.source += perf_counter() - began
             self._ended = self._feed.exhausted
-            self._engine.wake()
+            if len(self._steps) == 1 or self._ahead == _AHEAD:
+                self._engine.wake()
         self._reading = False
         self._engine.wake()

@@ -100,7 +100,7 @@ class Lanes:
     ) -> None:
         self._open_lane, self._seed = open_lane, seed
         self._open: dict[int, Lane] = {}
-        self._ended: dict[int, tuple[int, int, int]] = {}
+        self._ended: dict[int, tuple[int, int, int, int]] = {}
 
     async def fetch(self, job: Job, observer: Observer | None) -> Fetched:
         """One call at a time for each lane, in the order of the jobs."""
@@ -142,18 +142,20 @@ class Lanes:
     async def _read(
         self, job: Job, order: LaneJob, observer: Observer
     ) -> tuple[list[Any], LaneCursor | None, Any, bytes | None]:
-        now = order.pass_number, order.cycle
+        # With the epoch, since jobs that were run ahead of a pass may have guessed another.
+        now = order.pass_number, job.epoch, order.cycle
         ended = self._ended.get(order.lane)
-        if ended is not None and ended[:2] == now and job.start > ended[2]:
+        if ended is not None and ended[:3] == now and job.start > ended[3]:
             return [], None, None, None
         lane, replayed = self._open.get(order.lane), False
         if (
             lane is None
-            or (lane.order.pass_number, lane.order.cycle) != now
+            or (lane.order.pass_number, lane.job.epoch, lane.order.cycle) != now
             or lane.taken > job.start
         ):
             if lane is not None:
                 await lane.close()
+            self._ended.pop(order.lane, None)  # A job that was run ahead may have found less.
             lane = self._open[order.lane] = self._open_lane(job)
             replayed = True
         lane.observer, lane.looks_ahead, size = observer, order.ahead, len(job.indices)

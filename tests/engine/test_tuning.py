@@ -1,0 +1,92 @@
+"""Real workers come and go as the tuner chooses, and the data stays the same."""
+
+import itertools
+import os
+import time
+
+import pytest
+
+import aloader
+from aloader import Loader, config
+from aloader.engine import tuner, tuning
+from aloader.engine.tuner import Choice, Tuner
+from tests import faults, resources
+from tests.resuming import plain, with_draw
+from tests.support import Made, eventually
+
+faults.send_by_value(__name__)
+
+
+@pytest.fixture
+def four_cpus(monkeypatch):
+    monkeypatch.setattr(config, "usable_cpus", lambda: 4)
+    monkeypatch.setattr(config, "default_workers", lambda: 1)
+
+
+def until(condition, batches):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        next(batches)
+
+
+def test_any_run_of_choices_gives_the_same_batches_and_states(four_cpus, monkeypatch):
+    choices = itertools.cycle([Choice(4, 2), Choice(1, 16, 4), Choice(3, 8, 2), Choice(2, 3)])
+    made = []
+
+    def hear(self, _):
+        self.choice = next(choices)
+        made.append(self.choice)
+
+    monkeypatch.setattr(Tuner, "hear", hear)
+    monkeypatch.setattr(tuning, "_LONGEST_READING", 0)
+    options = {"batch_size": 3, "shuffle": True, "transform": with_draw}
+    with Loader(range(200), **options) as tuned, Loader(range(200), workers=0, **options) as fixed:
+        while len(made) < 10:
+            for batch, expected in zip(tuned, fixed, strict=True):
+                assert plain(batch) == plain(expected)
+                assert tuned.state_dict() == fixed.state_dict()
+        assert tuned.stats().restarts == 0
+
+
+def test_workers_are_added_while_the_consumer_waits_and_ended_once_it_is_slow(
+    four_cpus, monkeypatch
+):
+    def make(_):
+        time.sleep(0.01)
+        return aloader.worker_info().num_workers
+
+    monkeypatch.setattr(tuner, "_CALM_FOR_WORKERS", 0)
+    with Loader(Made(10**9, make)) as loader:
+        batches = iter(loader)
+        assert next(batches) == 4 and loader.stats().workers == 1
+        until(lambda: len(resources.workers()) == 4, batches)
+        slowly = (time.sleep(0.04) for _ in batches)
+        until(lambda: len(resources.workers()) == loader.stats().workers == 1, slowly)
+        assert "Workers: 1. Prefetch: " in str(loader.stats())
+
+
+def test_tiny_batches_come_to_be_bundled_unless_prefetch_leaves_no_room():
+    with Loader(range(10**9), 4, workers=1) as loader:
+        until(lambda: loader.stats().batches_per_message >= 8, iter(loader))
+        assert loader.stats().prefetch >= 32
+    with Loader(range(2000), 4, workers=1, prefetch=3) as loader:
+        list(loader)
+        assert (loader.stats().prefetch, loader.stats().batches_per_message) == (3, 1)
+
+
+def test_a_live_source_is_read_no_further_ahead():
+    with Loader(iter(range(2000)), 4, workers=1) as loader:
+        list(loader)
+        assert loader.stats().prefetch == 2
+
+
+def test_workers_that_dont_fit_in_memory_are_ended(monkeypatch):
+    monkeypatch.setattr(config, "usable_cpus", lambda: 2)
+    monkeypatch.setattr(config, "default_workers", lambda: 2)
+    monkeypatch.setattr(config, "usable_memory", lambda: 1 << 20)
+    with Loader(Made(10**9, lambda _: os.urandom(200_000))) as loader:
+        until(lambda: loader.stats().workers == 1, batches := iter(loader))
+        for _ in range(20):
+            next(batches)
+        eventually(lambda: len(resources.workers()) == 1)
