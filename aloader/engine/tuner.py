@@ -1,6 +1,6 @@
 """How many workers, how far ahead, and how many jobs in a message. A state machine with no I/O.
 
-- While the consumer waits, small quick batches get enough prefetch for ``_BUFFER`` seconds of
+- While the consumer waits or is quick, small batches get enough prefetch for ``_BUFFER`` seconds of
   work, in bundles of ``_MESSAGE`` seconds. That is cheap, so it isn't tested.
 - Any other change is a trial: one at a time, and judged by the reading after next. More is kept
   only if it helps, and less only if it doesn't hurt. After a failure, that kind of change waits
@@ -29,6 +29,8 @@ _MOST_TRIED = 16  # Prefetch, where the time of a batch doesn't call for more.
 # Shares of the consumer's time, and of the workers'.
 _STARVED = 0.02
 _IDLE, _COMFORTABLE, _BUSY, _SATURATED = 0.4, 0.6, 0.75, 0.93
+# Batches a second, from which their messages slow the consumer's own code even if it never waits.
+_QUICK = 500
 _NOTICEABLE = 1.05
 _SHORTEST_TRIAL = 0.1  # Seconds of a reading. A shorter one is mostly noise.
 # New slabs are slow to touch, so a run must have lasted this long for each byte of them.
@@ -116,7 +118,8 @@ class Tuner:
         if self._change(self._allowed(self.choice, reading)):
             self._trial = None
         elif not settling and (self._trial is None or self._judge(self._trial, reading)):
-            if reading.wait > _STARVED and self._change(self._buffered(reading)):
+            is_pressed = reading.wait > _STARVED or reading.rate > _QUICK
+            if is_pressed and self._change(self._buffered(reading)):
                 self._put_off_shrinking()
             elif reading.seconds >= _SHORTEST_TRIAL:
                 self._begin_trial(reading)
@@ -152,7 +155,7 @@ class Tuner:
         busy = reading.working / self.choice.workers
         fewer = [_Move.DISMISS] if busy < _IDLE else []
         if reading.wait <= _STARVED:
-            return [_Move.SHORTEN, *fewer]
+            return fewer if reading.rate > _QUICK else [_Move.SHORTEN, *fewer]
         if busy > _SATURATED:
             return [_Move.HIRE]
         if busy > _BUSY:
@@ -166,7 +169,7 @@ class Tuner:
         elif move is _Move.DISMISS and limits.workers is not None:
             needed = math.ceil(reading.working / _COMFORTABLE)
             workers = min(workers, max(1, needed, workers // 4))
-        elif move is _Move.DEEPEN and limits.prefetch and prefetch < _MOST_TRIED * bundle:
+        elif move is _Move.DEEPEN and limits.prefetch and prefetch < max(_MOST_TRIED, 8 * bundle):
             fits = self._bytes(Choice(workers, 2 * prefetch), reading) <= limits.memory
             added = workers * prefetch * reading.batch_bytes
             prefetch *= 2 if fits and self._clock >= added * _SECONDS_PER_TRIED_BYTE else 1

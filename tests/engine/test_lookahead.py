@@ -1,9 +1,9 @@
 """Work on the next epoch begins early, and is used only where it is right."""
 
 import asyncio
-import multiprocessing.shared_memory
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import aloader
@@ -71,16 +71,14 @@ def test_a_changed_dataset_or_list_of_indices_shows_from_the_first_batch(gate):
         assert plain(list(loader)) == [[0, -1], [-2, -5]]
 
 
-def test_nothing_is_begun_early_over_shared_memory():
-    memory = multiprocessing.shared_memory.SharedMemory(create=True, size=1)
-    try:
-        with Loader(Made(4, lambda _: memory.buf[0]), 2, workers=1) as loader:
-            for value in range(5):
-                memory.buf[0] = value
-                assert plain(list(loader)) == [[value] * 2] * 2
-    finally:
-        memory.close()
-        memory.unlink()
+def test_nothing_is_begun_early_over_shared_memory(tmp_path, gate):
+    shared = np.memmap(tmp_path / "value", np.uint8, "w+", shape=1)
+    with Loader(Made(4, lambda _: gate.note(int(shared[0]))), 2, workers=1) as loader:
+        for value in range(3):
+            shared[0] = value
+            assert plain(list(loader)) == [[value] * 2] * 2
+            eventually(lambda: not loader._engine.driver._scheduler.oldest)
+        assert len(gate.notes()) == 12
 
 
 @pytest.mark.parametrize("kind", ["indexed", "shards"])

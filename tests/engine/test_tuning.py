@@ -60,9 +60,9 @@ def test_workers_are_added_while_the_consumer_waits_and_ended_once_it_is_slow(
     with Loader(Made(10**9, make)) as loader:
         batches = iter(loader)
         assert next(batches) == 4 and loader.stats().workers == 1
-        until(lambda: len(resources.workers()) == 4, batches)
+        until(lambda: loader.stats().workers == 4 == len(resources.workers()), batches)
         slowly = (time.sleep(0.04) for _ in batches)
-        until(lambda: len(resources.workers()) == loader.stats().workers == 1, slowly)
+        until(lambda: loader.stats().workers == 1 == len(resources.workers()), slowly)
         assert "Workers: 1. Prefetch: " in str(loader.stats())
 
 
