@@ -24,6 +24,7 @@ LARGEST_BUNDLED = 64 * 1024
 """Bytes of a batch. A larger one is worth a message, and a slab, of its own."""
 _MESSAGE, _MESSAGES_AHEAD = 0.004, 4
 _BUFFER = _MESSAGE * _MESSAGES_AHEAD
+_LONG_MESSAGE, _LONGEST_MESSAGE, _MOST_MESSAGES = 0.016, 0.020, 1000  # The last is for a second.
 _LARGEST_BUFFERED = 1 << 20  # Bytes of a batch. For a larger one, more prefetch must prove itself.
 _MOST_TRIED = 16  # Prefetch, where the time of a batch doesn't call for more.
 # Shares of the consumer's time, and of the workers'.
@@ -139,9 +140,14 @@ class Tuner:
 
     def _buffered(self, reading: Measurement) -> Choice:
         workers, prefetch, bundle = self.choice
+        bundle = max(bundle, _bundle_for(reading.cost))
+        # With many workers, even messages of the usual length are too many for one engine.
+        if reading.rate / bundle > _MOST_MESSAGES and 2 * bundle * reading.cost <= _LONG_MESSAGE:
+            bundle = min(2 * bundle, MOST_BUNDLED)
         if self.limits.prefetch and reading.batch_bytes <= _LARGEST_BUFFERED:
             prefetch = max(prefetch, _prefetch_for(reading.cost))
-        bundle = max(bundle, _bundle_for(reading.cost))
+            if self._may_bundle(reading) and bundle > 1:
+                prefetch = max(prefetch, bundle * _MESSAGES_AHEAD)
         return self._allowed(Choice(workers, prefetch, bundle), reading)
 
     def _begin_trial(self, reading: Measurement) -> None:
@@ -216,11 +222,14 @@ class Tuner:
         if limits.workers is not None:
             room = limits.memory // max(1, self._bytes(Choice(1, prefetch), reading))
             workers = max(1, min(workers, room, limits.workers))
-        if not limits.bundles or reading.batch_bytes > LARGEST_BUNDLED:
+        if not self._may_bundle(reading):
             bundle = 1
-        elif bundle * reading.cost > 3 * _MESSAGE:
+        elif bundle * reading.cost > _LONGEST_MESSAGE:
             bundle = _bundle_for(reading.cost)
         return Choice(workers, prefetch, max(1, min(bundle, prefetch // _MESSAGES_AHEAD)))
+
+    def _may_bundle(self, reading: Measurement) -> bool:
+        return self.limits.bundles and reading.batch_bytes <= LARGEST_BUNDLED
 
     @staticmethod
     def _bytes(choice: Choice, reading: Measurement) -> int:

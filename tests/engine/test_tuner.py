@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from aloader.engine.tuner import LARGEST_BUNDLED, Choice, Limits, Measurement, Tuner
+from aloader.wire.messages import BUNDLE_SECONDS
 
 MB, GB = 1 << 20, 1 << 30
 CPUS = [1, 2, 8, 64, 256]
@@ -36,7 +37,8 @@ class Machine:
 
     def best(self):
         counts = {min(1 << power, self.cpus) for power in range(9)}
-        bundles = (1, 8, 64) if self.batch_bytes <= LARGEST_BUNDLED else (1,)
+        most = BUNDLE_SECONDS / self.cost if self.batch_bytes <= LARGEST_BUNDLED else 0
+        bundles = [1, *(size for size in (4, 16, 64) if size <= most)]
         return max(self.rate(Choice(w, 16 * b, b)) for w in counts for b in bundles)
 
     def tuner(self, memory=1000 * GB, workers=None, prefetch=None):
