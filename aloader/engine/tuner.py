@@ -24,6 +24,7 @@ LARGEST_BUNDLED = 64 * 1024
 """Bytes of a batch. A larger one is worth a message, and a slab, of its own."""
 _MESSAGE, _MESSAGES_AHEAD = 0.004, 4
 _BUFFER = _MESSAGE * _MESSAGES_AHEAD
+_LONG_BUFFER = 0.125  # For the smallest batches, which cost next to nothing to keep.
 _LONG_MESSAGE, _LONGEST_MESSAGE, _MOST_MESSAGES = 0.016, 0.020, 1000  # The last is for a second.
 _LARGEST_BUFFERED = 1 << 20  # Bytes of a batch. For a larger one, more prefetch must prove itself.
 _MOST_TRIED = 16  # Prefetch, where the time of a batch doesn't call for more.
@@ -145,7 +146,7 @@ class Tuner:
         if reading.rate / bundle > _MOST_MESSAGES and 2 * bundle * reading.cost <= _LONG_MESSAGE:
             bundle = min(2 * bundle, MOST_BUNDLED)
         if self.limits.prefetch and reading.batch_bytes <= _LARGEST_BUFFERED:
-            prefetch = max(prefetch, _prefetch_for(reading.cost))
+            prefetch = max(prefetch, _prefetch_for(reading))
             if self._may_bundle(reading) and bundle > 1:
                 prefetch = max(prefetch, bundle * _MESSAGES_AHEAD)
         return self._allowed(Choice(workers, prefetch, bundle), reading)
@@ -211,7 +212,7 @@ class Tuner:
         """``choice``, less whatever the memory or the batches as they now are rule out."""
         (workers, prefetch, bundle), limits = choice, self.limits
         # Four times as much as is called for stays, or noise would keep changing it.
-        most = max(_MOST_TRIED, 4 * _prefetch_for(reading.cost))
+        most = max(_MOST_TRIED, 4 * _prefetch_for(reading))
         while limits.prefetch and prefetch > LEAST_PREFETCH:
             if (
                 prefetch <= most
@@ -241,8 +242,9 @@ def _bundle_for(cost: float) -> int:
     return _power_of_two(min(_MESSAGE / cost, MOST_BUNDLED))
 
 
-def _prefetch_for(cost: float) -> int:
-    return _power_of_two(min(_BUFFER / cost, MOST_BUNDLED * _MESSAGES_AHEAD))
+def _prefetch_for(reading: Measurement) -> int:
+    seconds = _LONG_BUFFER if reading.batch_bytes <= LARGEST_BUNDLED else _BUFFER
+    return _power_of_two(min(seconds / reading.cost, MOST_BUNDLED * _MESSAGES_AHEAD))
 
 
 def _power_of_two(near: float) -> int:
