@@ -183,9 +183,12 @@ class WorkerPool(Executor):
                 asyncio.get_running_loop().call_soon(self._unsent, worker, first, failure)
                 return
             jobs = [job._replace(indices=()) for job in jobs]
-        place = (None, None) if slab is None else (slab.id, self._slabs.address(worker, slab))
+        slab_id, attach = None, None
+        if slab is not None:
+            slab_id, attach = slab.id, self._slabs.address(worker, slab)
         job, *rest = map(tuple, jobs)
-        self._workers[worker].outgoing.append(Run(first, job, *place, packed, may_grow, rest))
+        message = Run(first, job, slab_id, attach, packed, may_grow, rest)
+        self._workers[worker].outgoing.append(message)
 
     def want(self, workers: int) -> None:
         self._wanted = workers

@@ -166,6 +166,7 @@ class ConcurrentRunner:
         if not places:
             return pace.note(quick)
         whole, loop = WholeJob(places, cursor), asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def look() -> None:
             nonlocal timer
