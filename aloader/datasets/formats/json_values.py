@@ -36,6 +36,27 @@ def parse_quickly(data: bytes) -> Any:
     return json.loads(data.decode())
 
 
+def parse_lines(lines: list[bytes]) -> list[dict[str, Any]]:
+    """The object on each line of UTF-8. Any fault, even a byte-order mark, refuses them all."""
+    ends = np.fromiter(map(len, lines), np.int64, len(lines)).cumsum()
+    # Setting that bit turns "[" into "{".
+    opening = np.flatnonzero((np.frombuffer(b"".join(lines), np.uint8) | 0x20) == ord("{"))
+    for place in np.flatnonzero(np.diff(opening.searchsorted(ends), prepend=0) > MAX_NESTING):
+        check_nesting(lines[place].decode())
+    try:
+        records = [*map(_msgspec() or parse_quickly, lines)]
+    except ValueError:
+        records = [*map(parse_quickly, lines)]
+    if not {*map(type, records)} <= {dict}:
+        raise ValueError("a line doesn't hold one object")
+    return records
+
+
+def invalid(error: json.JSONDecodeError, place: str) -> str:
+    near = error.doc[max(0, error.pos - 20) : error.pos + 20]
+    return f"invalid JSON ({error.msg.removesuffix(' at')} at {place}, near {near!r})"
+
+
 def parse_rows(rows: list[bytes]) -> list[dict[str, Any]]:
     """Objects in UTF-8, whose nesting has been checked. Each may start with byte-order marks."""
     try:

@@ -51,7 +51,7 @@ class Csv(TextRows):
         delimiter: One character. By default a comma, semicolon, tab or bar, as each file suggests.
         decimal: ``"."`` or ``","``. By default a point, unless a file with semicolons has commas.
         quoted: False if quotes are ordinary characters, as in many TSV files.
-        encoding: For files with no byte-order mark. By default UTF-8, UTF-16 or Windows-1252.
+        encoding: Such as ``"cp1252"`` or ``"utf-16"``, for files that aren't UTF-8.
     """
 
     _suffixes = frozenset({".csv", ".tsv"})

@@ -76,7 +76,7 @@ def _peek(chunks: Iterator[Chunk]) -> tuple[list[str], Iterator[Chunk]]:
     taken, sample, size, filled = [], [], 0, 0
     for chunk in chunks:
         taken.append(chunk)
-        for line in chunk.lines:
+        for line in map(bytes.decode, chunk.lines):
             sample.append(line)
             size, filled = size + len(line), filled + bool(line.strip())
             if filled == _SAMPLE_LINES or size >= _SAMPLE_CHARACTERS:

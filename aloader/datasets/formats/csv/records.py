@@ -71,13 +71,13 @@ def records(
         # The reader never looks ahead, so a record ends in the chunk that was given last.
         nonlocal bounds, texts, line, offset, skipped, before
         for chunk in chunks:
-            bounds, texts = chunk.bounds.tolist(), chunk.lines
+            bounds, texts = chunk.bounds.tolist(), chunk.texts()
             if not line:
                 line, offset, skipped = chunk.first, bounds[0], chunk.first - 1
             if bounds[0] - offset > limit:
                 raise too_long(name, line, unclosed)
             before = chunk.first - 1 - skipped
-            yield chunk.lines
+            yield texts
 
     reader = dialect.reader(itertools.chain.from_iterable(lines()))
     try:

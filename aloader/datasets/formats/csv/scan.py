@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from aloader.datasets.formats.csv.cells import CellCounts
 from aloader.datasets.formats.csv.dialect import Given, guess
 from aloader.datasets.formats.csv.records import is_blank, records
-from aloader.datasets.formats.text.lines import TextLines
+from aloader.datasets.formats.text.lines import TextReader
 from aloader.datasets.formats.text.rows import TextScanner
 from aloader.datasets.index.scanner import Piece, Scan, Summary
 from aloader.errors import DataError
@@ -22,7 +22,7 @@ _Record = tuple[int, int, int, list[str]]
 @dataclasses.dataclass(frozen=True)
 class CsvScanner(TextScanner):
     name: ClassVar = "csv"
-    version: ClassVar = 3
+    version: ClassVar = 4
     encoding: str | None
     delimiter: str | None
     header: int | list[str] | None
@@ -33,8 +33,8 @@ class CsvScanner(TextScanner):
         usual = "\t" if file.suffix == ".tsv" else ","
         given = Given(self.delimiter, self.header, self.quoted is not False, usual)
         with file.open() as stream:
-            text = TextLines(stream, file.name, self.encoding)
-            dialect, chunks = guess(text, given, file.name)
+            text = TextReader(stream, file.name, self.encoding)
+            dialect, chunks = guess(text.chunks(), given, file.name)
             found = records(chunks, dialect, file.name)
             header_line, names = self._header(found, file)
             tallies, samples = [CellCounts(self.missing) for _ in names], 0

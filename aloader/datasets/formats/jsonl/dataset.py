@@ -1,13 +1,13 @@
-"""A dataset of JSON Lines files.
+"""A dataset of JSON Lines files, and of JSON arrays of objects.
 
-The scan parses every line, so a bad one is an error on opening, and reading a row checks nothing.
+The scan parses every row, so a bad one is found on opening, and reading a row checks nothing.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Unpack
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
 
@@ -17,28 +17,36 @@ from aloader.datasets.formats.base import FileOptions, Found, Source
 from aloader.datasets.formats.column_values import python_values
 from aloader.datasets.formats.columns import check_known, check_names, disagreement
 from aloader.datasets.formats.json_values import SPACE, parse_columns, parse_rows
-from aloader.datasets.formats.jsonl.scan import JsonScanner
+from aloader.datasets.formats.jsonl.scan import AS_ROWS, JsonScanner
 from aloader.datasets.formats.numbers import Nulls, Numbers, Plan, check_nulls, plan_for
 from aloader.datasets.formats.text.lines import check_encoding
 from aloader.datasets.formats.text.rows import TextRows
 from aloader.datasets.protocol import Out
-from aloader.errors import DataError
+from aloader.errors import DataError, warn
 from aloader.storage import File
 
 _parse_start = json.JSONDecoder().raw_decode
 
 
+class BadLine(NamedTuple):
+    file: str
+    line: int
+    cause: str
+
+
 class JsonLines(TextRows):
-    """The objects of JSON Lines files, a dict for each line.
+    """The objects of JSON files, as dicts: one on each line, or all in one array.
 
     Args:
         source: A path, folder, glob, brace range or URL, or a list of them.
         columns: The keys to keep, in this order. One that a row lacks is None there.
         nulls: For some columns of numbers, what a null becomes in place of NaN: a number, or None.
-        encoding: For files with no byte-order mark. By default UTF-8, UTF-16 or Windows-1252.
+        on_bad_line: ``"skip"`` leaves out the lines that don't hold an object, and lists them in
+            ``bad_lines``. By default, one is an error.
+        encoding: Such as ``"cp1252"`` or ``"utf-16"``, for files that aren't UTF-8.
     """
 
-    _suffixes = frozenset({".jsonl", ".ndjson"})
+    _suffixes = frozenset({".jsonl", ".ndjson", ".json"})
 
     def __init__(
         self,
@@ -46,14 +54,25 @@ class JsonLines(TextRows):
         *,
         columns: Iterable[str] | None = None,
         nulls: Nulls | None = None,
+        on_bad_line: Literal["raise", "skip"] = "raise",
         encoding: str | None = None,
         **options: Unpack[FileOptions],
     ) -> None:
         self._columns, nulls = check_names("columns", columns), check_nulls(nulls)
         self._options = repr([self._columns, nulls])
-        super().__init__(source, JsonScanner(check_encoding(encoding)), options)
+        if on_bad_line not in ("raise", "skip"):
+            raise ValueError(f"on_bad_line must be 'raise' or 'skip', not {on_bad_line!r}")
+        scanner = JsonScanner(check_encoding(encoding), on_bad_line == "skip")
+        super().__init__(source, scanner, options)
+        if left_out := self._left_out():
+            warn(f"{left_out}. The dataset's bad_lines lists them all")
         pairs = zip(self._files, self._index.summaries, strict=True)
         tables = [(file, summary.facts) for file, summary in pairs if summary.samples]
+        if columns is None and all(file.suffix == ".json" and f["wraps"] for file, f in tables):
+            raise DataError(
+                f"{tables[0][0].name!r} is one JSON object, which seems to hold the rows. "
+                f"{AS_ROWS}. If each file is one sample, name its keys with columns="
+            )
         self._known = self._check_columns(tables)
         self._plans: dict[str, Plan] = {}
         if self._known is not None:
@@ -74,6 +93,31 @@ class JsonLines(TextRows):
         keys = tables[0][1]["keys"]
         if self._columns is None and all(f["alike"] and f["keys"] == keys for _, f in tables):
             self._columns = keys or None
+
+    @property
+    def bad_lines(self) -> list[BadLine]:
+        """The lines that ``on_bad_line="skip"`` left out, each as (file, line, cause)."""
+        return [*self._bad_lines()]
+
+    def _bad_lines(self) -> Iterator[BadLine]:
+        for number, file in enumerate(self._files):
+            lines, causes = (self._index.of(number, name) for name in ("bad_lines", "causes"))
+            for line, cause in zip(lines.tolist(), causes.tobytes().splitlines(), strict=True):
+                yield BadLine(file.name, line, cause.decode())
+
+    def _left_out(self) -> str:
+        if not (count := len(self._index.arrays["bad_lines"])):
+            return ""
+        file, line, cause = next(self._bad_lines())
+        lines = (
+            "1 bad line was left out:"
+            if count == 1
+            else f"{count:,} bad lines were left out. The first is"
+        )
+        return f"{lines} {file!r}, line {line}: {cause}"
+
+    def _why_empty(self) -> str:
+        return f". {left_out}" if (left_out := self._left_out()) else ""
 
     def _sample(self, number: int, row: int) -> dict[str, Any]:
         try:

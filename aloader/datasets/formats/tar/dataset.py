@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
-import contextlib
 import copy
 import functools
 import io
@@ -18,7 +16,7 @@ from aloader.datasets.formats.base import FileOptions, Found, IndexedFiles, Sour
 from aloader.datasets.formats.json_values import parse_json
 from aloader.datasets.formats.tar.headers import BLOCK, error_at, text_of
 from aloader.datasets.formats.tar.scan import TarScanner
-from aloader.datasets.formats.text.lines import TextLines
+from aloader.datasets.formats.text.lines import decode_text
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError
 from aloader.media import images
@@ -198,13 +196,7 @@ def _column(values: list[Any]) -> np.ndarray:
 
 
 def _text(data: bytes) -> str:
-    try:
-        return data.removeprefix(codecs.BOM_UTF8).decode()
-    except UnicodeDecodeError:
-        with contextlib.suppress(DataError):  # Its message suggests options of tables only.
-            chunks = TextLines(io.BytesIO(data), "", None)
-            return "".join(line for chunk in chunks for line in chunk.lines)
-        raise
+    return decode_text(data, None)
 
 
 def _array(data: bytes) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""What JSON Lines and CSV share: lines of text, and samples that are ranges of them."""
+"""Plain text, and what JSON and CSV share with it: lines, and samples that are ranges of bytes."""
