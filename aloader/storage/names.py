@@ -9,17 +9,12 @@ import unicodedata
 
 import bracex
 
-# Left by archivers and file systems.
-_HIDDEN = frozenset(
-    {
-        "$RECYCLE.BIN",
-        "@eaDir",
-        "System Volume Information",
-        "__MACOSX",
-        "__pycache__",
-        "lost+found",
-    }
+# Left by archivers, file managers and file systems. Windows keeps no one case for its own.
+_LITTER = frozenset(
+    {"$recycle.bin", "system volume information", "thumbs.db", "ehthumbs.db", "desktop.ini"}
+    | {"__macosx", "icon\r", "@eadir", "#recycle", "__pycache__", "lost+found"}
 )
+_LITTER_ENDS = (":Zone.Identifier", "\uf03aZone.Identifier")  # Windows's mark on a download.
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _TARS = {".tgz": "gzip", ".tzst": "zstd"}
 _MAX_EXPANDED = 1_000_000
@@ -36,7 +31,13 @@ def kind(name: str) -> tuple[str, str | None]:
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _HIDDEN
+    """Whether one file's or folder's name is hidden, or is of the litter that systems leave."""
+    return name.startswith((".", "~$")) or name.lower() in _LITTER or name.endswith(_LITTER_ENDS)
+
+
+def is_litter(path: str) -> bool:
+    """Whether a path in an archive, with slashes, is hidden or lies in a folder that is."""
+    return any(is_hidden(name) for name in path.split("/") if name not in (".", ".."))
 
 
 def sort_key(name: str) -> str:
