@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from aloader.datasets.dataset import Dataset as Dataset
     from aloader.datasets.formats.arrays.dataset import Arrays as Arrays
     from aloader.datasets.formats.arrays.tokens import Tokens as Tokens
+    from aloader.datasets.formats.arrow.dataset import Arrow as Arrow
     from aloader.datasets.formats.csv.dataset import Csv as Csv
     from aloader.datasets.formats.images.dataset import ImageFolder as ImageFolder
     from aloader.datasets.formats.jsonl.dataset import JsonLines as JsonLines
     from aloader.datasets.formats.parquet.dataset import Parquet as Parquet
     from aloader.datasets.formats.tar.dataset import TarShards as TarShards
+    from aloader.datasets.formats.text.dataset import TextLines as TextLines
     from aloader.datasets.mix import mix as mix
     from aloader.datasets.opening import open_dataset as open_dataset
     from aloader.datasets.protocol import Blocks as Blocks, Fingerprint as Fingerprint
@@ -56,11 +58,13 @@ _NAMES = {
     "datasets.protocol": "Blocks Fingerprint",
     "datasets.formats.arrays.dataset": "Arrays",
     "datasets.formats.arrays.tokens": "Tokens",
+    "datasets.formats.arrow.dataset": "Arrow",
     "datasets.formats.csv.dataset": "Csv",
     "datasets.formats.images.dataset": "ImageFolder",
     "datasets.formats.jsonl.dataset": "JsonLines",
     "datasets.formats.parquet.dataset": "Parquet",
     "datasets.formats.tar.dataset": "TarShards",
+    "datasets.formats.text.dataset": "TextLines",
     "datasets.mix": "mix",
     "datasets.opening": "open_dataset",
     "datasets.sources": "Shards",

@@ -10,7 +10,7 @@ from hypothesis import example, given, strategies as st
 
 import aloader
 from aloader.datasets.formats import json_values
-from aloader.datasets.formats.parquet import row_groups
+from aloader.datasets.formats.columnar import row_groups
 from aloader.datasets.protocol import Out
 from tests.batch.test_collation import described
 

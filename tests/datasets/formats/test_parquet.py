@@ -15,8 +15,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
 import aloader
-from aloader.datasets.formats.parquet import dataset as parquet, decoding, row_groups, scan
-from aloader.datasets.formats.parquet.arrow_values import getter
+from aloader.datasets.formats.columnar import dataset as columnar, reading, row_groups
+from aloader.datasets.formats.columnar.arrow_values import getter
+from aloader.datasets.formats.parquet import decoding, scan
 from aloader.datasets.formats.parquet.dataset import Parquet
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError
@@ -198,7 +199,7 @@ def test_a_file_that_was_compressed_again_is_read(tmp_path, numbered):
 
 
 def test_each_row_group_is_decoded_once_in_any_order_and_few_stay_mapped(numbered, monkeypatch):
-    monkeypatch.setattr(parquet, "_MAPPED_GROUPS", 1)
+    monkeypatch.setattr(columnar, "_MAPPED_GROUPS", 1)
     decoded, decode = [], decoding.decode
     monkeypatch.setattr(decoding, "decode", lambda *args: decoded.append(args[1]) or decode(*args))
     dataset, order = Parquet(numbered), random.Random(0).sample(range(400), 400)
@@ -283,7 +284,7 @@ def test_a_value_that_python_cant_hold_is_named(tmp_path):
 
 @pytest.mark.parametrize("dictionary", [True, False])
 def test_a_row_group_that_decodes_to_too_much_is_refused(tmp_path, monkeypatch, dictionary):
-    monkeypatch.setattr(decoding, "MAX_GROUP_BYTES", 100_000)
+    monkeypatch.setattr(reading, "MAX_GROUP_BYTES", 100_000)
     columns = {"n": range(2000), "x": ["a" * 100] * 2000}
     path = write(tmp_path / "a.parquet", columns, use_dictionary=dictionary)
     with pytest.raises(DataError, match="row group 0, is over 100,000 bytes when decoded"):
@@ -309,10 +310,10 @@ def repeating(path, picks, texts, nested=False, **options):
 @pytest.fixture
 def most_held(monkeypatch):
     """The most memory that pyarrow has held after any step of decoding."""
-    held, before, check = [0], pa.total_allocated_bytes(), decoding._check_size
+    held, before, check = [0], pa.total_allocated_bytes(), decoding.check_size
     monkeypatch.setattr(
         decoding,
-        "_check_size",
+        "check_size",
         lambda *args: held.append(pa.total_allocated_bytes() - before) or check(*args),
     )
     return lambda: max(held)
@@ -323,7 +324,7 @@ def test_a_tiny_file_of_gigabytes_is_refused_before_it_is_decoded(
     tmp_path, any_writer, nested, monkeypatch
 ):
     path = repeating(tmp_path / "a.parquet", [0] * 2000 + [1] * 6000, ["", "x" * 2**20], nested)
-    monkeypatch.setattr(decoding, "_without_dictionary", pytest.fail)
+    monkeypatch.setattr(decoding, "without_dictionary", pytest.fail)
     assert path.stat().st_size < 2000
     with pytest.raises(DataError, match="row group 0, is over 4,294,967,296 bytes when decoded"):
         Parquet(path)[0]
@@ -336,7 +337,7 @@ def test_large_repeated_rows_are_decoded_a_few_at_a_time(
     monkeypatch.setattr(decoding, "_STEP_BYTES", 2**20)
     monkeypatch.setattr(decoding, "_SAFE_BYTES", 2**20)
     monkeypatch.setattr(row_groups, "_RUN_BYTES", 2**20)
-    monkeypatch.setattr(decoding, "MAX_GROUP_BYTES", 2**26)  # Less than if all rows were large.
+    monkeypatch.setattr(reading, "MAX_GROUP_BYTES", 2**26)  # Less than if all rows were large.
     path = repeating(tmp_path / "a.parquet", [0] * small + [1] * 500, ["a", "x" * 2**16])
     assert Parquet(path)[-1] == {"x": "x" * 2**16}
     assert most_held() < 2**23
@@ -382,7 +383,7 @@ def test_the_stored_forms_keep_their_meaning(tmp_path):
     index = Parquet(path)._index
     assert index.of(0, "ends").tolist() == [2, 3]
     assert index.of(0, "sizes").tolist() == [16, 10, 8, 5]
-    facts = {"columns": [["n", "numbers"], ["s", ["text"]]], "guesses": {}}
+    facts = {"columns": [["n", "numbers"], ["s", ["text"]]], "guesses": {}, "features": {}}
     facts["numbers"] = {"n": ["int64", False, 0, 3, 0]}
     assert index.summaries[0].facts == facts
     assert index.of(0, "ranges").reshape(2, 2, 2)[0, 0, 0] == len(b"PAR1")

@@ -16,7 +16,8 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from hypothesis.extra import numpy as hnp
 
 import aloader
-from aloader.datasets.formats.parquet import decoding, row_groups, scan
+from aloader.datasets.formats.columnar import row_groups
+from aloader.datasets.formats.parquet import decoding, scan
 from aloader.datasets.formats.text import rows as text_rows
 from aloader.datasets.protocol import Out
 from aloader.errors import CollateError, DataError

@@ -109,15 +109,11 @@ class JsonLines(TextRows):
         if not (count := len(self._index.arrays["bad_lines"])):
             return ""
         file, line, cause = next(self._bad_lines())
-        lines = (
-            "1 bad line was left out:"
-            if count == 1
-            else f"{count:,} bad lines were left out. The first is"
-        )
-        return f"{lines} {file!r}, line {line}: {cause}"
+        what = f"{count:,} bad lines were left out, first" if count > 1 else "left out"
+        return f"{what} {file!r}, line {line}: {cause}"
 
     def _why_empty(self) -> str:
-        return f". {left_out}" if (left_out := self._left_out()) else ""
+        return f"; {left_out}" if (left_out := self._left_out()) else ""
 
     def _sample(self, number: int, row: int) -> dict[str, Any]:
         try:

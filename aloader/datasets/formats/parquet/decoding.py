@@ -6,46 +6,26 @@ memory that its rows take.
 
 from __future__ import annotations
 
-import contextlib
-import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from aloader.datasets.formats.parquet.arrow_values import pyarrow
+from aloader.datasets.formats.columnar import reading
+from aloader.datasets.formats.columnar.arrow_values import pyarrow
+from aloader.datasets.formats.columnar.reading import (
+    Ranges,
+    check_size,
+    damage_named,
+    without_dictionary,
+)
 from aloader.errors import DataError
 
-MAX_GROUP_BYTES = 4 << 30
-"""The chosen columns of one row group, decoded."""
 _STEP_BYTES = 16 << 20
 _STEP_ROWS = 1024
 _SAFE_BYTES = 64 << 20
 """What one step may take at worst."""
 _LARGE_VALUE = 64 << 10
-
-
-class _Ranges(io.RawIOBase):
-    """A file for pyarrow, which reads only the ranges that it is asked for."""
-
-    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self._read, self._size, self._at = read, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(0, self._size - self._at)
-        size = left if size < 0 else min(size, left)
-        self._at += size
-        return self._read(self._at - size, size) if size else b""
 
 
 class Stored(NamedTuple):
@@ -59,23 +39,13 @@ class Stored(NamedTuple):
     def open(self, as_dictionary: list[int] | None = None) -> Any:
         """pyarrow's reader, kept off pyarrow's threads, which a forked child doesn't have."""
         return pyarrow("pyarrow.parquet").ParquetFile(
-            _Ranges(self.read, self.size),
+            Ranges(self.read, self.size),
             metadata=self.footer,
             read_dictionary=as_dictionary,
             buffer_size=self.buffer,
             pre_buffer=False,
             page_checksum_verification=True,
         )
-
-
-@contextlib.contextmanager
-def damage_named(where: str) -> Iterator[None]:
-    try:
-        yield
-    except (pyarrow().ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, MemoryError | ConnectionError) or getattr(error, "errno", None):
-            raise  # A system error. pyarrow's own OSErrors, for bad data, have no errno.
-        raise DataError(f"{where} can't be read as Parquet: {str(error).strip()}") from None
 
 
 def decode(
@@ -85,8 +55,8 @@ def decode(
 
     The footer shows that they take ``size`` bytes or, unless ``is_sure``, at least that.
     """
-    with damage_named(where):
-        _check_size(size, where)
+    with damage_named(where, "Parquet"):
+        check_size(size, where)
         reader = stored.open()
         count = stored.footer.row_group(group).num_rows
         step = most = _within(_STEP_BYTES * count // max(size, 1), count)
@@ -97,10 +67,10 @@ def decode(
         rows = taken = 0
         for batch in reader.iter_batches(step, [group], names, use_threads=False):
             # Otherwise each run in the cache would carry the whole dictionary.
-            arrays = [_without_dictionary(batch.column(name)) for name in names]
+            arrays = [without_dictionary(batch.column(name)) for name in names]
             size = sum(array.get_total_buffer_size() for array in arrays)
             rows, taken = rows + batch.num_rows, taken + size
-            _check_size(taken, where)
+            check_size(taken, where)
             step = _within(_STEP_BYTES * step // max(size, 1), min(4 * step, most))
             reader.reader.set_batch_size(step)
             yield arrays
@@ -121,11 +91,11 @@ def _safe_step(stored: Stored, group: int, leaves: list[int], where: str) -> int
         lengths, _ = next(_entries(stored, group, leaf, 1), (np.zeros(0), None))
         longest[leaf] = int(lengths.max(initial=0)) * chunk.num_values
     worst = sum(longest.values())
-    if worst > MAX_GROUP_BYTES:
+    if worst > reading.MAX_GROUP_BYTES:
         size = 0
         for leaf in longest:
             for lengths, used in _entries(stored, group, leaf, _STEP_ROWS):
-                _check_size(size := size + int(lengths[used].sum()), where)
+                check_size(size := size + int(lengths[used].sum()), where)
     return int(_SAFE_BYTES * described.num_rows // max(worst, 1))
 
 
@@ -150,15 +120,3 @@ def _entries(stored: Stored, group: int, leaf: int, step: int) -> Iterator[tuple
 
 def _within(step: int, most: int) -> int:
     return max(1, min(step, most))
-
-
-def _without_dictionary(array: Any) -> Any:
-    return array.dictionary_decode() if pyarrow().types.is_dictionary(array.type) else array
-
-
-def _check_size(size: int, where: str) -> None:
-    if size > MAX_GROUP_BYTES:
-        raise DataError(
-            f"{where} is over {MAX_GROUP_BYTES:,} bytes when decoded. "
-            "Choose fewer columns with columns=, or write the file with a smaller row_group_size."
-        )

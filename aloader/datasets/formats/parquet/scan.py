@@ -11,24 +11,15 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from aloader.datasets.formats.columnar.reading import damage_named
+from aloader.datasets.formats.columnar.schema import schema_facts
 from aloader.datasets.formats.numbers import Numbers
-from aloader.datasets.formats.parquet.arrow_values import numbers_in, pyarrow
-from aloader.datasets.formats.parquet.decoding import Stored, damage_named
+from aloader.datasets.formats.parquet.decoding import Stored
 from aloader.datasets.formats.parquet.footer import Statistics, statistics
 from aloader.datasets.index.scanner import Piece, Scan, Scanner, Summary
 from aloader.errors import DataError
 from aloader.storage import File
 
-_KINDS = {
-    "numbers": ("integer", "floating"),  # pandas writes integers as floats if one is missing.
-    "text": ("string", "large_string", "string_view"),
-    "bytes": ("binary", "large_binary", "binary_view", "fixed_size_binary"),
-    "timestamps": ("timestamp",),
-    "dates": ("date",),
-    "times": ("time",),
-    "durations": ("duration",),
-    "decimals": ("decimal",),
-}
 _WIDTHS = {"INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 4}
 _NARROW = {"INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2}
 
@@ -38,22 +29,23 @@ class ParquetScanner(Scanner):
     """``ends`` counts the rows up to the end of each row group. For each row group and each of
     the ``columns`` in the facts, ``ranges`` has where its bytes start and stop, and ``sizes`` how
     many they are when decoded. For the columns in ``guesses``, that is a lower bound, and the fact
-    has a likelier sum. The fact ``numbers`` has the ``Numbers`` of the numeric columns."""
+    has a likelier sum. The other facts are ``schema_facts``."""
 
     name: ClassVar = "parquet"
-    version: ClassVar = 2
+    version: ClassVar = 3
     arrays: ClassVar = {"ends": "<i8", "ranges": "<i8", "sizes": "<i8"}
 
     def scan(self, file: File) -> Scan:
         size = os.path.getsize(file.local_path()) if file.compression else file.size
-        with damage_named(repr(file.name)):
+        with damage_named(repr(file.name), "Parquet"):
             reader = Stored(file.read, size).open()
             schema, footer = reader.schema_arrow, reader.metadata
             owners = [path[0] for path in reader.reader.column_paths]
             widths = [_width(footer.schema.column(leaf)) for leaf in range(len(owners))]
             trial, rows = Stored(_stop_at_data, size, footer, 64).open(), 0
             stated, likely, unsure = statistics(file.read, size), Counter[str](), set()
-            numbers = {f.name: found for f in schema if (found := _numbers(f.type)) is not None}
+            facts = schema_facts(schema)
+            numbers = facts["numbers"]
             for number in range(footer.num_row_groups):
                 stats = itertools.chain(next(stated, ()), itertools.repeat(Statistics()))
                 ranges, sizes = dict.fromkeys(owners, (0, 0)), Counter[str]()
@@ -75,14 +67,13 @@ class ParquetScanner(Scanner):
                 rows += group.num_rows
                 arrays = {"ends": [rows], "ranges": [ranges[name] for name in schema.names]}
                 yield Piece(0, arrays | {"sizes": [min(sizes[n], 2**56) for n in schema.names]})
-        if rows != footer.num_rows:
+        if footer.num_rows not in (0, rows):  # Some writers leave the total out.
             raise DataError(
                 f"{file.name!r} is damaged: its footer counts {footer.num_rows:,} rows, "
                 f"but {rows:,} in its row groups"
             )
-        columns = [[field.name, _describe(field.type)] for field in schema]
         guesses = {name: likely[name] for name in schema.names if name in unsure}
-        return Summary(rows, size, {"columns": columns, "guesses": guesses, "numbers": numbers})
+        return Summary(rows, size, facts | {"guesses": guesses})
 
 
 class _ReachedData(Exception):
@@ -91,13 +82,6 @@ class _ReachedData(Exception):
 
 def _stop_at_data(offset: int, length: int) -> bytes:
     raise _ReachedData
-
-
-def _numbers(kind: Any) -> Numbers | None:
-    if (found := numbers_in(kind)) is None:
-        return None
-    dtype, depth = found
-    return Numbers(dtype and dtype.name, dtype is None, depth=depth)
 
 
 def _with(numbers: Numbers, stated: Statistics, look: Callable[[], bool]) -> Numbers:
@@ -154,31 +138,3 @@ def _ranges(chunks: list[Any], owners: list[str]) -> dict[str, tuple[int, int]]:
         first, last = ranges.get(name, (start, stop))
         ranges[name] = min(first, start), max(last, stop)
     return ranges
-
-
-def _describe(kind: Any) -> Any:
-    """What a type's Python values are: a word, a list or dict of such, or None for only nulls."""
-    arrow = pyarrow()
-    if isinstance(kind, arrow.BaseExtensionType):
-        return _describe(kind.storage_type)
-    if arrow.types.is_null(kind):
-        return None
-    if arrow.types.is_dictionary(kind):
-        return _describe(kind.value_type)
-    if arrow.types.is_struct(kind):
-        return {field.name: _describe(field.type) for field in kind}
-    if arrow.types.is_nested(kind):
-        return [_describe(kind.field(0).type)]
-    for word, tests in _KINDS.items():
-        if any(getattr(arrow.types, f"is_{test}", lambda _: False)(kind) for test in tests):
-            return word
-    return str(kind)
-
-
-def agree(one: Any, other: Any) -> bool:
-    """Whether two described types give samples of the same structure."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(agree(one[key], other[key]) for key in one)
-    if isinstance(one, list) and isinstance(other, list):
-        return agree(one[0], other[0])
-    return one is None or other is None or bool(one == other)

@@ -1,4 +1,4 @@
-"""A Parquet row group, decoded once into the cache, from where every worker maps it. Version 2.
+"""A group of rows, decoded once into the cache, from where every worker maps it. Version 2.
 
     runs of rows, each an Arrow IPC stream | each run's last row and last byte | number of runs
 
@@ -18,8 +18,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from aloader.datasets.columns import parts_of
-from aloader.datasets.formats.parquet.arrow_values import pyarrow
-from aloader.datasets.formats.parquet.gathering import Values
+from aloader.datasets.formats.columnar.arrow_values import pyarrow
+from aloader.datasets.formats.columnar.gathering import Values
 
 VERSION = 2
 _RUN_BYTES = 16 << 20

@@ -12,9 +12,9 @@ import numpy as np
 
 from aloader.datasets.columns import Column, Ragged, copy_rows
 from aloader.datasets.formats.column_values import python_values
+from aloader.datasets.formats.columnar import arrow_values
+from aloader.datasets.formats.columnar.arrow_values import Getter, pyarrow
 from aloader.datasets.formats.numbers import Plan, inexact
-from aloader.datasets.formats.parquet import arrow_values
-from aloader.datasets.formats.parquet.arrow_values import Getter, pyarrow
 from aloader.datasets.protocol import Out
 
 

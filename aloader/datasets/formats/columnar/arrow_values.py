@@ -20,7 +20,7 @@ Getter = Callable[[int], Any]
 
 
 def pyarrow(module: str = "pyarrow") -> Any:
-    return require(module, "pyarrow", "Reading Parquet")
+    return require(module, "pyarrow", "Reading Parquet and Arrow files")
 
 
 def numbers_in(kind: Any) -> tuple[np.dtype[Any] | None, int] | None:

@@ -1,0 +1,1 @@
+"""Arrow's stream and file formats."""
