@@ -30,6 +30,8 @@ _FORMATS = {
     "jsonl": _Format("jsonl.dataset", "JsonLines"),
     "csv": _Format("csv.dataset", "Csv"),
     "parquet": _Format("parquet.dataset", "Parquet"),
+    "arrow": _Format("arrow.dataset", "Arrow"),
+    "text": _Format("text.dataset", "TextLines"),
     "arrays": _Format("arrays.dataset", "Arrays"),
     "tokens": _Format("arrays.tokens", "Tokens"),
     "images": _Format("images.dataset", "ImageFolder"),
