@@ -21,6 +21,7 @@ def saved(folder, data, suffix=".csv"):
 def chunks_of(size):
     with (
         mock.patch.object(text_lines, "_CHUNK_BYTES", size),
+        mock.patch.object(text_lines, "_START_BYTES", max(size, 16)),
         mock.patch.object(csv_scan, "_PIECE_BYTES", size),
     ):
         yield

@@ -18,10 +18,10 @@ from tests.datasets.formats.tables import chunks_of, exactly, saved
 from tests.storage.support import zstd
 
 NAN = math.nan
-CLEAN = "id,name,price\n1,Zoë,1.5\n2,Ann Lee,1234.25\n3,Émile,-3.0\n"
+CLEAN = "id,name,price\n1,Zoë,1.05\n2,Ann Lee,1234.25\n3,Émile,-3.0\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
 ROWS = [
-    {"id": 1, "name": "Zoë", "price": 1.5},
+    {"id": 1, "name": "Zoë", "price": 1.05},
     {"id": 2, "name": "Ann Lee", "price": 1234.25},
     {"id": 3, "name": "Émile", "price": -3.0},
 ]
@@ -58,7 +58,7 @@ def test_rows_are_those_that_csv_wrote(tmp_path, rows, delimiter, quoting, encod
     # One column has no delimiter to be seen, and may look like a table below a title.
     given_ = {"delimiter": delimiter} if len(names) == 1 else {}
     with chunks_of(size):
-        dataset = Csv(path, dtypes=str, quoted=True, **given_)
+        dataset = Csv(path, dtypes=str, quoted=True, encoding=encoding, **given_)
     assert list(dataset) == list(csv.DictReader(io.StringIO(text, ""), delimiter=delimiter))
 
 
@@ -71,7 +71,7 @@ def test_rows_are_those_that_csv_wrote(tmp_path, rows, delimiter, quoting, encod
     size=st.integers(1, 200),
 )
 def test_values_come_back_with_their_types(tmp_path, rows, european, size):
-    rows = [(i, f, b, f"t{text}") for i, f, b, text in [*rows, (0, 0.5, True, "")]]
+    rows = [(i, f, b, f"t{text}") for i, f, b, text in [*rows, (0, 0.05, True, "")]]
     spelled = [(i, str(f).replace(".", ",") if european else f, b, t) for i, f, b, t in rows]
     path = saved(tmp_path, written(["ifbt", *spelled], delimiter=";" if european else ","))
     with chunks_of(size):
@@ -95,8 +95,9 @@ def test_a_guessed_number_is_pythons_and_other_text_is_untouched(tmp_path, value
         pytest.param(data, id=name)
         for name, data in {
             "utf-8 mark": CLEAN.encode("utf-8-sig"),
-            "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
-            "windows-1252": CLEAN.encode("cp1252"),
+            "tabs": CLEAN.replace(",", "\t"),
+            "tabs and decimal commas": SEMICOLONS.replace(";", "\t"),
+            "delimiters at the ends of a title too": "Prices,,,\n" + CLEAN.replace("\n", ",\n"),
             "crlf": CLEAN.replace("\n", "\r\n"),
             "cr": CLEAN.replace("\n", "\r"),
             "cr cr lf": CLEAN.replace("\n", "\r\r\n"),
@@ -118,7 +119,7 @@ def test_a_guessed_number_is_pythons_and_other_text_is_untouched(tmp_path, value
             "comments": "# Exported: today, noon\n# By: me\n" + CLEAN,
             "excel's hint": "sep=;\n" + SEMICOLONS,
             "spaces after delimiters": CLEAN.replace(",", ", ").replace("Zoë", '"Zoë"'),
-            "padded names and numbers": CLEAN.replace("id,", "id ,").replace("1.5", " 1.5 "),
+            "padded names and numbers": CLEAN.replace("id,", "id ,").replace("1.05", " 1.05 "),
             "delimiters at the ends": CLEAN.replace("\n", ",,\n"),
         }.items()
     ],
@@ -177,9 +178,65 @@ def test_numbers_that_stay_text_are_pointed_out_and_options_settle_them(tmp_path
     assert column(tmp_path, ["NA", "DE"], missing=["NA"]) == exactly(["NA", "DE"])
     assert column(tmp_path, ["-999", "2"], missing=["-999"]) == exactly([NAN, 2.0])
     assert column(tmp_path, values, dtypes={"x": str}) == exactly(values)
-    with pytest.warns(match="line 2: column 'x' has '6,22'.*decimal=','"):
-        assert column(tmp_path, ["6,22", "4"], "\t") == exactly(["6,22", "4"])
-    assert column(tmp_path, ["6,22", "4"], "\t", decimal=",") == exactly([6.22, 4.0])
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.filterwarnings("ignore:.*so it is text")
+@pytest.mark.parametrize(
+    ("x", "y", "options", "expected"),
+    [
+        (["3,100", "7.5"], "ab", {}, None),
+        (["3,100", "7"], ["7.5", "1"], {}, None),
+        (["6,22", "4"], "ab", {}, None),
+        (["-3,5", "4,0"], "ab", {}, None),
+        (["1,000", "4"], "ab", {}, None),
+        (["6,22", "4"], ["7.5", "1"], {}, ["6,22", "4"]),
+        (["6,22", "7.5"], "ab", {}, ["6,22", "7.5"]),
+        (["6,22", "1,2,3"], "ab", {}, ["6,22", "1,2,3"]),
+        (["3 100", "4"], "ab", {}, ["3 100", "4"]),
+        (["3,100", "7.5"], "ab", {"dtypes": {"x": str}}, ["3,100", "7.5"]),
+        (["3,100", "7.5"], "ab", {"decimal": "."}, [3100.0, 7.5]),
+        (["3,100", "1,234.5"], "ab", {}, [3100.0, 1234.5]),
+        (["3,100", "1,000"], ["7.5", "1"], {}, [3100, 1000]),
+        (["6,22", "4"], "ab", {"decimal": ","}, [6.22, 4.0]),
+        (["6,22", "4"], "ab", {"dtypes": {"x": float}}, [6.22, 4.0]),
+        (["6,22", "4,05"], "ab", {}, [6.22, 4.05]),
+        (["6,22", "NA"], ["1.234,5", "1"], {}, [6.22, NAN]),
+        (["1.5", "NA"], "ab", {}, [1.5, NAN]),
+    ],
+)
+def test_numbers_follow_the_same_rules_under_every_delimiter(
+    tmp_path, delimiter, x, y, options, expected
+):
+    path = saved(tmp_path, written(["xy", *zip(x, y, strict=True)], delimiter=delimiter))
+    if expected is None:
+        with pytest.raises(DataError, match=f"line 2: column 'x' has '{x[0]}'.*decimal=.*dtypes="):
+            Csv(path)
+    else:
+        assert exactly(row["x"] for row in Csv(path, **options)) == exactly(expected)
+
+
+def test_lists_in_one_file_are_text_if_they_are_in_another(tmp_path):
+    paths = [saved(tmp_path, f"k\tx\na\t{cell}\n", ".tsv") for cell in ("6,22", "1,2,3")]
+    assert Csv(paths).column("x").tolist() == ["6,22", "1,2,3"]
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("text,\nhello,a\nfoo,b\n", {"text": "hello", "": "a"}),
+        ("text,\r\r\nhello,a\r\r\nfoo,b\r\r\n", {"text": "hello", "": "a"}),
+        ("text,\nhello,NA\nfoo,1\n", {"text": "hello", "": NAN}),
+        ("a,b,\nx,y,z\nu,v,w\n", {"a": "x", "b": "y", "": "z"}),
+        ('"name"\n"1","Ann"\n"2","Bo"\n', {"": 1, "name": "Ann"}),
+        ('"x"\n"r1";NA\n"r2";2.5\n', {"": "r1", "x": NAN}),
+        ('"a","b"\n"r1",1,2\n"r2",3,4\n', {"": "r1", "a": 1, "b": 2}),
+        ("a\tb\nr1\tx\t2\nr2\ty\t4\n", {"": "r1", "a": "x", "b": 2}),
+    ],
+)
+def test_the_first_line_is_the_header_though_it_lacks_a_name(tmp_path, text, first):
+    dataset = Csv(saved(tmp_path, text))
+    assert (len(dataset), repr(dataset[0])) == (2, repr(first))
 
 
 def test_dtypes_override_the_guess_and_are_checked_on_opening(tmp_path):
@@ -198,7 +255,12 @@ def test_dtypes_override_the_guess_and_are_checked_on_opening(tmp_path):
         ("a;b\nx;1.234\n", "line 2: column 'b' has '1.234'", {"decimal": ","}, ["x", 1234]),
         ("a;b\nx;1,234\n", "line 2: column 'b' has '1,234'", {"decimal": ","}, ["x", 1.234]),
         ('a,b\nx,"1,234"\n', "line 2: column 'b' has '1,234'", {"decimal": "."}, ["x", 1234]),
-        ("a;b\n1,5;1.2\n", "'1,5', but", {"dtypes": {"b": str}}, [1.5, "1.2"]),
+        ("a;b\n1,05;1.2\n", "'1,05', but", {"dtypes": {"b": str}}, [1.05, "1.2"]),
+        ("name\nr1,Ann\nr2,Bo\n", "line 2: 'r1,Ann' could be a h", {"header": 1}, ["r1", "Ann"]),
+        ("a,b\nr1,1,5\nr2,2,5\n", "a name of its own", {"header": 1}, ["r1", 1, 5]),
+        ("T,\na,b\nx,1\n", "line 2: 'a,b' could be a header", {"header": 2}, ["x", 1]),
+        ("T,\na,b\nx,y\nz,y\n", "line 2: 'a,b' could be", {"header": 2}, ["x", "y"]),
+        ("T,,\na,b,c\nx,y,z\n", "line 2: 'a,b,c' could be", {"header": 2}, ["x", "y", "z"]),
         ("a;b,c\nx;y,z\n", "as well at ',' as at ';'", {"delimiter": ";"}, ["x", "y,z"]),
         ("x,1\ny,2\n", "line 1: '1' could be", {"header": ["a", "b"]}, ["x", 1]),
         ("a,2019\ny,2\n", "line 1: '2019' could be", {"header": 1}, ["y", 2]),
@@ -274,7 +336,7 @@ def test_one_column_keeps_quoted_spaces_and_skips_blank_lines(tmp_path, size):
 
 def test_files_saved_in_different_ways_make_one_dataset(tmp_path):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
-    (tmp_path / "b.CSV").write_bytes(SEMICOLONS.encode("cp1252"))
+    (tmp_path / "b.CSV").write_bytes(SEMICOLONS.encode())
     backwards = "".join("\t".join(line.split(",")[::-1]) + "\n" for line in CLEAN.splitlines())
     (tmp_path / "c.tsv.zst").write_bytes(zstd.compress(backwards.encode()))
     (tmp_path / "d.csv").write_text("id,name,price\n")
@@ -313,14 +375,14 @@ def test_a_bad_option_is_named(tmp_path, name, value):
 
 
 def test_the_stored_index_keeps_its_meaning(tmp_path):
-    index = Csv(saved(tmp_path, "Title\nx;y\n1,5;007\n\n2,5;007"))._index
+    index = Csv(saved(tmp_path, "T   \n\nx;y\n1,5;007\n\n2,5;007"), decimal=",")._index
     assert index.of(0, "offsets").tolist() == [10, 19]
     assert index.of(0, "lengths").tolist() == [8, 7]
     assert json.dumps(index.summaries[0]) == (
-        '[2, 26, {"encoding": "utf-8", "dialect": [";", true, false], "line": 2, '
+        '[2, 26, {"encoding": "utf-8", "dialect": [";", true, false], "line": 3, '
         '"names": ["x", "y"], "kinds": ['
-        '{".": {"text": [2, 3, "1,5"]}, ",": {"fraction": [2, 3, "1,5"]}}, '
-        '{".": {"code": [2, 3, "007"]}, ",": {"code": [2, 3, "007"]}}]}]'
+        '{".": {"text": [2, 4, "1,5"]}, ",": {"fraction": [2, 4, "1,5"]}}, '
+        '{".": {"code": [2, 4, "007"]}, ",": {"code": [2, 4, "007"]}}], "lists": [true, false]}]'
     )
 
 

@@ -11,7 +11,7 @@ import enum
 import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 PADDING = " \t\xa0"
 GROUPING = {".": ",", ",": ". \xa0\u202f"}
@@ -23,6 +23,8 @@ _NINES = bytes.maketrans(b"012345678\xff", b"9999999990")
 _EXACT = 15  # A float holds any integer of this many digits.
 _LONGEST_NUMBER = 400
 _SHOWN = 60
+_ITEM = "-?(?:0|[1-9][0-9]*)"
+_COMMA_IN_NO_LIST = re.compile(rf"^(?!{_ITEM}(?:,{_ITEM})*$)[^\n,]*,", re.MULTILINE)
 
 
 class CellKind(enum.StrEnum):
@@ -109,19 +111,25 @@ def is_number(cell: str) -> bool:
 
 
 class CellCounts:
-    """One column's kinds, under each decimal mark."""
+    """One column's kinds, under each decimal mark.
+
+    ``commas`` is "lists" while all cells with a comma could be lists of integers, such as 3,100.
+    """
 
     def __init__(self, missing: Collection[str]) -> None:
         self.kinds: dict[str, Kinds] = {mark: {} for mark in GROUPING}
         self._missing = dict.fromkeys(missing, "")
         self._is_text = False
+        self.commas: Literal["none", "lists", "other"] = "none"
 
     def add(self, column: Sequence[str], lines: Sequence[int]) -> None:
         if self._is_text:
             return
         cells = list(map(str.strip, column, itertools.repeat(PADDING)))
-        shapes = shapes_of(list(map(self._missing.get, cells, cells)) if self._missing else cells)
-        counts = collections.Counter(shapes)
+        present = list(map(self._missing.get, cells, cells)) if self._missing else cells
+        counts = collections.Counter(shapes := shapes_of(present))
+        if self.commas != "other" and any("," in shape for shape in counts):
+            self.commas = "other" if _COMMA_IN_NO_LIST.search("\n".join(present)) else "lists"
         for mark, kinds in self.kinds.items():
             named = {shape: kind_of(shape, mark) for shape in counts}
             totals = collections.Counter[CellKind]()

@@ -45,6 +45,8 @@ class Column(NamedTuple):
     name: str
     kinds: Mapping[str, Kinds]
     """The kinds of its cells, for each decimal mark."""
+    may_be_lists: bool
+    """Whether it has commas, and only in cells that could be lists of labels, such as 3,100."""
 
     def at(self, seen: Seen) -> str:
         return f"{self.file!r}, line {seen.line}: column {self.name!r} has {seen.value!r}"
@@ -54,23 +56,30 @@ class Column(NamedTuple):
 
 
 def decimal_mark(columns: Sequence[Column], delimiter: str) -> str:
-    """Only semicolons suggest decimal commas. Elsewhere 6,22 is as often a list of labels."""
-    marks = list(GROUPING) if delimiter == ";" else ["."]
+    """A point, unless a cell such as 1,05 or 1.234,5 can only be a number with a decimal comma."""
     proofs: dict[str, str] = {}
-    doubt = None
+    doubts: list[tuple[Collection[str], str]] = []  # Each with the marks whose proof settles it.
     for column in columns:
         fitting = [mark for mark in GROUPING if column.is_numeric(mark)]
-        for mark in set(fitting).intersection(marks):
-            kinds = column.kinds[mark]
-            if len(fitting) == 1 and CellKind.FRACTION in kinds:
-                proofs.setdefault(mark, column.at(kinds[CellKind.FRACTION]))
-            elif CellKind.GROUPED in kinds:
-                doubt = doubt or column.at(kinds[CellKind.GROUPED])
+        for mark in fitting:
+            fraction, grouped = map(column.kinds[mark].get, (CellKind.FRACTION, CellKind.GROUPED))
+            if column.may_be_lists and (seen := grouped if mark == "." else fraction):
+                # Beside points, 6,22 is text, but 3,100 could still be either.
+                settling = "," if "." in fitting else ",."
+                doubts.append((settling, f"{column.at(seen)}, which could be a number or a list"))
+            elif fraction and len(fitting) == 1:
+                proofs.setdefault(mark, column.at(fraction))
+            # Semicolons are written where 1.234 is a thousand, so the point isn't taken on trust.
+            elif grouped and (mark == "." or (delimiter == ";" and len(fitting) == 2)):
+                doubts.append(
+                    (",.", f"{column.at(grouped)}, which could be thousands or a fraction")
+                )
     fix = "Give the decimal mark with decimal='.' or decimal=',', or make it str in dtypes="
     if len(proofs) > 1:
         raise DataError(f"{proofs[',']}, but {proofs['.']}. {fix}")
-    if doubt and not proofs:
-        raise DataError(f"{doubt}, which could be thousands, a fraction or text. {fix}")
+    for settling, doubt in doubts:
+        if proofs.keys().isdisjoint(settling):
+            raise DataError(f"{doubt}. {fix}")
     return next(iter(proofs), ".")
 
 

@@ -49,7 +49,7 @@ class Csv(TextRows):
         missing: Cells besides ``NA`` and ``null``, such as ``"-"``, that are NaN among numbers.
         header: The number of the header's line, from 1. Or the names, for files with no header.
         delimiter: One character. By default a comma, semicolon, tab or bar, as each file suggests.
-        decimal: ``"."`` or ``","``. By default a point, unless a file with semicolons has commas.
+        decimal: ``"."`` or ``","``. By default a point, unless a file's numbers can only be commas.
         quoted: False if quotes are ordinary characters, as in many TSV files.
         encoding: Such as ``"cp1252"`` or ``"utf-16"``, for files that aren't UTF-8.
     """
@@ -151,10 +151,11 @@ def _table(file: File, facts: dict[str, Any], chosen: list[str] | None) -> _Tabl
         kinds = {mark: {k: Seen(*seen) for k, seen in ks.items()} for mark, ks in stored.items()}
         if not name and kinds["."].keys() <= {CellKind.EMPTY}:
             continue  # Left by a delimiter at the end of each line.
-        if not name and place and chosen is None:  # pandas gives its first column no name.
+        if not name and 0 < place < len(facts["names"]) - 1 and chosen is None:
             raise DataError(f"{where}: the header has no name for column {place + 1}. {fix}")
         names.append(name)
-        table.places[name], table.columns[name] = place, Column(file.name, name, kinds)
+        table.places[name] = place
+        table.columns[name] = Column(file.name, name, kinds, facts["lists"][place])
     if (twice := repeated(name for name in names if chosen is None or name in chosen)) is not None:
         raise DataError(f"{where}: the header has {twice!r} twice. {fix}")
     return table
@@ -179,8 +180,16 @@ def _plan(
     tables: dict[int, _Table], wanted: dict[str, Any], decimal: str | None, missing: list[str]
 ) -> dict[int, tuple[Dialect, _Fields]]:
     marks = {}
+    numeric = [
+        name
+        for name, kind in wanted.items()
+        if kind is not str
+        and all(any(map(table.columns[name].is_numeric, GROUPING)) for table in tables.values())
+    ]
     for number, table in tables.items():
-        columns = [table.columns[name] for name, kind in wanted.items() if kind is not str]
+        columns = [table.columns[name] for name in numeric]
+        # A column that the user calls numbers holds no lists.
+        columns = [c._replace(may_be_lists=False) if wanted[c.name] else c for c in columns]
         marks[number] = decimal or column_types.decimal_mark(columns, table.dialect.delimiter)
     converters = {}
     for name, given in wanted.items():

@@ -16,6 +16,7 @@ from aloader.errors import DataError
 from aloader.storage import File
 
 _PIECE_BYTES = 256 << 10
+_ROW_NAMES = ". If every row starts with a name of its own, as R writes, pass header={}"
 _Record = tuple[int, int, int, list[str]]
 
 
@@ -34,9 +35,10 @@ class CsvScanner(TextScanner):
         given = Given(self.delimiter, self.header, self.quoted is not False, usual)
         with file.open() as stream:
             text = TextReader(stream, file.name, self.encoding)
-            dialect, chunks = guess(text.chunks(), given, file.name)
+            dialect, row_names, chunks = guess(text.chunks(), given, file.name)
             found = records(chunks, dialect, file.name)
             header_line, names = self._header(found, file)
+            names = ["", *names] if row_names else names
             tallies, samples = [CellCounts(self.missing) for _ in names], 0
             for rows in _pieces(found, len(names), header_line, dialect.delimiter, file):
                 if not rows:
@@ -51,6 +53,7 @@ class CsvScanner(TextScanner):
                 yield Piece(text.size, {"offsets": offsets, "lengths": lengths})
         facts: dict[str, Any] = {"encoding": text.encoding, "dialect": dialect}
         facts |= {"line": header_line, "names": names, "kinds": [each.kinds for each in tallies]}
+        facts["lists"] = [each.commas == "lists" for each in tallies]
         return Summary(samples, text.size, facts)
 
     def _header(self, found: Iterator[_Record], file: File) -> tuple[int | None, list[str]]:
@@ -88,6 +91,11 @@ def _pieces(
                 f"{file.name!r}, line {line}: {delimiter.join(cells)[:80]!r} has {len(cells)} "
                 f"{'cell' if len(cells) == 1 else 'cells'} between {delimiter!r}, but {header} "
                 f"has {width}. If the file isn't damaged, set delimiter=, header= or quoted="
+                + (
+                    _ROW_NAMES.format(header_line)
+                    if header_line and len(cells) == width + 1
+                    else ""
+                )
             )
     yield rows
 
