@@ -6,6 +6,7 @@ import pickle
 import re
 import subprocess
 import tarfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ import aloader
 from aloader import DataError
 from aloader.datasets.formats import limits
 from aloader.datasets.formats.images.dataset import ImageFolder
+from aloader.datasets.formats.tar import fields as tar_fields
 from aloader.datasets.formats.tar.dataset import TarShards
 from tests.datasets.formats.tars import everything, samples_for, tar_bytes, write_shard, write_tar
 from tests.storage.support import zstd
@@ -107,7 +109,8 @@ def test_members_in_any_order_give_what_tarfile_reads(read, samples, format, ran
         for member in archive:
             key, name = re.fullmatch(r"((?:.*/)?[^./]+)\.([^/]*)", member.name, re.S).groups()
             expected.setdefault(key, {"__key__": key})[name] = archive.extractfile(member).read()
-    assert read(data) == list(expected.values())
+    with mock.patch.object(tar_fields, "check_complete"):
+        assert read(data) == list(expected.values())
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -290,13 +293,13 @@ def test_decoding(read):
         "1.cls": b"\xef\xbb\xbf -7\r\n",
         "1.pkl": pickle.dumps(1),
     }
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
+    for encoding in ("utf-8", "utf-8-sig"):
         members[f"1.{encoding}.txt"] = "café €\r\n".encode(encoding)
     [sample] = read(members.items(), decode=True)
     assert sample["npy"].flags.writeable
     assert sample.pop("npy").tolist() == array.tolist()
     assert sample.pop("mask.png").tolist() == [[[9] * 3] * 3] * 2
-    assert [sample.pop(name) for name in [*sample] if name.endswith("txt")] == ["café €\r\n"] * 4
+    assert [sample.pop(name) for name in [*sample] if name.endswith("txt")] == ["café €\r\n"] * 2
     assert sample == {"__key__": "1", "json": {"a": "é"}, "cls": -7, "pkl": pickle.dumps(1)}
 
 
@@ -314,12 +317,16 @@ def test_size_gives_the_pixels_that_image_folder_gives(read, tmp_path):
         ("1.jpg", b"nothing", "damaged"),
         ("1.cls", b"cat", "cat"),
         ("1.txt", "привет".encode("cp1251"), "utf-8"),
+        ("1.txt", "a\nPlzeň".encode("cp1250"), "line 2: .*encoding="),
+        ("1.txt.gz", gzip.compress(b"text")[:-1], "truncated"),
+        ("1.npz", b"PK", "damaged"),
+        ("1.npz", encoded(lambda out: np.savez(out, a=np.array([{}]))), "never unpickles"),
         ("1.json", b"[" * 5000, "nested"),
         ("1.npy", encoded(lambda out: np.save(out, np.array([{}]))), "never unpickles"),
         ("1.npy", encoded(lambda out: np.save(out, np.ones(9)))[:-1], "truncated"),
         ("1.npy", pickle.dumps(np.ones(9)), "not in NumPy's"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_member_that_cannot_be_decoded_spoils_only_its_sample(tmp_path, name, data, cause):
     dataset = TarShards(write_tar(tmp_path / "a.tar", [("0.cls", b"3"), (name, data)]))

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import copy
 import functools
-import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
 
 from aloader.datasets.formats import limits
-from aloader.datasets.formats.arrays import npy
 from aloader.datasets.formats.base import FileOptions, Found, IndexedFiles, Source, Span
-from aloader.datasets.formats.json_values import parse_json
+from aloader.datasets.formats.columns import check_known
+from aloader.datasets.formats.tar import fields
 from aloader.datasets.formats.tar.headers import BLOCK, error_at, text_of
-from aloader.datasets.formats.tar.scan import TarScanner
-from aloader.datasets.formats.text.lines import decode_text
+from aloader.datasets.formats.tar.members import is_packed, is_picture, parsed
+from aloader.datasets.formats.tar.scan import TarRescanner, TarScanner, lists_field, may_list_litter
+from aloader.datasets.formats.text.lines import check_encoding
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError
 from aloader.media import images
-from aloader.media.decoding import Decode, Decoding, is_named_as_image
+from aloader.media.decoding import Decode, Decoding
 from aloader.storage import File
 
 _MAX_GAP = 64 << 10
+_PROBED = 501
 
 
 class _Entry(NamedTuple):
@@ -33,9 +34,11 @@ class _Entry(NamedTuple):
     key: str
     members: dict[str, tuple[int, int]]
     """Each field's offset and size."""
+    extensions: dict[str, str]
+    """Those of the members that ``columns`` chose for the fields."""
 
     def name_of(self, field: str) -> str:
-        return f"{self.key}.{field}"
+        return f"{self.key}.{self.extensions.get(field, field)}"
 
 
 class TarShards(IndexedFiles):
@@ -43,10 +46,13 @@ class TarShards(IndexedFiles):
 
     Args:
         source: A path, folder, glob, brace range or URL, or a list of them.
-        decode: Decode images, ``.npy``, ``.json``, ``.txt`` and ``.cls``. All else stays ``bytes``.
-            An ``aloader.Image`` says how for every image, and a dict of those and ``aloader.Mask``
-            for the fields that it names.
+        columns: The fields to keep, in this order. ``"jpg;png"`` is the first of those that a
+            sample has, as ``jpg``. A sample that lacks one is bad, but ``"txt?"`` is then None.
+        decode: Decode images, ``.npy``, ``.npz``, ``.json``, ``.txt`` and ``.cls``, compressed or
+            not. All else stays ``bytes``. An ``aloader.Image`` says how for every image, and a
+            dict of those and ``aloader.Mask`` for the fields that it names.
         size: An int or (height, width), to scale and crop images to, as ``ImageFolder`` does.
+        encoding: Such as ``"cp1252"``, for ``.txt`` and ``.cls`` members that aren't UTF-8.
         **options: ``window``, ``progress``, ``cache_dir``, ``cache_size``, ``storage_options``.
     """
 
@@ -57,12 +63,44 @@ class TarShards(IndexedFiles):
         self,
         source: Source | Found,
         *,
+        columns: Iterable[str] | None = None,
         decode: Decode = True,
         size: int | tuple[int, int] | None = None,
+        encoding: str | None = None,
         **options: Unpack[FileOptions],
     ) -> None:
         self.decoding = Decoding.of(decode, size)
+        self._choices, self._encoding = fields.check_columns(columns), check_encoding(encoding)
         super().__init__(source, TarScanner(), options)
+        if any(map(self._has_litter, range(len(self._files)))):
+            super().__init__(Found(self._files, self._storage), TarRescanner(), options)
+        # Steps of a large prime, so that no pattern in the shards hides from them.
+        count = len(self)
+        spread = (step * (2**61 - 1) % count for step in range(min(count, _PROBED)))
+        probed = [self._listed(*self._locate(index)).members for index in spread]
+        self._usual = fields.usual_fields(probed)
+        self._check_choices(dict.fromkeys(field for members in probed for field in members))
+
+    def _has_litter(self, number: int) -> bool:
+        if "tidy" in self._index.summaries[number].facts:
+            return False
+        return may_list_litter(self._index.of(number, "names").tobytes())
+
+    def _check_choices(self, known: dict[str, None]) -> None:
+        """``known`` are some samples' fields. Any other is looked for among all the names."""
+        for name, choice in (self._choices or {}).items():
+            if known.keys().isdisjoint(choice.extensions) and not any(
+                lists_field(
+                    self._index.of(number, "names"), self._index.of(number, "samples"), each
+                )
+                for number in range(len(self._files))
+                for each in choice.extensions
+            ):
+                check_known("columns", [name], known)
+
+    def _is_picture(self, field: str) -> bool:
+        choice = self._choices and self._choices.get(field)
+        return any(map(is_picture, choice.extensions)) if choice else is_picture(field)
 
     def with_decode(self, spec: Decode) -> Self:
         """The same samples under another ``decode``."""
@@ -73,41 +111,68 @@ class TarShards(IndexedFiles):
     def read_batch(self, indices: np.ndarray, out: Out) -> Sequence[dict[str, Any]] | None:
         if self.decoding is None or not self.decoding.fills_rows:
             return None
+        if any(choice.is_optional for choice in (self._choices or {}).values()):
+            return None
         samples = (self._stored(self._entry(*self._locate(index))) for index in indices.tolist())
-        return self.decoding.batch(samples, len(indices), out, is_named_as_image)
+        return self.decoding.batch(samples, len(indices), out, self._is_picture)
 
     def read_column(self, name: str) -> np.ndarray | None:
         """``__key__`` comes from the index, and a member is read and decoded without the others."""
-        values = []
+        values: list[Any] = []
+        choice = self._choices and self._choices.get(name)
+        if self._choices and name not in ("__key__", "path"):
+            check_known("name", [name], self._choices)
         for index in range(len(self)):
-            entry = self._entry(*self._locate(index))
+            entry = self._listed(*self._locate(index))
             if name in ("__key__", "path"):
                 values.append(entry.key if name == "__key__" else self._files[entry.number].name)
                 continue
+            entry = self._chosen(entry, {name: choice}) if choice else entry
             if name not in entry.members:
+                if choice:
+                    values.append(None)
+                    continue
                 what = f"has no {name!r}, only {', '.join(map(repr, entry.members))}"
                 raise self._error(entry, None, f"the sample {entry.key!r} {what}")
             decoding = self.decoding
-            if decoding and name in decoding.specs_for(entry.members, is_named_as_image):
+            if decoding and name in decoding.specs_for(entry.members, self._is_picture):
                 return None  # Its crop can depend on the sample's other pictures.
             values.append(self._stored(entry._replace(members={name: entry.members[name]}))[name])
         return _column(values)
 
     def _settings(self) -> Any:
-        return self.decoding and self.decoding.key
+        key = self.decoding and self.decoding.key
+        return [key, self._choices, self._encoding] if self._choices or self._encoding else key
 
     def _sample(self, number: int, row: int) -> dict[str, Any]:
         entry = self._entry(number, row)
         sample = self._stored(entry)
-        if self.decoding is None:
-            return sample
         try:
-            return self.decoding.sample(sample, entry.name_of, is_named_as_image)
+            if self.decoding is not None:
+                sample = self.decoding.sample(sample, entry.name_of, self._is_picture)
         except DataError as error:
             named = (f for f in entry.members if images.quoted(entry.name_of(f)) in str(error))
             raise self._error(entry, next(named, None), str(error)) from error.__cause__
+        if self._choices is None:
+            return sample
+        return {name: sample.get(name) for name in ("__key__", *self._choices)}
 
     def _entry(self, number: int, row: int) -> _Entry:
+        return self._chosen(self._listed(number, row), self._choices)
+
+    def _chosen(self, entry: _Entry, choices: dict[str, fields.Choice] | None) -> _Entry:
+        try:
+            if choices is None:
+                fields.check_complete(self._usual, entry.members)
+                return entry
+            extensions = fields.chosen_extensions(choices, entry.members)
+        except ValueError as error:
+            raise self._error(entry, None, f"the sample {entry.key!r} {error}") from None
+        members = {name: entry.members[each] for name, each in extensions.items()}
+        return _Entry(entry.number, entry.key, members, extensions)
+
+    def _listed(self, number: int, row: int) -> _Entry:
+        """With all of its members."""
         arrays, starts = self._index.arrays, self._index.starts
         at = starts["samples"][number] + 2 * row
         members_start, names_start, members_end, names_end = arrays["samples"][at : at + 4].tolist()
@@ -115,21 +180,23 @@ class TarShards(IndexedFiles):
         places = arrays["members"][at + members_start : at + members_end].tolist()
         at = starts["names"][number]
         names = text_of(arrays["names"][at + names_start : at + names_end].tobytes())
-        key, *fields = names.split("\0")
+        key, *stored = names.split("\0")
         members = zip(places[::2], places[1::2], strict=True)
-        return _Entry(number, key, dict(zip(fields, members, strict=True)))
+        return _Entry(number, key, dict(zip(stored, members, strict=True)), {})
 
     def _stored(self, entry: _Entry) -> dict[str, Any]:
         """The sample, with its pictures still as bytes."""
-        number, key, members = entry
-        offsets, sizes = zip(*members.values(), strict=True)
+        number, key, members, extensions = entry
+        if not members:
+            return {"__key__": key}
+        offsets, sizes = zip(*sorted(members.values()), strict=True)
         if (total := sum(sizes)) > min(images.LONG_FILE, limits.MAX_RECORD_BYTES):
             self._check_long(entry, total)
 
         # Headers are read too, so that the check of a borrowed index covers the names.
         start, end = offsets[0] - BLOCK, offsets[-1] + sizes[-1]
         sample: dict[str, Any] = {"__key__": key}
-        if end - start <= total + _MAX_GAP and [*offsets] == sorted(offsets):
+        if end - start <= total + _MAX_GAP:
             data = self._read(number, start, end - start)
             for field, (offset, size) in members.items():
                 sample[field] = data[offset - start : offset - start + size]
@@ -138,7 +205,7 @@ class TarShards(IndexedFiles):
                 sample[field] = self._read(number, offset - BLOCK, size + BLOCK)[BLOCK:]
         for field in members if self.decoding else ():
             try:
-                sample[field] = _parsed(sample[field], field)
+                sample[field] = parsed(sample[field], extensions.get(field, field), self._encoding)
             except ValueError as error:
                 advice = "Mend it, or pass decode=False and decode it in a transform"
                 message = f"can't decode {images.quoted(entry.name_of(field))}: {error}. {advice}"
@@ -150,9 +217,10 @@ class TarShards(IndexedFiles):
             what = f"has {total:,} bytes, over the limit of {limits.MAX_RECORD_BYTES:,}"
             raise self._error(entry, None, f"the sample {entry.key!r} {what}")
         file, decoding = self._files[entry.number], self.decoding
-        pictures = decoding.specs_for(entry.members, is_named_as_image) if decoding else ()
+        pictures = decoding.specs_for(entry.members, self._is_picture) if decoding else ()
         for field, (offset, size) in entry.members.items():
-            if field in pictures and not field.endswith("npy"):
+            stored = entry.extensions.get(field, field)
+            if field in pictures and not stored.endswith("npy") and not is_packed(stored):
                 try:
                     read = functools.partial(_read_from, file, offset)
                     images.check_header(read, size, entry.name_of(field))
@@ -160,8 +228,11 @@ class TarShards(IndexedFiles):
                     raise self._error(entry, field, str(error)) from error.__cause__
 
     def _error(self, entry: _Entry, field: str | None, message: str) -> Exception:
+        file = self._files[entry.number]
+        if not entry.members:
+            return DataError(f"{file.name!r}, sample {entry.key!r}: {message}")
         offset, _ = entry.members[field or next(iter(entry.members))]
-        return error_at(self._files[entry.number], offset - BLOCK, message)
+        return error_at(file, offset - BLOCK, message)
 
     def _offset(self, number: int, row: int) -> int:
         first = self._index.of(number, "samples")[2 * row]
@@ -176,31 +247,9 @@ def _read_from(file: File, start: int, offset: int, length: int) -> bytes:
     return file.read(start + offset, length)
 
 
-def _parsed(data: bytes, field: str) -> Any:
-    suffix = field.rpartition(".")[2]
-    if suffix == "cls":
-        return int(_text(data))
-    if suffix == "txt":
-        return _text(data)
-    if suffix == "json":
-        return parse_json(data)
-    return _array(data) if suffix == "npy" else data
-
-
 def _column(values: list[Any]) -> np.ndarray:
     """Numbers, and arrays of one shape, are stacked. All else is one object for each sample."""
     kinds = {(v.shape, v.dtype) if isinstance(v, np.ndarray) else type(v) for v in values}
     if kinds <= {int, float} or kinds == {bool} or [*map(type, kinds)] == [tuple]:
         return np.array(values)
     return np.fromiter(values, object, len(values))
-
-
-def _text(data: bytes) -> str:
-    return decode_text(data, None)
-
-
-def _array(data: bytes) -> np.ndarray:
-    header, start = npy.read_header(io.BytesIO(data).read)
-    layout = npy.layout_of(header)
-    npy.check_size(layout, len(data) - start)
-    return layout.view(data, start).copy()

@@ -1,8 +1,8 @@
 """Grouping a tar's members into samples, by the WebDataset convention.
 
 Most shards have each sample's members together, and are indexed as they stream by, with 8 bytes of
-memory for each sample. One with links, or with a key that comes back, is walked a second time, with
-its table of members in memory.
+memory for each sample. One with links, with a key that comes back, or with a README among texts, is
+walked a second time, with its table of members in memory.
 """
 
 from __future__ import annotations
@@ -27,12 +27,19 @@ from aloader.datasets.formats.tar.headers import (
 )
 from aloader.datasets.index.scanner import Piece, Scan, Scanner, Summary
 from aloader.storage import File
+from aloader.storage.names import is_litter
 
 _Sample = tuple[bytes, dict[bytes, Member]]
 """A key, and the members by extension."""
 
-# Hidden files and folders, what macOS adds, and the convention's own ``__metadata__``.
-_IGNORED = re.compile(rb"(?:^|/)(?:\.(?!\.?/)|__MACOSX/)|^__[^/]*__(?:$|/)")
+_METADATA = re.compile(rb"__[^/]*__(?:$|/)")  # The convention's own.
+_DOCUMENTS = (b"readme", b"license", b"licence", b"notice", b"citation", b"changelog")
+_DOCUMENT_FIELDS = frozenset({b"md", b"txt", b"rst", b"cff", b"html", b"pdf"})
+_ONCE_SAMPLES = (
+    *(name + b"\0" for name in (*_DOCUMENTS, b"thumbs", b"desktop")),
+    *(b"$recycle.bin/", b"#recycle/", b"system volume information/", b"lost+found/", b"@eadir/"),
+    *(b"__macosx/", b"__pycache__/", b"~$", b"zone.identifier"),
+)
 _PIECE_MEMBERS = 4096
 _PIECE_BYTES = 16 << 20
 _MAX_LINKS = 32
@@ -47,6 +54,7 @@ class TarScanner(Scanner):
     """``members`` has an offset and a size for each, and ``names`` has ``key\\0extension\\0...``.
 
     ``samples`` has a pair for each, and one after the last: where it starts in those two arrays.
+    A part without the fact ``tidy`` was made when litter and documents were taken for samples.
     """
 
     name = "tar"
@@ -57,7 +65,7 @@ class TarScanner(Scanner):
         with contextlib.suppress(_NotInOrder), file.open() as stream:
             reader = HeaderReader(file, stream)
             count = yield from _pieces(reader, _in_order(reader))
-            return Summary(count, reader.position, {"in_order": True})
+            return Summary(count, reader.position, {"in_order": True, "tidy": True})
         yield Piece(0, {}, restart=True)
         with file.open() as stream:
             reader, members = HeaderReader(file, stream), []
@@ -66,13 +74,37 @@ class TarScanner(Scanner):
                 if len(members) % _PIECE_MEMBERS == 0:
                     yield Piece(reader.position, {})
             count = yield from _pieces(reader, _gathered(reader, members))
-            return Summary(count, reader.position, {"in_order": False})
+            return Summary(count, reader.position, {"in_order": False, "tidy": True})
+
+
+class TarRescanner(TarScanner):
+    """Has an index of its own, for where ``may_list_litter`` rules out the other."""
+
+    version = 2
+
+
+def may_list_litter(names: bytes) -> bool:
+    """For a part that isn't ``tidy``. It is quick, and errs only towards another scan."""
+    return any(map(names.lower().__contains__, _ONCE_SAMPLES))
+
+
+def lists_field(names: np.ndarray, samples: np.ndarray, field: str) -> bool:
+    """Whether any sample of a part has a member with that extension."""
+    ends = np.flatnonzero(names == 0) + 1
+    for byte in field.encode(errors="surrogateescape"):
+        ends = ends[ends < len(names)]
+        ends = ends[names[ends] == byte] + 1
+    return bool(np.isin(ends, samples[1::2]).any() or (names[ends] == 0).any())
+
+
+def _is_document(key: bytes, fields: Iterable[bytes]) -> bool:
+    return _DOCUMENT_FIELDS.issuperset(fields) and key.rpartition(b"/")[2].lower() in _DOCUMENTS
 
 
 def _split(name: bytes) -> tuple[bytes, bytes] | None:
     """The key and the extension, or None for a member that belongs to no sample."""
     dot = name.find(b".", name.rfind(b"/") + 1)
-    if dot < 0 or _IGNORED.search(name):
+    if dot < 0 or _METADATA.match(name) or is_litter(text_of(name)):
         return None
     extension = name[dot + 1 :]
     if extension.isascii():
@@ -110,16 +142,21 @@ def _refusal(reader: HeaderReader, member: Member) -> Exception:
 
 
 def _in_order(reader: HeaderReader) -> Iterator[_Sample]:
-    hashes = array("q")
+    hashes, documents, texts = array("q"), set(), set()
     for key, fields in _runs(reader, reader):
         for member in fields.values():
             if member.target is not None:
                 raise _NotInOrder
         hashes.append(hash(key))
+        if _is_document(key, fields):
+            documents.add(frozenset(fields))
+            continue
+        if _DOCUMENT_FIELDS.issuperset(fields):
+            texts.add(frozenset(fields))
         yield key, fields
     ordered = np.frombuffer(hashes, np.int64)
     ordered.sort()
-    if (ordered[1:] == ordered[:-1]).any():
+    if (ordered[1:] == ordered[:-1]).any() or documents & texts:
         raise _NotInOrder
 
 
@@ -149,7 +186,10 @@ def _gathered(reader: HeaderReader, members: list[Member]) -> Iterator[_Sample]:
             raise _refusal(reader, next(iter(fields.values())))
         else:
             earlier.update(fields)
+    forms = {frozenset(fields) for key, fields in samples if not _is_document(key, fields)}
     for key, fields in samples:
+        if frozenset(fields) not in forms:
+            continue  # Such as a README. Among samples with the same fields, it is one of them.
         yield key, {name: _followed(reader, member, by_name) for name, member in fields.items()}
 
 
