@@ -71,4 +71,5 @@ async def read_bytes(
 
 
 def _find(url: Url, storage: Storage) -> RemoteFile:
+    url = storage.client.pinned(url)
     return RemoteFile(url, storage.client.stat(url, opening=False), storage)

@@ -8,13 +8,14 @@ one, and its waits can't be interrupted.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import hashlib
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, TypeVar
 
 from aloader.errors import DataError
-from aloader.storage import buckets, fork_proxy
+from aloader.storage import buckets, fork_proxy, hub
 from aloader.storage.credentials import Provider
 from aloader.storage.retries import Outage, Retries, mapping, note_progress
 from aloader.storage.transport import ErrorKind, Meta, RequestError, StoreOptions, is_strong
@@ -53,7 +54,7 @@ class Client:
 
         A tag alone doesn't: many servers make it from the size and the time.
         """
-        if meta.tag.startswith(DIGEST):
+        if meta.tag.startswith(DIGEST) or url.scheme == "hf":  # Both are hashes of the content.
             return meta.tag
         if not url.web:
             return meta.tag + self._for_bucket(url)[1]
@@ -61,6 +62,14 @@ class Client:
         if url.login and not is_strong(meta.tag):
             choices.append(url.login)
         return f"{meta.tag} {_hash(choices)[:32]}" if choices else meta.tag
+
+    def pinned(self, url: Url) -> Url:
+        """The URL, tied to the commit that its revision has now, if it is on the Hub."""
+        if url.scheme != "hf":
+            return url
+        with _named("open", url, as_os_errors=True):
+            commit = self._retried(url, lambda: hub.commit_of(url, self._options))
+        return dataclasses.replace(url, commit=commit)
 
     def stat(self, url: Url, opening: bool = True) -> Meta:
         """Raises ``FileNotFoundError`` or ``PermissionError`` if that is what the server says."""
@@ -74,7 +83,7 @@ class Client:
             return self._retried(url, lambda: list(self._perform("list", url, deep)))
 
     def put(self, url: Url, data: bytes) -> None:
-        if url.web:
+        if url.web or url.scheme == "hf":
             raise DataError(f"can't write {url.name!r}: web servers are read-only")
         with _named("write", url, as_os_errors=True):
             self._retried(url, lambda: self._first("put", url, data))
@@ -161,6 +170,8 @@ class Client:
             return next(replies)  # type: ignore[no-any-return]
 
     def _perform(self, action: str, url: Url, *args: Any) -> Generator[Any, None, None]:
+        if url.scheme == "hf":
+            return hub.perform(action, url, self._options, *args)
         if not url.web:
             return fork_proxy.perform(action, url, self._for_bucket(url)[0], *args)
         from aloader.storage import web  # Local data needn't wait for ssl and http to load.

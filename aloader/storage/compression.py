@@ -1,4 +1,4 @@
-"""Decompressing gzip and zstd in bounded memory. A truncated file is always an error."""
+"""Decompressing files in bounded memory. A truncated file is always an error."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import io
 import os
 import sys
 import zlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -15,6 +15,7 @@ from aloader.errors import DataError, require
 _LIMIT_VARIABLE = "ALOADER_MAX_DECOMPRESSED"
 _DEFAULT_LIMIT = 64 << 30
 _INPUT, _OUTPUT = 1 << 17, 1 << 21
+_XZ_MEMORY = 2 << 30
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
 
@@ -23,6 +24,13 @@ def size_limit() -> int:
     if not text.isdecimal():
         raise ValueError(f"{_LIMIT_VARIABLE} must be a number of bytes, not {text!r}")
     return int(text)
+
+
+def too_large(name: str, limit: int) -> DataError:
+    return DataError(
+        f"{name!r} is over {limit:,} bytes when decompressed. If you trust it, "
+        f"set {_LIMIT_VARIABLE} to a larger number of bytes"
+    )
 
 
 class Decompressed(io.RawIOBase):
@@ -64,16 +72,11 @@ class Decompressed(io.RawIOBase):
 def decompress(
     source: BinaryIO, compression: str, name: str, limit: int
 ) -> Generator[bytes, None, None]:
-    """The content of each gzip member or zstd frame in turn, in pieces.
+    """The content of each member, frame or stream in turn, in pieces.
 
     Not ``gzip.open``, which accepts an empty file, and skips zeros where a member has been lost.
     """
-    if compression == "gzip":
-        new_member, failure = partial(zlib.decompressobj, wbits=31), zlib.error
-    else:
-        zstd = require(_ZSTD, _ZSTD, "Reading zstd files")
-        window = {zstd.DecompressionParameter.window_log_max: 31}  # As `zstd --long=31` writes.
-        new_member, failure = partial(zstd.ZstdDecompressor, options=window), zstd.ZstdError
+    new_member, failure = _codec(compression)
 
     def bad(offset: int, what: str) -> DataError:
         return DataError(f"{name!r}, offset {offset}: the {compression} data {what}")
@@ -88,16 +91,13 @@ def decompress(
                 what = f"is damaged after here, where the file has {block[:16]!r} ({error})"
                 raise bad(source.tell() - len(block), what) from None
             if (size := size + len(piece)) > limit:
-                raise DataError(
-                    f"{name!r} is over {limit:,} bytes when decompressed. If you trust it, "
-                    f"set {_LIMIT_VARIABLE} to a larger number of bytes"
-                )
+                raise too_large(name, limit)
             yield piece
-            data = getattr(member, "unconsumed_tail", b"")  # zstd keeps that input itself.
+            data = getattr(member, "unconsumed_tail", b"")  # The others keep that input.
             if not (piece or data or member.eof or (data := (block := source.read(_INPUT)))):
                 raise bad(source.tell(), "stops early, so the file is truncated")
         block = member.unused_data or source.read(_INPUT)
-        if compression == "gzip" and block.startswith(b"\0"):  # Tape tools pad with zeros.
+        if compression != "zstd" and block.startswith(b"\0"):  # Tape tools pad with zeros.
             start = source.tell() - len(block)
             while block:
                 if block.strip(b"\0"):
@@ -105,3 +105,20 @@ def decompress(
                 block = source.read(_INPUT)
         if not block:
             return
+
+
+def _codec(compression: str) -> tuple[Callable[[], Any], type[Exception]]:
+    """What makes a decompressor, and what that raises for damaged data."""
+    if compression in ("gzip", "deflate"):
+        return partial(zlib.decompressobj, wbits=31 if compression == "gzip" else -15), zlib.error
+    if compression == "bzip2":  # Python can be built without this module, and without the next.
+        import bz2
+
+        return bz2.BZ2Decompressor, OSError
+    if compression == "xz":
+        import lzma
+
+        return partial(lzma.LZMADecompressor, lzma.FORMAT_XZ, _XZ_MEMORY), lzma.LZMAError
+    zstd = require(_ZSTD, _ZSTD, "Reading zstd files")
+    window = {zstd.DecompressionParameter.window_log_max: 31}  # As `zstd --long=31` writes.
+    return partial(zstd.ZstdDecompressor, options=window), zstd.ZstdError

@@ -22,6 +22,9 @@ from aloader.storage.local import LocalFile
 from aloader.storage.remote import RemoteFile
 from aloader.storage.settings import Storage
 from aloader.storage.thread_pools import read_ahead_pool
+from aloader.storage.zips import ZipMember
+
+Stored = LocalFile | RemoteFile | ZipMember
 
 _CONTENT = "content"
 
@@ -31,16 +34,18 @@ class File(Cached):
 
     Attributes:
         name: The path or URL, with no credentials or query.
-        size: Of the stored bytes.
+        size: Of the stored bytes. For a member of a zip, as it would be unpacked.
         version: Changes when the file does.
         suffix: Of the content, in lower case: ".tar" for "a.TAR.GZ".
     """
 
-    def __init__(self, stored: LocalFile | RemoteFile, storage: Storage) -> None:
+    def __init__(self, stored: Stored, storage: Storage) -> None:
         super().__init__(storage.cache)
         self.name, self.size, self.version = stored.name, stored.size, stored.version
-        self.remote = isinstance(stored, RemoteFile)
-        self.suffix, self.compression = names.kind(self.name)
+        member = stored if isinstance(stored, ZipMember) else None
+        self.remote = isinstance(member.archive if member else stored, RemoteFile)
+        self.suffix, self._codec = names.kind(self.name)
+        self.compression = self._codec or (member.compression if member else None)
         self._stored, self._storage = stored, storage
 
     def __repr__(self) -> str:
@@ -49,7 +54,7 @@ class File(Cached):
     def open(self) -> BinaryIO:
         """The content, for a scan. Seekable unless it is compressed."""
         source = self._stored.open()
-        if not self.compression:
+        if not self._codec:
             return source
         return io.BufferedReader(Decompressed(source, self._decompress(source)), 1 << 16)
 
@@ -88,9 +93,9 @@ class File(Cached):
         stored = self._stored.sibling(name)
         return File(stored, self._storage) if stored else None
 
-    def put_sibling(self, name: str, data: bytes) -> None:
-        """Write a file in the same folder, atomically."""
-        self._stored.put_sibling(name, data)
+    def put_sibling(self, name: str, data: bytes) -> str:
+        """Write a file in the same folder, atomically, and return its full name."""
+        return self._stored.put_sibling(name, data)
 
     @contextlib.contextmanager
     def derived(self, tag: str, make: Callable[[BinaryIO], object]) -> Iterator[str]:
@@ -102,8 +107,10 @@ class File(Cached):
             yield entry.path
 
     def _decompress(self, source: BinaryIO) -> Generator[bytes, None, None]:
-        assert self.compression is not None
-        return decompress(source, self.compression, self.name, self._storage.max_decompressed)
+        if self._codec:
+            yield from decompress(source, self._codec, self.name, self._storage.max_decompressed)
+        else:  # A zip's member, which undoes the archive's compression itself.
+            yield from iter(lambda: source.read(1 << 20), b"")
 
     def _content(self, cutoff: float | None = None, **how: Any) -> Descriptor:
         made = False

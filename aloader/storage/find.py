@@ -1,52 +1,79 @@
 """Turning a source into its files.
 
 Lists and braces keep their order. The files of a folder or a glob are sorted by their names alone,
-so the same tree gives the same order on any system and in any store.
+so the same tree gives the same order on any system and in any store. A zip archive is a folder.
 """
 
 from __future__ import annotations
 
 import errno
-import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from pathlib import PurePath
 from typing import Any
+from urllib.parse import unquote
 
 from aloader.errors import DataError
 from aloader.storage import names
+from aloader.storage.entries import (
+    FOLDERS,
+    Entry,
+    Holder,
+    Root,
+    files_of,
+    is_archive,
+    nothing_in,
+    search,
+)
 from aloader.storage.files import File
-from aloader.storage.listing import FILES, Entries, LocalFolder, Parts, RemoteFolder
+from aloader.storage.listing import (
+    FILES,
+    EntryKind,
+    LocalFolder,
+    Parts,
+    RemoteFolder,
+    ZipFolder,
+)
 from aloader.storage.local import LocalFile
 from aloader.storage.remote import RemoteFile
 from aloader.storage.settings import Storage
 from aloader.storage.thread_pools import thread_map
 from aloader.storage.urls import Url, locate, text_of
-
-_Wanted = Callable[[str], object]
-_Stored = LocalFile | RemoteFile
+from aloader.storage.zips import Archive
 
 _MAGIC = re.compile(r"[*?]|\[.+\]")
-_SAVED_INDEX = ".aloader"
-_FOLDERS: Parts = ("",)  # Ends a pattern that was given with a final slash. No file fits it.
 
 
-def find_files(source: Any, storage: Storage, wanted: _Wanted) -> list[File]:
-    """``wanted`` is given the suffix of each file in a folder, maybe from several threads."""
+def list_source(source: Any, storage: Storage, folders: bool = False) -> dict[Root, list[Entry]]:
+    """Everything but what is hidden. A folder's own entries come before those of its folders.
+
+    With ``folders``, a name that is no glob or archive is taken for a folder.
+    """
     places = [(locate(name), name) for text in _texts(source) for name in _expanded(text)]
     if not places:
         raise ValueError("source is an empty list")
 
-    def find(located: tuple[Url | str, str]) -> list[_Stored]:
+    def find(located: tuple[Url | str, str]) -> tuple[Root, list[Entry]]:
         place, text = located
         if isinstance(place, Url):
-            return _remote(place, storage, wanted)
-        return _local(place, text.endswith(("/", os.sep)), wanted)
+            return _remote(place, storage, folders)
+        return _local(place, text.endswith(("/", os.sep)), storage, folders)
 
+    places = [*_pinned(places, storage)]
     several = sum(isinstance(place, Url) for place, _ in places) > 1
-    found = thread_map(find, places) if several else map(find, places)
-    return [File(stored, storage) for files in found for stored in files]
+    return dict(thread_map(find, places) if several else map(find, places))
+
+
+def find_files(source: Any, storage: Storage, wanted: Callable[[str], object]) -> list[File]:
+    """The files that ``source`` names, and those in its folders whose suffixes are ``wanted``."""
+    found: list[File] = []
+    for root, entries in list_source(source, storage).items():
+        files = [entry for entry in entries if entry.kind in FILES]
+        if not (kept := [e for e in files if e.named or wanted(names.kind(e.parts[-1])[0])]):
+            raise nothing_in(root, files)
+        found += files_of(kept, storage)
+    return found
 
 
 def _texts(source: Any) -> Iterator[str]:
@@ -64,109 +91,93 @@ def _expanded(text: str) -> list[str]:
     return names.expand_braces(text)
 
 
-def _local(path: str, is_folder: bool, wanted: _Wanted) -> list[_Stored]:
+def _pinned(
+    places: Iterable[tuple[Url | str, str]], storage: Storage
+) -> Iterator[tuple[Url | str, str]]:
+    """All names of one revision on the Hub get the same commit."""
+    known: dict[str, Url] = {}
+    for place, text in places:
+        if isinstance(place, Url) and place.scheme == "hf":
+            if place.revision not in known:
+                known[place.revision] = storage.client.pinned(place)
+            place = known[place.revision].at(place.path)
+        yield place, text
+
+
+def _local(path: str, is_folder: bool, storage: Storage, folders: bool) -> tuple[Root, list[Entry]]:
     if os.path.isdir(path):
-        return _search(LocalFolder(path), (), wanted, path)
-    if os.path.lexists(path) or not _MAGIC.search(path):
-        return [LocalFile(path)]
-    parts = PurePath(path).parts
-    fixed = 1
-    while fixed < len(parts) - 1 and os.path.isdir(os.path.join(*parts[: fixed + 1])):
-        fixed += 1
-    if not any(map(_MAGIC.search, parts[fixed:])):
-        return [LocalFile(path)]
-    folder = LocalFolder(os.path.join(*parts[:fixed]))
-    return _search(folder, parts[fixed:] + _FOLDERS * is_folder, wanted, path)
+        return search(LocalFolder(path), ())
+    if path and not os.path.lexists(path):
+        parts, fixed = PurePath(path).parts, 1
+        while fixed < len(parts) - 1 and os.path.isdir(os.path.join(*parts[: fixed + 1])):
+            fixed += 1
+        rest, first = parts[fixed:] + FOLDERS * is_folder, os.path.join(*parts[: fixed + 1])
+        if is_archive(first) and os.path.isfile(first):
+            return _in_archive(LocalFile(first), rest[1:], storage)
+        if any(map(_MAGIC.search, rest)):
+            return search(LocalFolder(os.path.join(*parts[:fixed])), rest)
+    if folders and not is_archive(path):
+        os.stat(path)
+        return search(LocalFolder(path), ())
+    return _single(LocalFile(path), storage)
 
 
-def _remote(url: Url, storage: Storage, wanted: _Wanted) -> list[_Stored]:
+def _remote(url: Url, storage: Storage, folders: bool) -> tuple[Root, list[Entry]]:
+    parts = url.path.strip("/").split("/")
+    fixed = next((n for n, part in enumerate(parts) if _MAGIC.search(part)), len(parts))
+    for depth in (n + 1 for n, part in enumerate(parts[:-1][:fixed]) if is_archive(part)):
+        try:
+            meta = storage.client.stat(place := url.at("/".join(parts[:depth])))
+        except (FileNotFoundError, PermissionError):  # A folder may be named so too.
+            continue
+        if meta.size:
+            rest = [*map(unquote, parts[depth:])] if url.web else parts[depth:]
+            return _in_archive(RemoteFile(place, meta, storage), tuple(rest), storage)
+    folders = folders and not is_archive(url.path)
     if url.web:
-        if (url.is_folder and not url.query) or "*" in url.path:
+        if folders or (url.is_folder and not url.query) or "*" in url.path:
             raise DataError(
                 f"can't list {url.name!r}: a web server has no folders or globs. "
                 "Name the files, with a list or with braces such as train-{000..127}.tar"
             )
-        return [RemoteFile(url, storage.client.stat(url), storage)]
+        return _single(RemoteFile(url, storage.client.stat(url), storage), storage)
 
-    exact: list[_Stored] = []
-    forbidden = None
-    if not url.is_folder and "*" not in url.path:
+    exact = forbidden = None
+    if not (folders or url.is_folder or "*" in url.path):
         try:
-            exact.append(RemoteFile(url, storage.client.stat(url), storage))
+            exact = RemoteFile(url, storage.client.stat(url), storage)
         except FileNotFoundError:
             pass
         except PermissionError as error:  # S3 hides that a key is missing from most callers.
             forbidden = error
         else:
-            if exact[0].size or names.kind(url.path)[0]:  # Azure has an empty blob for a folder.
-                return exact
-    parts = url.path.strip("/").split("/")
-    fixed = next((n for n, part in enumerate(parts) if _MAGIC.search(part)), len(parts))
+            if exact.size or names.kind(url.path)[0]:  # Azure has an empty blob for a folder.
+                return _single(exact, storage)
     folder = RemoteFolder(url.at("/".join(parts[:fixed])), storage)
     try:
-        is_empty = fixed == len(parts) and not any(folder.children())
+        is_empty = not folders and fixed == len(parts) and not any(folder.children())
     except PermissionError as error:
         raise forbidden or error from None
     if is_empty:
         if not exact:
             raise forbidden or FileNotFoundError(errno.ENOENT, "No such object or prefix", url.name)
-        return exact
+        return _single(exact, storage)
     pattern = tuple(parts[fixed:])
-    return _search(folder, pattern and pattern + _FOLDERS * url.is_folder, wanted, url.name)
+    return search(folder, pattern and pattern + FOLDERS * url.is_folder)
 
 
-def _search(
-    folder: LocalFolder | RemoteFolder, pattern: Parts, wanted: _Wanted, name: str
-) -> list[_Stored]:
-    unwanted: set[str] = set()
-
-    def is_wanted(file: str) -> bool:
-        if not (answer := wanted(suffix := names.kind(file)[0])):
-            unwanted.add(suffix or "no extension")
-        return bool(answer)
-
-    found = sorted(_match(folder, pattern, is_wanted), key=lambda x: [*map(names.sort_key, x[0])])
-    if not found:
-        what = f"no files match {name!r}" if pattern else f"found no files to read in {name!r}"
-        others = f". It has only: {', '.join(sorted(unwanted)[:8])}" if unwanted else ""
-        raise DataError(what + others)
-    return [file for _, file in found]
+def _single(stored: Archive, storage: Storage) -> tuple[Root, list[Entry]]:
+    if is_archive(stored.name):
+        return search(ZipFolder(stored, storage), ())
+    root, name = Root(stored.name, is_file=True), os.path.basename(stored.name)
+    return root, [Entry(root, (name,), EntryKind.FILE, True, Holder(stored))]
 
 
-def _match(
-    folder: LocalFolder | RemoteFolder, pattern: Parts, is_wanted: Callable[[str], bool]
-) -> Iterator[tuple[Parts, _Stored]]:
-    """The files that match, and the wanted ones in the folders that match."""
-    for_files = (*pattern, "*") if pattern[-1:] == ("**",) else pattern
-    for_folders = pattern[:-1] if pattern[-1:] == _FOLDERS else pattern
-    if not for_folders or pattern[0] == "**":
-        for parts in ((*up, name) for up, entries in folder.walk() for name in _files(entries)):
-            held = any(_fits(parts[:depth], for_folders) for depth in range(len(parts)))
-            if _fits(parts, for_files) or (held and is_wanted(parts[-1])):
-                yield parts, folder.file(parts)
-        return
-    entries, folders = folder.children()
-    for name in _files(entries):
-        if _fits((name,), for_files):
-            yield (name,), folder.file((name,))
-    for name in folders:
-        if _fits((name,), pattern[:1]):
-            for parts, file in _match(folder.folder(name), pattern[1:], is_wanted):
-                yield (name, *parts), file
-
-
-def _files(entries: Entries) -> list[str]:
-    return [name for name, kind in entries.items() if kind in FILES]
-
-
-def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    if not (parts and pattern):
-        return not parts and set(pattern) <= {"**"}
-    name, wild = parts[0], pattern[0]
-    # A saved index lies among the files that it describes, and isn't one of them.
-    passed_over = name.endswith(_SAVED_INDEX) or (names.is_hidden(name) and wild[:1] != ".")
-    if passed_over and name != wild:
-        return False
-    if wild == "**":
-        return _fits(parts, pattern[1:]) or _fits(parts[1:], pattern)
-    return (name == wild or fnmatch.fnmatchcase(name, wild)) and _fits(parts[1:], pattern[1:])
+def _in_archive(archive: Archive, rest: Parts, storage: Storage) -> tuple[Root, list[Entry]]:
+    folder = ZipFolder(archive, storage)
+    while rest and rest[0] in folder.children()[1]:
+        folder, rest = folder.folder(rest[0]), rest[1:]
+    root, entries = search(folder, () if rest == FOLDERS else rest)
+    if not entries and not any(map(_MAGIC.search, rest)):
+        raise FileNotFoundError(errno.ENOENT, "Not in the archive", "/".join([folder.name, *rest]))
+    return root, entries

@@ -97,7 +97,7 @@ class LocalFile:
         path = os.path.join(os.path.dirname(self.name), name)
         return LocalFile(path) if os.path.isfile(path) else None
 
-    def put_sibling(self, name: str, data: bytes) -> None:
+    def put_sibling(self, name: str, data: bytes) -> str:
         folder = os.path.dirname(self.name)
         path, draft = os.path.join(folder, name), os.path.join(folder, f".{uuid.uuid4().hex}")
         try:
@@ -111,6 +111,7 @@ class LocalFile:
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(draft)
+        return path
 
     def _unreadable(self, error: OSError) -> DataError:
         return DataError(f"can't read {self.name!r}: {error.strerror}")

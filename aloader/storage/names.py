@@ -9,14 +9,19 @@ import unicodedata
 
 import bracex
 
+SAVED_INDEX = ".aloader"
+"""How the name of an index ends that lies beside its data."""
 # Left by archivers, file managers and file systems. Windows keeps no one case for its own.
 _LITTER = frozenset(
     {"$recycle.bin", "system volume information", "thumbs.db", "ehthumbs.db", "desktop.ini"}
     | {"__macosx", "icon\r", "@eadir", "#recycle", "__pycache__", "lost+found"}
 )
 _LITTER_ENDS = (":Zone.Identifier", "\uf03aZone.Identifier")  # Windows's mark on a download.
-_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_TARS = {".tgz": "gzip", ".tzst": "zstd"}
+_COMPRESSIONS = {
+    **{".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"},
+    **{".bz2": "bzip2", ".bzip2": "bzip2", ".xz": "xz"},
+}
+_TARS = {".tgz": "gzip", ".tzst": "zstd", ".tbz": "bzip2", ".tbz2": "bzip2", ".txz": "xz"}
 _MAX_EXPANDED = 1_000_000
 
 

@@ -106,8 +106,9 @@ class RemoteFile(Cached):
         except (FileNotFoundError, PermissionError):  # A signed URL reaches only one object.
             return None
 
-    def put_sibling(self, name: str, data: bytes) -> None:
-        self._storage.client.put(self._url.beside(name), data)
+    def put_sibling(self, name: str, data: bytes) -> str:
+        self._storage.client.put(url := self._url.beside(name), data)
+        return url.name
 
     def _span(self, number: int) -> tuple[int, int]:
         return number * CHUNK, min((number + 1) * CHUNK, self.size)

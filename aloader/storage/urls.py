@@ -26,6 +26,11 @@ _SIGNATURES = (
     ("sig", "sv", "s[eiprst]|sip|spr|srt|sk[stev]|skoid|sktid"),
 )
 """How S3, Google, CloudFront and Azure sign: two names that mark each way, and its others."""
+HUB_PATH = re.compile(
+    r"(?P<top>(?P<repository>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?)(?:/(?P<path>.*))?"
+)
+"""What follows ``hf://datasets/``."""
 _UNESCAPED = "/%!$&'()*+,;=:@[]|^"
 
 
@@ -38,6 +43,8 @@ class Url:
     """Without the first slash. Percent-encoded for the web, and the key itself in a bucket."""
     login: str = dataclasses.field(default="", repr=False)
     query: str = dataclasses.field(default="", repr=False)
+    commit: str = ""
+    """On the Hugging Face Hub, what the revision stood for when the source was opened."""
 
     @property
     def name(self) -> str:
@@ -46,6 +53,12 @@ class Url:
     @property
     def web(self) -> bool:
         return self.scheme.startswith("http")
+
+    @property
+    def revision(self) -> str:
+        """For the Hub: ``owner/name``, with ``@revision`` if that is given."""
+        found = HUB_PATH.fullmatch(self.path)
+        return found["top"] if found else ""
 
     @property
     def is_folder(self) -> bool:
@@ -64,7 +77,7 @@ class Url:
         return [part for part in (user, *parts) if part]
 
     def at(self, path: str) -> Url:
-        return Url(self.scheme, self.host, path, self.login, self.query)
+        return Url(self.scheme, self.host, path, self.login, self.query, self.commit)
 
     def beside(self, name: str) -> Url:
         folder, slash, _ = self.path.rpartition("/")
@@ -75,7 +88,7 @@ def text_of(source: Any, argument: str) -> str:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"{argument} must be a path or a URL, not {type(source).__name__}")
     text = os.fsdecode(source)
-    if re.match(r"(https?|s3|gs|az):[/\\](?![/\\])", text):
+    if re.match(r"(https?|s3|gs|az|hf):[/\\](?![/\\])", text):
         raise ValueError(f"{argument} has one slash after its scheme. Give a URL as a str")
     return text
 
@@ -97,9 +110,18 @@ def locate(text: str) -> Url | str:
             )
         login, host, path, query = (part or "" for part in web.groups())
         return Url(scheme, host.lower(), quote(path, _UNESCAPED), login, query)
+    if scheme == "hf":
+        kind, _, path = rest.partition("/")
+        if kind != "datasets" or not HUB_PATH.fullmatch(path) or re.search(r"\?[\w-]+=", path):
+            raise ValueError(
+                "expected hf://datasets/owner/name, which @revision and a path may follow. "
+                "A token goes in HF_TOKEN or storage_options"
+            )
+        return Url(scheme, kind, path)
     if scheme not in ("s3", "gs", "az"):
         raise ValueError(
-            f"{scheme}:// isn't supported. Use http://, https://, s3://, gs://, az:// or a path"
+            f"{scheme}:// isn't supported. "
+            "Use http://, https://, s3://, gs://, az://, hf:// or a path"
         )
     bucket, _, key = rest.partition("/")
     if not re.fullmatch(r"[\w.$-]+", bucket) or re.search(r"\?[\w-]+=", key):

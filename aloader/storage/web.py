@@ -26,6 +26,7 @@ from aloader.storage.urls import Url
 _MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _ERROR_PAGE = 1 << 16  # The most that is read of a body that isn't data.
+_CLOCK_ERROR = 24 * 3600
 _SAFE = re.sub('["<>]', "", string.punctuation)
 _CAUSES: tuple[tuple[Any, transport.Cause], ...] = (
     (ssl.SSLCertVerificationError, transport.BAD_CERTIFICATE),
@@ -139,9 +140,11 @@ def _body(
 def _tag(response: http.client.HTTPResponse) -> str:
     if etag := response.headers.get("ETag", "").strip().replace('"', ""):
         return etag
-    changed, now = _time(response, "Last-Modified"), _time(response, "Date") or time.time()
-    # A time in whole seconds is no version until that second is over.
-    return f"@{changed}" if changed and abs(now - changed) > 1 else ""
+    changed, now = _time(response, "Last-Modified"), _time(response, "Date")
+    # A time in whole seconds is no version until that second is over. Many servers give the time
+    # of the reply, and without their Date, that may be by a clock that is far from ours.
+    settled = now - 1 if now else time.time() - _CLOCK_ERROR
+    return f"@{changed}" if 0 < changed < settled else ""
 
 
 def _pause(response: http.client.HTTPResponse) -> float:

@@ -213,8 +213,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         return None
 
     def _start(self, status, headers):
-        self.send_response(status)
-        for key, value in (headers | self.server.owner.headers).items():
+        self.send_response_only(status)
+        for key, value in (
+            {"Date": self.date_time_string()} | headers | self.server.owner.headers
+        ).items():
             self.send_header(key, str(value))
         self.end_headers()
 

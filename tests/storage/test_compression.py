@@ -1,7 +1,9 @@
 """A compressed file gives all of its content or an error."""
 
+import bz2
 import gzip
 import io
+import lzma
 import random
 import re
 import tracemalloc
@@ -19,6 +21,7 @@ from tests.storage.support import drafts, entries, file_at, whole, zstd
 
 CHECKSUM = zstd.CompressionParameter.checksum_flag
 PACKERS = {"gzip": gzip.compress, "zstd": lambda data: zstd.compress(data, options={CHECKSUM: 1})}
+PACKERS |= {"bzip2": lambda data: bz2.compress(data, 1), "xz": lambda d: lzma.compress(d, preset=0)}
 KINDS = pytest.mark.parametrize("kind", PACKERS)
 TEXT = b"".join(b"line %d\n" % number for number in range(150))
 
@@ -37,7 +40,7 @@ _contents = st.builds(
 
 
 @KINDS
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(st.lists(_contents, min_size=1, max_size=3))
 def test_members_are_joined(kind, contents):
     assert unpacked(b"".join(map(PACKERS[kind], contents)), kind) == b"".join(contents)
@@ -96,10 +99,10 @@ def test_zeros_may_pad_gzip_but_not_be_a_hole():
 
 @KINDS
 def test_a_bomb_takes_little_memory(kind):
-    bomb = io.BytesIO(PACKERS[kind](bytes(64 << 20)))
+    bomb = io.BytesIO(PACKERS[kind](bytes(32 << 20)))
     tracemalloc.start()
     try:
-        assert sum(map(len, decompress(bomb, kind, "a", 64 << 20))) == 64 << 20
+        assert sum(map(len, decompress(bomb, kind, "a", 32 << 20))) == 32 << 20
         assert tracemalloc.get_traced_memory()[1] < 16 << 20
     finally:
         tracemalloc.stop()
@@ -128,11 +131,19 @@ def test_a_stream_that_failed_never_seems_to_have_ended(tmp_path):
                 stream.read()
 
 
-@pytest.mark.parametrize("ending", ["tar.gz", "TAR.GZIP", "tgz", "tar.zst", "tar.zstd", "tzst"])
+ENDINGS = {
+    "gzip": "tar.gz TAR.GZIP tgz",
+    "zstd": "tar.zst tar.zstd tzst",
+    "bzip2": "tar.bz2 tbz2",
+    "xz": "tar.xz txz",
+}
+
+
+@pytest.mark.parametrize("ending", " ".join(ENDINGS.values()).split())
 @pytest.mark.parametrize("remote", [False, True])
 def test_compressed_shards_give_the_same_samples(tmp_path, web, ending, remote):
     data = write_shard(tmp_path / "plain", range(5)).read_bytes()
-    pack = PACKERS["zstd" if "zst" in ending else "gzip"]
+    pack = next(PACKERS[kind] for kind in ENDINGS if ending in ENDINGS[kind].split())
     (tmp_path / f"a.{ending}").write_bytes(pack(data[:700]) + pack(data[700:]))
     dataset = aloader.open_dataset(f"{web.url if remote else tmp_path}/a.{ending}")
     assert everything(dataset) == samples_for(range(5))

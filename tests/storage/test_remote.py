@@ -8,6 +8,7 @@ import pickle
 import socket
 import ssl
 import threading
+import time
 from concurrent.futures import Future
 from email.utils import formatdate
 
@@ -409,3 +410,23 @@ def test_each_kind_of_store_gets_the_same_checks_and_retries(tmp_path, web, opti
 def test_a_bad_option_is_named(options, error, words):
     with pytest.raises(error, match=words):
         Storage(**options)
+
+
+@pytest.mark.parametrize("skew", [-3600, 0, 3600])
+def test_a_file_that_is_dated_by_each_reply_is_known_by_its_content(tmp_path, web, skew):
+    ticks, web.lacks = iter(range(0, 1000, 2)), {"ETag"}
+
+    def date_it(_):
+        now = formatdate(time.time() + skew + next(ticks), usegmt=True)
+        web.headers.update({"Last-Modified": now} | ({"Date": now} if skew < 0 else {}))
+
+    data, web.before = noise(tmp_path / "a.bin", 5000), date_it
+    assert whole(file_at(f"{web.url}/a.bin")) == data
+
+
+@pytest.mark.parametrize("date", ["Sun Nov  6 08:49:37 1994", "Sunday, 06-Nov-94 08:49:37 GMT"])
+def test_old_forms_of_date_and_latin_1_headers_are_understood(tmp_path, web, date):
+    data, web.lacks = noise(tmp_path / "a.bin", 5000), {"ETag"}
+    web.headers = {"Last-Modified": date, "Content-Disposition": 'inline; filename="caf\xe9"'}
+    file = file_at(f"{web.url}/a.bin")
+    assert (file.version, whole(file)) == ("@784111777", data)

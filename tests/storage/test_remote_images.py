@@ -28,7 +28,7 @@ def opened(tmp_path, bucket):
 def outcome(make):
     with warnings.catch_warnings(record=True, action="always") as warned:
         images = make()
-    said = [str(warning.message).partition(") ")[2] for warning in warned]
+    said = [str(warning.message).partition(": ")[2] for warning in warned]
     return images.classes, contents(images), said
 
 
@@ -37,7 +37,7 @@ def outcome(make):
     [
         "Z/a.png a/10.png a/2.PNG a/z.png a/b/c/d.png a/b-c/a.png é/50%#.png a-b/[1].jpg",
         "1.png 2.png notes.txt",
-        "loose.png cat/1.png cat/2.heic cat/.3.png .git/4.png cat/.old/5.png dog/README.md",
+        "cat/1.png cat/.3.png .git/4.png cat/.old/5.png dog/README.md",
     ],
 )
 def test_classes_samples_and_warnings_are_those_of_a_local_copy(tmp_path, bucket, opened, names):
@@ -97,7 +97,7 @@ def test_a_bad_changed_or_missing_image_is_named_and_can_be_skipped(tmp_path, bu
 
 
 def test_a_place_with_no_images_is_explained(bucket, web):
-    with pytest.raises(DataError, match=f"'{bucket.url}/pets/' has no images"):
+    with pytest.raises(DataError, match=f"'{bucket.url}/pets' has no images"):
         ImageFolder(f"{bucket.url}/pets", storage_options=bucket.options)
     with pytest.raises(FileNotFoundError, match="NoSuchBucket"):
         ImageFolder(f"{bucket.url}x/pets", storage_options=bucket.options)

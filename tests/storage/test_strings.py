@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given, strategies as st
 
-from aloader.datasets.formats.images.strings import PackedStrings
+from aloader.storage.strings import PackedStrings
 
 
 @given(st.lists(st.binary()))
