@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from aloader.datasets.formats.arrays.tokens import Tokens as Tokens
     from aloader.datasets.formats.arrow.dataset import Arrow as Arrow
     from aloader.datasets.formats.csv.dataset import Csv as Csv
+    from aloader.datasets.formats.folder.texts import TextFolder as TextFolder
     from aloader.datasets.formats.images.dataset import ImageFolder as ImageFolder
     from aloader.datasets.formats.jsonl.dataset import JsonLines as JsonLines
     from aloader.datasets.formats.parquet.dataset import Parquet as Parquet
@@ -60,6 +61,7 @@ _NAMES = {
     "datasets.formats.arrays.tokens": "Tokens",
     "datasets.formats.arrow.dataset": "Arrow",
     "datasets.formats.csv.dataset": "Csv",
+    "datasets.formats.folder.texts": "TextFolder",
     "datasets.formats.images.dataset": "ImageFolder",
     "datasets.formats.jsonl.dataset": "JsonLines",
     "datasets.formats.parquet.dataset": "Parquet",

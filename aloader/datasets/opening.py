@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import os
-import re
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from aloader.datasets.formats.base import FileOptions, Found, Source, storage_for
-from aloader.datasets.index.saved import SUFFIX
+from aloader.datasets.folders import companions
+from aloader.datasets.folders.survey import COMPANION, Survey, some
+from aloader.datasets.formats.base import FileOptions, Found, Source
+from aloader.datasets.formats.folder import label_tables
+from aloader.datasets.formats.folder.class_folders import ClassFolders
+from aloader.datasets.formats.folder.contents import samples_among
+from aloader.datasets.formats.folder.dataset import FolderOptions, SampleFolder
 from aloader.errors import DataError
 from aloader.media import images
-from aloader.storage import File, find_files
+from aloader.storage.entries import Entry
+from aloader.storage.listing import FILES, EntryKind
 
 
 class _Format(NamedTuple):
@@ -35,126 +40,160 @@ _FORMATS = {
     "arrays": _Format("arrays.dataset", "Arrays"),
     "tokens": _Format("arrays.tokens", "Tokens"),
     "images": _Format("images.dataset", "ImageFolder"),
+    "documents": _Format("folder.texts", "TextFolder"),
 }
-_NEVER_DATA = frozenset(
-    {SUFFIX, ".crc", ".idx", ".index", ".lock", ".log", ".md5", ".sha1", ".sha256"}
-    | {".cff", ".html", ".ipynb", ".md", ".pdf", ".py", ".rst", ".sh", ".txt"}
-    | {".db", ".ini", ".toml", ".yaml", ".yml"}
-)
-# Names of metadata files, of any type. They count as data only if there is nothing else.
-_DESCRIBES = re.compile(
-    r"(readme|licen[cs]e|notice|citation|changelog)(\..*)?"
-    r"|_(success|metadata|common_metadata|committed_.*|started_.*)"
-    r"|(.*[-_.])?(meta|metadata|index|infos?|stats|sizes|manifest|config|state|dataset_dict)\..*"
-)
-_BESIDE_IMAGES = re.compile(r"(.*[-_.])?(labels?|classes|annotations?|captions?)\..*")
+_FOLDERS = ("images", "documents")
+_CHOICES = f"format= (one of {', '.join(_FORMATS)})"
+_DOCUMENT_BYTES = 256 << 10  # A larger text may as well be a corpus with a sample on each line.
+_PROBES = 16
+_TABLES_OF_TEXTS = {
+    name + s for name in ("metadata", "labels") for s in label_tables.SUFFIXES - {".json"}
+}
 
 
 def open_dataset(source: Source, *, format: str | None = None, **options: Any) -> Any:
     """The indexed dataset for the files of ``source``, chosen by their extensions.
 
     Args:
-        source: A path, folder, glob, brace range or URL, or a list of them.
-        format: "tar", "jsonl", "csv", "parquet", "arrays", "tokens" or "images", to read the
-            files as that, and to take only that format's files from a folder.
-        **options: For the format's class.
+        source: A path, folder, zip archive, glob, brace range or URL, or a list of them.
+        format: "tar", "jsonl", "csv", "parquet", "arrow", "text", "arrays", "tokens", "images" or
+            "documents", to read the files as that, and to take only that format's from a folder.
+        **options: For the format's class. All take ``split``, ``skip`` and ``include``.
     """
+    return open_surveyed(source, format=format, **options)[0]
+
+
+def open_surveyed(source: Source, *, format: Any = None, **options: Any) -> tuple[Any, Survey]:
+    """The dataset, and what became of each file."""
     if format is not None:
         if not isinstance(format, str) or format not in _FORMATS:
             raise ValueError(f"format must be one of {', '.join(_FORMATS)}, not {format!r}")
-        return _open(format, source, options)
-
-    storage, in_folders = storage_for(options), set[str]()
-    single = isinstance(source, str | os.PathLike)
-
-    def wanted(suffix: str) -> bool:
-        in_folders.add(suffix)
-        # Images are left to ImageFolder, which doesn't need a File for each of a million.
-        return suffix not in _NEVER_DATA and suffix not in images.EXTENSIONS
-
-    try:
-        files = find_files(source, storage, wanted)
-    except DataError:
-        if not (single and in_folders) or any(map(wanted, [*in_folders])):
-            raise
-        if not in_folders & images.EXTENSIONS:
-            raise DataError(_why_not({suffix: [] for suffix in in_folders}, known=False)) from None
-        files = []
-    groups = defaultdict[str, list[File]](list)
-    formats = {suffix: _format_of(suffix, options) for suffix in {file.suffix for file in files}}
-    for file in files:
-        groups[formats[file.suffix]].append(file)
-    if in_folders & images.EXTENSIONS:
-        groups.setdefault("images", [])
-    data = _without_companions(groups) if single or in_folders else groups
-    if len(data) != 1 or not data.keys() <= _FORMATS.keys():
-        raise DataError(_why_not(data, known=bool(data.keys() & _FORMATS.keys())))
-    [(chosen, files)] = data.items()
-    if chosen != "images":
-        return _open(chosen, Found(files, storage), options)
-    if files or not single:
-        raise DataError("images are read by folder: give the one folder that holds them all")
-    return _open(chosen, source, options)
+        _check_options(format, options)
+    survey = Survey(source, options, folders=format in _FOLDERS)
+    if format is None:
+        survey.has_format = False
+        _check_options(format := _choose(survey, options), options)
+    kind = _FORMATS[format].load()
+    if issubclass(kind, SampleFolder):
+        return kind(survey, **options), survey
+    dataset = kind(Found(survey.files(kind._suffixes), survey.storage), **options)
+    read = {file.name for file in dataset._files}
+    survey.leave_out((e for e in survey.entries if e.name not in read), "no part of the table")
+    return dataset, survey
 
 
-def _without_companions(groups: dict[str, list[File]]) -> dict[str, list[File]]:
-    """Drop each type whose files are all companions. A type is never dropped in part."""
-    shards = {_stem(file) for file in groups.get("tar", ())}
+def format_of(dataset: Any) -> str | None:
+    classes = {kind.__name__ for kind in type(dataset).__mro__}
+    return next((name for name, kind in _FORMATS.items() if kind.name in classes), None)
 
-    def is_companion(file: File) -> bool:
-        name = os.path.basename(file.name).lower()
-        return bool(
-            file.suffix in _NEVER_DATA
-            or _DESCRIBES.fullmatch(name)
-            or ("images" in groups and _BESIDE_IMAGES.fullmatch(name))
-            # Such as the table of URLs and captions that comes with each shard.
-            or (file.suffix != ".tar" and _stem(file) in shards)
+
+def _choose(survey: Survey, options: Mapping[str, Any]) -> str:
+    """The format. For one of shards, all that is left in the survey is its data."""
+    if any("_delta_log" in entry.parts for entry in survey.entries):
+        survey.drop_old_versions()
+    entries = [entry for entry in survey.entries if entry.kind in FILES]
+    everything = companions.by_suffix(entries)
+    if survey.include:
+        entries = [
+            e
+            for e in entries
+            if not survey.include.cover(e.parts) or _format_of(companions.suffix_of(e), options)
+        ]
+    groups = companions.by_suffix(entries) if survey.include else everything
+    # A file that is named singly is never passed over.
+    gone = {id(e): e for e in companions.certain_companions(groups) if not e.root.is_file}
+    groups = _without(groups, gone)
+    formats = {suffix: _format_of(suffix, options) for suffix in groups}
+    likely = [s for s in companions.likely_companions(groups) if formats[s] != "images"]
+    data = {formats[suffix] for suffix in groups if suffix not in likely} or {*formats.values()}
+    for suffix in likely:
+        if formats[suffix] is None or formats[suffix] not in data:
+            gone |= {id(entry): entry for entry in groups[suffix] if not entry.root.is_file}
+    found = defaultdict[str, list[Entry]](list)
+    for suffix, group in _without(groups, gone).items():
+        found[formats[suffix] or suffix] += group
+    known = [name for name in found if name in _FORMATS]
+    if "images" in known and known[1:] and companions.are_figures(found["images"]):
+        survey.leave_out(found.pop("images"), "a figure")
+        known.remove("images")
+
+    tables = (
+        {_format_of(suffix, options) for suffix in label_tables.SUFFIXES} if known[1:] else set()
+    )
+    if "images" in known and {*known} <= {"images", "text", *tables}:
+        return "images"
+    if (
+        "text" in known
+        and {*known} <= {"text", *tables}
+        and _are_documents(survey, found["text"], options)
+    ):
+        return "documents"
+    if not known:
+        raise DataError(
+            f"found no files of a known type, only {_described(found or everything)}. "
+            f"If they are misnamed, name them with a glob or include=, and pass {_CHOICES}"
         )
+    several = f"files of several types: {_described(found)}"
+    if known[1:] or any(
+        entry.root.is_file for name in found if name not in known for entry in found[name]
+    ):
+        raise DataError(f"found {several}. Choose with a glob, with skip=, or with {_CHOICES}")
+    if unknown := [entry for name in found if name not in known for entry in found[name]]:
+        remedy = f"Read them as {known[0]} with include=, or"
+        raise survey.refusal(unknown, f"{several}. These are of none that is known", remedy)
+    survey.leave_out(gone.values(), COMPANION)
+    return known[0]
 
-    data = {
-        name: files
-        for name, files in groups.items()
-        if name == "images" or not all(map(is_companion, files))
+
+def _without(groups: dict[str, list[Entry]], gone: Mapping[int, Entry]) -> dict[str, list[Entry]]:
+    touched = {*map(companions.suffix_of, gone.values())}
+    kept = {
+        s: [e for e in g if id(e) not in gone] if s in touched else g for s, g in groups.items()
     }
-    if "images" in data:  # ImageFolder itself warns about files of unknown types.
-        return {name: files for name, files in data.items() if name in _FORMATS}
-    return data or {name: groups[name] for name in groups if name in _FORMATS} or groups
+    return {suffix: group for suffix, group in kept.items() if group}
 
 
-def _format_of(suffix: str, options: dict[str, Any]) -> str:
+def _format_of(suffix: str, options: Mapping[str, Any]) -> str | None:
     if suffix in images.EXTENSIONS:
         return "images"
     if suffix == ".npy" and "length" in options:
         return "tokens"
-    tables = (name for name in _FORMATS if name != "images")
-    return next((name for name in tables if suffix in _FORMATS[name].load()._suffixes), suffix)
+    shards = (name for name in _FORMATS if name not in _FOLDERS)
+    return next((name for name in shards if suffix in _FORMATS[name].load()._suffixes), None)
 
 
-def _stem(file: File) -> str:
-    stem = os.path.splitext(file.name.lower())[0]
-    return stem.removesuffix(file.suffix) if file.compression else stem
+def _are_documents(survey: Survey, texts: list[Entry], options: Mapping[str, Any]) -> bool:
+    """Whether each text file is a sample, as where folders or a table give them labels."""
+    if options.keys() & FolderOptions.__annotations__.keys() - FileOptions.__annotations__.keys():
+        return True
+    if any(entry.named for entry in texts) or not (samples := samples_among(texts, {".txt"})):
+        return False
+    if any(e.parts[-1].lower() in _TABLES_OF_TEXTS for e in survey.entries):
+        return True
+    if len({*ClassFolders(samples, (), survey.skip.cover).classes.values()} - {None}) < 2:
+        return False
+    probed = [e for e in samples[:: -(-len(samples) // _PROBES)] if e.kind is EntryKind.FILE]
+    if large := [entry for entry in probed if entry.stored().size > _DOCUMENT_BYTES]:
+        raise DataError(
+            f"{survey.where} has text files in folders, and some are large: {some(large)}. Pass "
+            "format='text' for a sample on each line, or format='documents' for one in each file"
+        )
+    return True
 
 
-def _why_not(groups: dict[str, list[File]], known: bool) -> str:
-    found = "; ".join(
-        f"{name or 'no extension'} ({len(files):,}, such as {files[0].name!r})" if files else name
-        for name, files in sorted(groups.items())
+def _described(groups: Mapping[str, list[Entry]]) -> str:
+    return "; ".join(
+        f"{name or 'no extension'} ({len(entries):,}, such as {entries[0].name!r})"
+        for name, entries in sorted(groups.items())
     )
-    choices = f"format= (one of {', '.join(_FORMATS)})"
-    if known:
-        return f"found files of several types: {found}. Choose with a glob, or with {choices}"
-    return (
-        f"found no files of a known type, only {found}. "
-        f"If they are misnamed, name them with a glob and pass {choices}"
-    )
 
 
-def _open(format: str, source: Source | Found, options: dict[str, Any]) -> Any:
+def _check_options(format: str, options: Mapping[str, Any]) -> None:
     kind = _FORMATS[format].load()
     known: list[str] = []
     for parameter in list(inspect.signature(kind).parameters.values())[1:]:
         if parameter.kind is parameter.VAR_KEYWORD:
-            known += FileOptions.__annotations__
+            known += (FolderOptions if format in _FOLDERS else FileOptions).__annotations__
             continue
         known.append(parameter.name)
         if parameter.default is parameter.empty and parameter.name not in options:
@@ -165,4 +204,3 @@ def _open(format: str, source: Source | Found, options: dict[str, Any]) -> Any:
                 f"the format {format!r} ({kind.__name__}) has no option {name!r}. "
                 f"It has {', '.join(known)}"
             )
-    return kind(source, **options)

@@ -1,5 +1,6 @@
 import gzip
 import io
+import os
 
 import numpy as np
 import pyarrow as pa
@@ -8,14 +9,13 @@ import pytest
 from PIL import Image
 
 from aloader import DataError
-from aloader.datasets import opening
-from aloader.datasets.formats import base
 from aloader.datasets.opening import open_dataset
 from tests.datasets.formats.tars import tar_bytes
 
 WRITERS = {
     "tar": lambda out: out.write(tar_bytes([("1.cls", b"1")])),
     "jsonl": lambda out: out.write(b'{"a": 1}\n'),
+    "json": lambda out: out.write(b'[{"a": 1}]'),
     "csv": lambda out: out.write(b"a,b\n1,2\n"),
     "tsv": lambda out: out.write(b"a\tb\n1\t2\n"),
     "parquet": lambda out: pq.write_table(pa.table({"a": [1]}), out),
@@ -50,7 +50,11 @@ def kind_and_length(dataset):
         ("a.npy", "Arrays", 1),
         ("a.NPZ", "Arrays", 1),
         ("cat/1.png dog/1.PNG", "ImageFolder", 2),
-        ("cat/1.png README.md metadata.csv train_labels.jsonl", "ImageFolder", 1),
+        ("cat/1.png dog/1.png README.md metadata.csv train_labels.jsonl", "ImageFolder", 2),
+        ("a.jsonl b.json dataset_info.json assets/overview.png", "JsonLines", 2),
+        ("a.jsonl config.json Thumbs.db desktop.ini b.jsonl:Zone.Identifier", "JsonLines", 1),
+        ("a.txt b.txt README.txt", "TextLines", 2),
+        ("good/1.txt bad/1.txt README.txt stats.csv", "TextFolder", 2),
         (
             "a.tar README LICENSE.txt dataset_info.json metadata.parquet a.idx .x.csv",
             "TarShards",
@@ -87,11 +91,13 @@ def test_folders_of_a_bucket(tmp_path, bucket):
     assert kind_and_length(shards) == ("TarShards", 1)
 
 
-def test_the_source_is_listed_once(tmp_path, monkeypatch):
-    calls, real = [], opening.find_files
-    for module in (opening, base):
-        monkeypatch.setattr(module, "find_files", lambda *a: calls.append(1) or real(*a))
-    open_dataset(make(tmp_path, "0.tar"))
+@pytest.mark.parametrize("name", ["0.tar", "0.png"])
+def test_the_source_is_listed_once(tmp_path, monkeypatch, name):
+    calls, real = [], os.scandir
+    monkeypatch.setattr(
+        os, "scandir", lambda p: calls.extend([1] * (p == str(tmp_path))) or real(p)
+    )
+    open_dataset(make(tmp_path, name))
     assert calls == [1]
 
 
@@ -107,10 +113,12 @@ def test_tokens_are_chosen_by_bin_or_by_length(tmp_path):
     ("names", "cause"),
     [
         ("a.tar b.csv c.csv", r"several types: csv \(2, such as '.*b\.csv'\); tar \(1,.*format="),
-        ("a.tar b.tar.xz", r"several types: \.xz \(1,"),
-        ("cat/1.png train.csv", r"several types: csv .*; images"),
+        ("a.tar b.tar.lz4", r"several types: \.lz4 \(1,.*skip=\['/b.tar.lz4'\]"),
+        ("cat/1.png train.csv", r"tables in which no column names its files: 'train.csv'"),
+        ("cat/1.png a.tar", r"several types: images .*; tar"),
+        ("a.csv corpus.txt", r"several types: csv .*; text"),
         ("a.tfrecord", r"no files of a known type, only \.tfrecord.*format="),
-        ("notes.txt", r"\.txt"),
+        ("notes.md", r"\.md"),
     ],
 )
 def test_a_mixed_or_unknown_set_says_what_was_found(tmp_path, names, cause):
@@ -123,7 +131,7 @@ def test_a_file_named_in_a_list_is_never_passed_over(tmp_path):
     with pytest.raises(DataError, match="several types"):
         open_dataset([tmp_path / "a.tar", tmp_path / "metadata.csv"])
     with pytest.raises(DataError, match="images are read by folder"):
-        open_dataset(tmp_path / "*.png")
+        open_dataset(tmp_path / "1.png")
 
 
 def test_format_overrides_the_extension(tmp_path):
@@ -137,17 +145,17 @@ def test_format_overrides_the_extension(tmp_path):
 def test_options_reach_the_class_and_others_are_refused(tmp_path):
     make(tmp_path, "a.tar")
     assert open_dataset(tmp_path, decode=False)[0]["cls"] == b"1"
-    with pytest.raises(TypeError, match=r"'tar' \(TarShards\) has no option 'columns'.*decode"):
-        open_dataset(tmp_path, columns=["a"])
+    with pytest.raises(TypeError, match=r"'tar' \(TarShards\) has no option 'header'.*decode"):
+        open_dataset(tmp_path, header=1)
 
 
 @pytest.mark.parametrize(
     ("suffix", "data", "options"),
     [(".jsonl", b"{}", {}), (".csv", b"a\nb", {}), (".bin", b"a", {"length": 1, "dtype": "u1"})],
 )
-def test_a_file_with_no_bytes_gives_a_warning(tmp_path, suffix, data, options):
+def test_a_file_with_no_bytes_is_refused_unless_allowed(tmp_path, suffix, data, options):
     (tmp_path / f"0{suffix}").write_bytes(data)
-    for number, message in [(1, "has"), (2, "and 1 more have")]:
-        (tmp_path / f"{number}{suffix}").touch()
-        with pytest.warns(UserWarning, match=rf"1\{suffix}' {message} no bytes"):
-            assert len(open_dataset(tmp_path, **options)) == 1
+    (tmp_path / f"1{suffix}").touch()
+    with pytest.raises(DataError, match=rf"no bytes.*'1\{suffix}'.*allow_empty=True"):
+        open_dataset(tmp_path, **options)
+    assert len(open_dataset(tmp_path, allow_empty=True, **options)) == 1

@@ -11,19 +11,20 @@ import bisect
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypedDict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from aloader._util import checks
 from aloader.datasets.dataset import Dataset
+from aloader.datasets.folders.survey import SourceOptions, Survey
 from aloader.datasets.formats.fingerprint import files_fingerprint
 from aloader.datasets.index.build import open_index, save_index
 from aloader.datasets.index.scanner import Scanner
 from aloader.datasets.protocol import Blocks, Fingerprint, default_window, digest
-from aloader.errors import DataError, warn
-from aloader.storage import File, Storage, find_files
+from aloader.errors import DataError
+from aloader.storage import File, Storage
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -31,14 +32,12 @@ BLOCK_BYTES = 32 << 20  # The order for a seed depends on it, so it can never ch
 _MOST_WHOLE = 4096  # Blocks that a shuffle may keep open at once.
 
 
-class FileOptions(TypedDict, total=False):
+class FileOptions(SourceOptions, total=False):
     """What every format takes as ``**options: Unpack[FileOptions]``, and passes on."""
 
+    allow_empty: bool
     window: int | None
     progress: bool | None
-    cache_dir: str | os.PathLike[str] | None
-    cache_size: int | None
-    storage_options: Mapping[str, Any] | None
 
 
 class Found(NamedTuple):
@@ -77,18 +76,12 @@ class IndexedFiles(Dataset):
         self._window = None if window is None else checks.integer("window", window, 1)
         self._cache_size = options.get("cache_size")
         self._progress = None if progress is None else checks.boolean("progress", progress)
-        if not isinstance(source, Found):
-            storage = storage_for(options)
-            source = Found(find_files(source, storage, self._suffixes.__contains__), storage)
-        self._files, self._storage = source
+        self._files, self._storage = found_in(source, self._suffixes, options)
         self._scanner = scanner
         self._index = open_index(self._files, scanner, self._storage, self._progress)
         self._firsts = [0, *itertools.accumulate(s.samples for s in self._index.summaries)]
         if not len(self):
             raise DataError(f"there are no samples in {self._where()}{self._why_empty()}")
-        if empty := [file.name for file in self._files if not file.size]:
-            others = f" and {len(empty) - 1:,} more have" if empty[1:] else " has"
-            warn(f"{empty[0]!r}{others} no bytes, as after a failed download, and so no samples")
 
     @abc.abstractmethod
     def _sample(self, number: int, row: int) -> Any:
@@ -197,6 +190,8 @@ class IndexedFiles(Dataset):
         self._files[number].read_ahead(offset, length)
 
 
-def storage_for(options: Mapping[str, Any]) -> Storage:
-    names = ("cache_dir", "cache_size", "storage_options")
-    return Storage(**{name: options.get(name) for name in names})
+def found_in(source: Source | Found, suffixes: Collection[str], options: FileOptions) -> Found:
+    if isinstance(source, Found):
+        return source
+    survey = Survey(source, options)
+    return Found(survey.files(suffixes), survey.storage)

@@ -130,8 +130,7 @@ def save_index(
         if old := SavedIndex.beside(first, scanner):
             parts = {key: old.file.read(*place) for key, place in old.table.items()}
         parts |= {os.path.basename(files[number].name): made.pop(number) for number in numbers}
-        first.put_sibling(name, saved_index.packed(parts))
-        written.append(first.name.removesuffix(os.path.basename(first.name)) + name)
+        written.append(first.put_sibling(name, saved_index.packed(parts)))
     return written
 
 

@@ -27,8 +27,8 @@ from aloader.datasets.index.part import CHECKS, Part
 from aloader.datasets.index.scanner import Piece, Scan, Scanner, Summary
 from aloader.errors import DataError
 from aloader.storage import File, Outage
+from aloader.storage.names import SAVED_INDEX
 
-SUFFIX = ".aloader"
 _MAGIC = b"aloadsv1"
 _MIN_STRIDE, _MAX_STRIDE = 1 << 12, 1 << 20
 _PROBED_WHOLE = 1 << 20
@@ -37,7 +37,8 @@ _PROBES = 8
 
 def saved_name(scanner: Scanner) -> str:
     """Without the underscore, pyarrow and pandas would take it for part of a folder's table."""
-    return f"_index-{scanner.name}-{hashlib.sha256(scanner.key().encode()).hexdigest()[:8]}{SUFFIX}"
+    options = hashlib.sha256(scanner.key().encode()).hexdigest()[:8]
+    return f"_index-{scanner.name}-{options}{SAVED_INDEX}"
 
 
 def by_folder(files: Sequence[File]) -> list[list[int]]:

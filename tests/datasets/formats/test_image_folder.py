@@ -105,11 +105,12 @@ def test_extensions_match_in_any_case_and_only_on_files(tmp_path):
     assert contents(ImageFolder(tmp_path)) == [(number, "a") for number in range(4)]
 
 
-def test_files_that_might_be_images_are_left_out_with_a_warning(tmp_path):
+def test_files_that_might_be_images_are_refused_until_an_option_decides(tmp_path):
     write(tmp_path, "a/0.png", "a/1.HEIC", "a/2", "a/3.jpg_large", "a/4.svg", "a/5.svg")
-    with pytest.warns(UserWarning, match=r"left out files.*1\.HEIC.*and 2 more") as caught:
-        assert contents(ImageFolder(tmp_path)) == [(0, "a")]
-    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(DataError, match=r"1\.HEIC.*and 2 more.*include=.*skip=.*'\*\.svg'"):
+        ImageFolder(tmp_path)
+    images = ImageFolder(tmp_path, include=["2", "*.jpg_large"], skip=["*.svg", "*.HEIC"])
+    assert contents(images) == [(0, "a"), (2, "a"), (3, "a")]
 
 
 def test_a_folder_of_only_images_is_one_class(tmp_path):
@@ -119,10 +120,13 @@ def test_a_folder_of_only_images_is_one_class(tmp_path):
     assert contents(images) == [(0, "holiday"), (1, "holiday")]
 
 
-def test_images_beside_the_classes_are_left_out_with_a_warning(tmp_path):
+def test_images_beside_the_classes_are_refused_until_an_option_decides(tmp_path):
     write(tmp_path, "cat/a.png", "preview.png")
-    with pytest.warns(UserWarning, match=r"in no class folder: 'preview\.png'"):
-        assert contents(ImageFolder(tmp_path)) == [(0, "cat")]
+    with pytest.raises(DataError, match=r"in no class folder: 'preview\.png'.*labels=False"):
+        ImageFolder(tmp_path)
+    assert contents(ImageFolder(tmp_path, skip="/*.png")) == [(0, "cat")]
+    unlabelled = ImageFolder(tmp_path, labels=False)
+    assert (unlabelled.classes, [[*sample] for sample in unlabelled]) == (None, [["image"]] * 2)
 
 
 def test_an_empty_class_keeps_its_label_with_a_warning(tmp_path):
@@ -259,5 +263,5 @@ def test_the_file_list_is_all_in_arrays_that_workers_can_share(tmp_path):
     images = ImageFolder(tmp_path)
     buffers = []
     rest = pickle.dumps(images, protocol=5, buffer_callback=buffers.append)
-    assert len(rest) < 800 + len(str(tmp_path))
+    assert len(rest) < 1000 + 3 * len(str(tmp_path))
     assert contents(pickle.loads(rest, buffers=buffers)) == contents(images)

@@ -25,7 +25,7 @@ from aloader.datasets.formats.base import (
     IndexedFiles,
     Source,
     Span,
-    storage_for,
+    found_in,
 )
 from aloader.datasets.formats.column_values import python_values, whole_column, whole_lengths
 from aloader.datasets.formats.columnar import row_groups
@@ -42,7 +42,7 @@ from aloader.datasets.protocol import Out
 from aloader.errors import DataError, summary
 from aloader.media.decoding import Decode, Decoding
 from aloader.media.specs import Image, Mask
-from aloader.storage import File, find_files
+from aloader.storage import File
 
 # A mapping keeps its disk space even after the cache has evicted the file.
 _MAPPED_GROUPS = 4096
@@ -71,9 +71,7 @@ class ColumnarFiles(IndexedFiles):
         chosen, nulls = check_names("columns", columns), check_nulls(nulls)
         decoding = Decoding.of(decode, size)
         pyarrow()
-        if not isinstance(source, Found):
-            storage = storage_for(options)
-            source = Found(find_files(source, storage, self._suffixes.__contains__), storage)
+        source = found_in(source, self._suffixes, options)
         super().__init__(source._replace(files=self._table_files(source.files)), scanner, options)
         self._partitions = self._partition_values()
         self._columns = self._choose(chosen)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from aloader.errors import DataError, warn
+from aloader.errors import DataError
 from aloader.storage import File
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -25,13 +25,6 @@ def table_files(files: Sequence[File]) -> list[File]:
     kept = [file for file in files if _NOT_ROWS.isdisjoint(_folders(file))]
     if not kept:
         raise DataError(f"{files[0].name!r} belongs to an unfinished job or a log, not to a table")
-    folders = _folders(kept[0])
-    root = "/".join(folders[: _depth_of_table(folders)])
-    if any(_LOG in _folders(file) for file in files) or os.path.isdir(f"{root}/{_LOG}"):
-        warn(
-            f"{root!r} is a Delta Lake table. Its log isn't read, so the files may include rows "
-            "that were deleted or replaced. List one version's files, or export plain Parquet."
-        )
     return kept
 
 

@@ -1,0 +1,142 @@
+"""Which folder names each sample's class. It depends on the folders' names alone."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+from aloader.datasets.folders.splits import OTHER, Split, plain, split_folders, use_of
+from aloader.storage.entries import Entry, Root, is_archive
+from aloader.storage.listing import Parts
+from aloader.storage.names import sort_key
+
+Place = tuple[Root, Parts]
+"""A folder that holds samples."""
+Covers = Callable[[Parts], bool]
+_UNKNOWN = re.compile(r"unknown|unlabell?ed|unsup|(data|all|files)$", re.IGNORECASE)
+_NO_CLASS = re.compile(r"(jpeg_?)?(images|imgs)", re.IGNORECASE)
+
+
+class Group(NamedTuple):
+    """The folders of one split of one root."""
+
+    root: Root
+    split: Split
+    has_splits: bool
+    folders: dict[Parts, Parts]
+    """Each that holds samples, and its path without the split's own folder."""
+    walked: list[Parts]
+    """The latter, for every folder."""
+
+
+class ClassFolders:
+    """The splits and classes of some samples' folders.
+
+    Attributes:
+        splits: Each place's split.
+        classes: Each place's class. None for one that lies beside the class folders.
+        flat: The places of splits that have no classes, though others have.
+        names: All classes, of all splits, sorted.
+    """
+
+    def __init__(self, samples: Iterable[Entry], given: Collection[str], skips: Covers) -> None:
+        places = defaultdict[Root, dict[Parts, None]](dict)
+        for entry in samples:
+            places[entry.root][entry.parts[:-1]] = None
+        self.splits, self.classes = dict[Place, Split](), dict[Place, str | None]()
+        self.flat = set[Place]()
+        self._given, found = {*given}, set[str]()
+        groups = [g for root in places for g in _groups(root, [*places[root]], given, skips)]
+        # Those with most classes come first, and tell the others' classes from their wrappers.
+        for group in sorted(groups, key=lambda group: (-len(group.folders), not group.split.use)):
+            found |= self._place(group, found)
+        self.names = sorted(found, key=sort_key)
+
+    def not_classes(self, places: Iterable[Place]) -> list[str]:
+        """The folders, if they look like kinds of file, as ``images`` and ``masks`` do."""
+        names = {self.classes[place] or "" for place in places} - {""}
+        doubted = any(_NO_CLASS.fullmatch(name) and name not in self._given for name in names)
+        return sorted(names) if doubted and len(names) > 1 else []
+
+    def _place(self, group: Group, found: set[str]) -> set[str]:
+        """Gives the group's places their classes, and returns the classes that it has."""
+        inner, known = {*group.folders.values()}, found | self._given
+        depth = _wrappers(inner, known)
+        tops = {parts[depth] for parts in inner if parts[depth:]}
+        is_flat = group.has_splits and len(known) > 1 and not tops & known
+        is_flat &= len(tops) < 2 and all(_is_no_class(name, group.split) for name in tops)
+        own = plain(os.path.basename(_real(group.root.name)))
+        for folder, parts in group.folders.items():
+            place = group.root, folder
+            # Folders above a split that holds no folders are classes, and not subsets.
+            above = folder[: len(group.split.above)] if folder[len(group.split.above) + 1 :] else ()
+            self.splits[place] = group.split._replace(above=above) if above else _bare(group.split)
+            self.classes[place] = parts[depth] if parts[depth:] else None if tops else own
+            if is_flat:
+                self.flat.add(place)
+        if is_flat or not tops:
+            return set() if is_flat else {own}
+        top = next(iter(inner))[:depth]
+        return tops | {p[depth] for p in group.walked if p[depth:] and p[:depth] == top}
+
+
+def _is_no_class(name: str, split: Split) -> bool:
+    """As the only folder in ``test/images`` or ``test/unknown`` isn't."""
+    return bool(
+        name == split.name or use_of(name) or _NO_CLASS.fullmatch(name) or _UNKNOWN.match(name)
+    )
+
+
+def _bare(split: Split) -> Split:
+    return split._replace(above=()) if split.above else split
+
+
+def _real(name: str) -> str:
+    return name if "://" in name else os.path.realpath(name)
+
+
+def _groups(root: Root, folders: list[Parts], given: Collection[str], skips: Covers) -> list[Group]:
+    splits = split_folders(folders, given)
+    archives = defaultdict[Parts, set[Parts]](set)
+    for parts in folders:
+        for depth in (n + 1 for n, name in enumerate(parts) if is_archive(name)):
+            archives[parts[:depth]].add(parts)
+    # An archive of class folders is as if unpacked where it lies. One of samples is a folder.
+    unpacked = any(len(inside) > 1 for inside in archives.values())
+
+    def divided(parts: Parts) -> tuple[Split, Parts]:
+        split = OTHER
+        for depth, name in enumerate(parts):
+            # A class may lack all splits but one.
+            alone = splits and use_of(name) and any(name == other[-1] for other in splits)
+            if parts[: depth + 1] in splits or (alone and depth and parts[:depth] not in splits):
+                split = splits.get(parts[: depth + 1]) or Split(plain(name), use_of(name))
+                parts = parts[:depth] + parts[depth + 1 :]
+                break
+        return split, tuple(plain(n) for n in parts if not (unpacked and is_archive(n)))
+
+    groups: dict[str, Group] = {}
+    for parts in folders:
+        split, inner = divided(parts)
+        groups.setdefault(split.name, Group(root, split, bool(splits), {}, [])).folders[parts] = (
+            inner
+        )
+    for split, inner in (divided(parts) for parts in root.folders if not skips(parts)):
+        if split.name in groups:
+            groups[split.name].walked.append(inner)
+    return [*groups.values()]
+
+
+def _wrappers(folders: Collection[Parts], known: Collection[str]) -> int:
+    """How many folders lie around the class folders, each holding only the next."""
+    depth = 0
+    while len(names := {parts[depth] for parts in folders if parts[depth:]}) == 1:
+        if not names.isdisjoint(known):
+            return depth
+        if any(len(parts) == depth for parts in folders):
+            return 0
+        depth += 1
+    return depth if names else 0
