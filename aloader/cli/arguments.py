@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 from aloader.cli.output import UsageError
 
 _SOURCE = """\
-SOURCE is a file, a folder, a glob, a brace range such as 'train-{000..127}.tar',
-or an http(s)://, s3://, gs:// or az:// URL. Several make one dataset.
+SOURCE is a file, folder, zip, glob, brace range such as 'train-{000..127}.tar',
+or an http(s)://, s3://, gs://, az:// or hf:// URL. Several make one dataset.
 
 It may also be module:object, which names a dataset or a function that returns
 one. The module is looked for in the working directory first, and the function
@@ -24,7 +24,7 @@ gets the dataset options as keyword arguments.
 """
 _COMMANDS = {
     "inspect": (
-        "show a dataset's size, fields and shapes",
+        "show a dataset's splits, classes and fields, and how to open it",
         "aloader inspect shards/",
         "aloader inspect photos/ --grid sheet.png",
         "aloader inspect photos/ --grid crops.png -o 'decode=Image(224, crop=random, flip=True)'",
@@ -41,7 +41,7 @@ _COMMANDS = {
         "aloader bench train:make_dataset --batch-size 256 --workers 4,8,16",
     ),
 }
-_LISTS = ("columns", "missing")
+_LISTS = ("classes", "columns", "include", "missing", "skip", "split")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -71,7 +71,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace | str:
         return f"aloader {metadata.version('aloader')}"
     if arguments.command is None:
         parser.error(f"choose a command: {', '.join(commands)}")
-    flags = [(name, getattr(arguments, name)) for name in ("format", "size")]
+    flags = [(name, getattr(arguments, name)) for name in ("format", "size", "split")]
     arguments.options = _gathered([pair for pair in flags if pair[1]] + arguments.option)
     return arguments
 
@@ -111,8 +111,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
 
 def _add_dataset_options(command: _Parser) -> None:
     add = command.add_argument_group("dataset options").add_argument
-    formats = "tar, jsonl, csv, parquet, arrays, tokens or images (by the files' extensions)"
-    add("--format", metavar="NAME", help=formats)
+    formats = "tar, jsonl, csv, parquet, arrow, text, arrays, tokens, images or documents"
+    add("--format", metavar="NAME", help=f"{formats} (by the files' extensions)")
+    add("--split", metavar="NAME", help="such as train, validation, test or all")
     add("--size", type=_size, metavar="N|HxW", help="scale and crop images to this size")
     add(
         *("-o", "--option"),
@@ -155,7 +156,7 @@ def _option(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not (equals and name.partition(".")[0].isidentifier()):
         raise argparse.ArgumentTypeError("expected NAME=VALUE")  # The text may be a secret.
-    if name.startswith("storage_options.") or name == "cache_dir":
+    if name.startswith("storage_options.") or name in ("cache_dir", "file_column", "label_column"):
         return name, value  # These may look like numbers.
     if name in _LISTS and not value.startswith(("[", "(")):
         return name, value.split(",")

@@ -25,7 +25,7 @@ from aloader.loader import Loader
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    dataset = source.open_source(arguments.sources, arguments.options)
+    dataset = source.open_source(arguments.sources, arguments.options).dataset
     kind = source.kind(dataset)
     if kind is SourceKind.LIVE and source.is_iterator(dataset):
         raise CommandError(

@@ -16,16 +16,15 @@ _INSTEAD = "The data opens without it, by a scan that is kept in the cache folde
 
 def run(arguments: argparse.Namespace) -> Report:
     _refuse_web(arguments.sources)
-    dataset = source.open_source(arguments.sources, arguments.options)
+    dataset = source.open_source(arguments.sources, arguments.options).dataset
     if not isinstance(dataset, IndexedFiles) or not (files := source.files_of(dataset)):
         raise CommandError(
-            "this dataset has no index to store. Only tar, JSON Lines, CSV, Parquet, array and "
-            "token files have one"
+            "this dataset has no index to store. Only files that each hold many samples have one"
         )
     # Saving reads all of the data, so find out first whatever can be.
     _refuse_web(file.name for file in dataset._files)
     for folder in sorted({os.path.dirname(f.name) for f in dataset._files if not f.remote}):
-        if not os.access(folder, os.W_OK):
+        if os.path.isdir(folder) and not os.access(folder, os.W_OK):
             raise CommandError(f"can't store the index in {folder!r}: it is read-only. {_INSTEAD}")
     try:
         written = dataset._save_index()
@@ -46,7 +45,7 @@ def run(arguments: argparse.Namespace) -> Report:
 
 
 def _refuse_web(names: Iterable[str]) -> None:
-    if any(name.lower().startswith(("http://", "https://")) for name in names):
+    if any(name.lower().startswith(("http://", "https://", "hf://")) for name in names):
         raise CommandError(
             "can't store the index on a web server, which is read-only. Run this on a copy of the "
             "files, and upload the .aloader file beside them"

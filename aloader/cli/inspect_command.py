@@ -1,4 +1,4 @@
-"""``aloader inspect``: a dataset's size, and the fields of a few of its samples."""
+"""``aloader inspect``: what a source holds, its samples' fields, and how to open it."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from aloader.cli import source
+from aloader.cli import findings, source
 from aloader.cli.fields import FieldSummary, leaves
 from aloader.cli.grid import Grid
-from aloader.cli.output import CommandError, Report, counted, in_units, printable, shortened, table
+from aloader.cli.output import CommandError, Report, counted, in_units, printable, table
 from aloader.datasets.protocol import blocks_of
 from aloader.datasets.sources import SourceKind
 from aloader.loader import Loader
@@ -21,7 +21,9 @@ _LISTED_FIELDS = 200
 
 def run(arguments: argparse.Namespace) -> Report:
     grid = None if arguments.grid is None else Grid(arguments.grid)
-    dataset = source.open_source(arguments.sources, arguments.options)
+    (dataset, survey), options, refusals = findings.open_somehow(
+        arguments.sources, arguments.options
+    )
     length = len(dataset) if source.kind(dataset) is SourceKind.INDEXED else None
     files, classes = source.files_of(dataset), _classes(dataset)
 
@@ -39,23 +41,33 @@ def run(arguments: argparse.Namespace) -> Report:
         raise CommandError("the dataset has no samples")
     drawn = grid.save() if grid else 0
 
+    counts = findings.class_counts(dataset, classes)
+    python = source.python_for(arguments.sources, options) if survey else None
     format = files.format if files else source.kind(dataset).value
     rows = [["Format", format]]
     if files:
         rows.append(["Files", f"{files.number:,} ({in_units(files.size)})"])
+    if survey:
+        rows += findings.rows_about(survey)
     rows.append(["Samples", "unknown" if length is None else f"{length:,}"])
     if classes:
-        names = shortened(printable(", ".join(classes)), 80)
-        rows.append(["Classes", f"{len(classes):,}: {names}"])
+        rows.append(["Classes", findings.classes_text(classes, counts)])
     lines = [*table(rows), "", *_field_lines([*fields.values()], examined, length)]
     if grid:
         lines += ["", f"Drew {counted(drawn, 'image')} in {arguments.grid}"]
+    if survey:
+        lines += [*findings.left_out_lines(survey), *findings.refusal_lines(refusals)]
+        lines += ["", printable(python or "")]
     facts = {
         "format": files and files.format,
         "files": files and files.number,
         "bytes": files and files.size,
         "samples": length,
         "classes": classes or None,
+        "class_counts": counts,
+        **findings.facts_about(survey),
+        "refusals": refusals,
+        "python": python,
         "examined": examined,
         "fields": [field.facts() for field in fields.values()],
         "grid": arguments.grid,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import importlib
 import inspect
 import os
@@ -14,8 +15,9 @@ from typing import Any, NamedTuple
 
 from aloader.cli.output import CommandError, UsageError
 from aloader.datasets import opening
+from aloader.datasets.folders.survey import Survey
 from aloader.datasets.formats.base import IndexedFiles
-from aloader.datasets.formats.images.dataset import ImageFolder
+from aloader.datasets.formats.folder.dataset import SampleFolder
 from aloader.datasets.sources import SourceKind, kind_of
 from aloader.loader import Loader
 
@@ -30,36 +32,51 @@ class Files(NamedTuple):
     size: int
 
 
-def open_source(sources: Sequence[str], options: dict[str, Any]) -> Any:
+class Opened(NamedTuple):
+    dataset: Any
+    survey: Survey | None
+    """None for an object of the user's."""
+
+
+def open_source(sources: Sequence[str], options: dict[str, Any]) -> Opened:
     named = [*filter(None, map(_as_object, sources))]
     if not named:
-        if "dtypes" in options:
-            options = options | {"dtypes": _as_types(options["dtypes"])}
-        return opening.open_dataset(sources[0] if len(sources) == 1 else sources, **options)
+        return Opened(*opening.open_surveyed(_one_or_all(sources), **_in_python(options)))
     if len(sources) > 1:
         raise UsageError(f"{named[0][0]} names a whole dataset, so it must be the only SOURCE")
-    return _dataset_at(named[0], options)
+    return Opened(_dataset_at(named[0], options), None)
+
+
+def names_an_object(sources: Sequence[str]) -> bool:
+    return any(map(_as_object, sources))
+
+
+def python_for(sources: Sequence[str], options: dict[str, Any]) -> str:
+    """The line that opens the same files. What ``storage_options`` holds may be secret."""
+    options = _in_python(options)
+    given = [
+        f"{name}={'...' if name == 'storage_options' else _literal(options[name])}"
+        for name in options
+    ]
+    return f"dataset = aloader.open_dataset({', '.join([repr(_one_or_all(sources)), *given])})"
 
 
 def files_of(dataset: Any) -> Files | None:
     """None unless it is one of aloader's own datasets of files."""
     if isinstance(dataset, IndexedFiles):
         sizes = [file.size for file in dataset._files]
-    elif not isinstance(dataset, ImageFolder):
-        return None
-    elif dataset._objects:
-        sizes = dataset._objects._sizes.tolist()
+    elif isinstance(dataset, SampleFolder):
+        files = dataset._files  # Several rows of a table may share one.
+        sizes = [*{files.path(n): files.size(n) for n in range(len(files))}.values()]
     else:
-        sizes = [_size_of(dataset._prefix + dataset._files[n]) for n in range(len(dataset))]
-    classes = {kind.__name__ for kind in type(dataset).__mro__}
-    format = next(name for name, kind in opening._FORMATS.items() if kind.name in classes)
-    return Files(format, len(sizes), sum(sizes))
+        return None
+    return Files(opening.format_of(dataset) or type(dataset).__name__, len(sizes), sum(sizes))
 
 
 def is_remote(dataset: Any) -> bool:
     if isinstance(dataset, IndexedFiles):
         return any(file.remote for file in dataset._files)
-    return isinstance(dataset, ImageFolder) and dataset._objects is not None
+    return isinstance(dataset, SampleFolder) and dataset._files.remote
 
 
 def kind(dataset: Any) -> SourceKind:
@@ -70,11 +87,24 @@ def is_iterator(dataset: Any) -> bool:
     return hasattr(dataset, "__next__") or hasattr(dataset, "__anext__")
 
 
-def _size_of(path: bytes) -> int:
-    try:
-        return os.stat(path).st_size
-    except OSError:  # A broken link, which is an error only when it is read.
-        return 0
+def _one_or_all(sources: Sequence[str]) -> str | list[str]:
+    return sources[0] if len(sources) == 1 else [*sources]
+
+
+def _in_python(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {"dtypes": _as_types(options["dtypes"])} if "dtypes" in options else options
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key!r}: {_literal(each)}' for key, each in value.items())}}}"
+    if isinstance(value, type):
+        return value.__name__
+    if dataclasses.is_dataclass(value):  # A decoder.
+        fields = [(f.name, getattr(value, f.name), f.default) for f in dataclasses.fields(value)]
+        given = [f"{name}={each!r}" for name, each, default in fields if each != default]
+        return f"aloader.{type(value).__name__}({', '.join(given)})"
+    return repr(value)
 
 
 def _as_types(value: Any) -> Any:
