@@ -40,7 +40,10 @@ def write_shards(folder: Path, files: int, each: int, images: Sequence[bytes]) -
 
 
 def write_tables(folder: Path, format: str, files: int, each: int, row_group: int) -> None:
-    """Rows of `id`, `label`, `score` and 200 to 600 characters of `text`."""
+    """Rows of `id`, `label`, `score` and 200 to 600 characters of `text`.
+
+    "json" is one array, and "text" has only the text.
+    """
     import pyarrow as pa
     from pyarrow import csv, parquet
 
@@ -49,11 +52,19 @@ def write_tables(folder: Path, format: str, files: int, each: int, row_group: in
         path = folder / f"{file:03}.{format}"
         if format == "parquet":
             parquet.write_table(pa.table(columns), path, row_group_size=row_group)
+        elif format == "arrow":  # As Hugging Face saves it.
+            with pa.ipc.new_stream(path, (table := pa.table(columns)).schema) as writer:
+                writer.write_table(table, 1000)
+        elif format == "text":
+            path.with_suffix(".txt").write_text("".join(f"{text}\n" for text in columns["text"]))
         elif format == "csv":
             csv.write_csv(pa.table(columns), path)
         else:
-            line = '{{"id": {}, "label": {}, "score": {}, "text": "{}"}}\n'
-            path.write_text("".join(map(line.format, *columns.values())))
+            line = '{{"id": {}, "label": {}, "score": {}, "text": "{}"}}'
+            rows = map(line.format, *columns.values())
+            path.write_text(
+                "[" + ",\n".join(rows) + "]" if format == "json" else "\n".join([*rows, ""])
+            )
 
 
 def write_token_rows(folder: Path, files: int, each: int, row_group: int) -> None:

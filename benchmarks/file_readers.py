@@ -22,7 +22,10 @@ from benchmarks.file_data import TOKENS, label_of
 from benchmarks.racing import Settings, rate_of
 from benchmarks.workloads import WORKERS
 
-BATCH_SIZES = {"tar": 64, "jsonl": 256, "parquet": 256, "tokens": 64}
+BATCH_SIZES = {"tar": 64, "tokens": 64} | dict.fromkeys(
+    ["jsonl", "json", "text", "parquet", "arrow"], 256
+)
+DECODED_ONCE = ("parquet", "arrow")
 SHUFFLE_BUFFER = 1000  # Hugging Face's default. aloader mixes far more.
 
 _TAR_FIELDS = ("__key__", "jpg", "cls")
@@ -47,13 +50,13 @@ def with_aloader(
     format: str, folder: str, epoch: int, candidates: Sequence[Settings], seconds: float
 ) -> list[float]:
     def run(settings: Settings) -> float:
-        # Parquet is decoded into the cache. A first epoch pays for that, and starts with none.
-        is_first = settings.get("first_epoch", format == "parquet")
+        # A first epoch pays for decoding into the cache, and starts with none.
+        is_first = settings.get("first_epoch", format in DECODED_ONCE)
         with tempfile.TemporaryDirectory() as empty:
             cache = empty if is_first else f"{folder}-cache"
-            options = {"decode": False} if format == "tar" else {}
+            options = {"tar": {"decode": False}, "text": {"format": "text"}}.get(format, {})
             dataset = aloader.open_dataset(folder, cache_dir=cache, **options)
-            if isinstance(dataset, aloader.Parquet) and not is_first:
+            if isinstance(dataset, aloader.Parquet | aloader.Arrow) and not is_first:
                 for end in dataset.blocks().ends:
                     dataset[end - 1]
             if not settings.get("reading", True):
@@ -134,6 +137,27 @@ def with_arrow_files(
     return [*map(run, candidates)]
 
 
+def with_mapped_arrow(
+    format: str, folder: str, epoch: int, candidates: Sequence[Settings], seconds: float
+) -> list[float]:
+    """As after `load_from_disk`: Hugging Face maps the files, and takes a batch's rows at once."""
+    _go_offline(f"{folder}-hugging-face")
+    import datasets
+    from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+
+    stored = datasets.concatenate_datasets([*map(datasets.Dataset.from_file, _paths(folder))])
+
+    def run(settings: Settings) -> float:
+        order = RandomSampler(stored, num_samples=1000 * epoch)
+        options = {"num_workers": settings["workers"], "collate_fn": _from_table}
+        options |= {"prefetch_factor": 8, "in_order": False} if settings["workers"] else {}
+        sampler = BatchSampler(order, BATCH_SIZES[format], False)
+        loader = DataLoader(stored.with_format("arrow"), None, sampler=sampler, **options)
+        return _rate(format, loader, seconds, epoch)
+
+    return [*map(run, candidates)]
+
+
 def first_epoch(source: str, samples: int) -> dict[str, float]:
     """All of a first epoch with decoding, from an empty cache, the workers' start included."""
     with tempfile.TemporaryDirectory() as cache:
@@ -153,12 +177,12 @@ def first_epoch(source: str, samples: int) -> dict[str, float]:
     return {"rate": samples / seconds, "opening": opened - began, "cached": cached}
 
 
-def indexing(folder: str, samples: int, rehearsal: str) -> dict[str, float]:
+def indexing(format: str, folder: str, samples: int, rehearsal: str) -> dict[str, float]:
     """The tiny dataset at `rehearsal` is opened first, so that imports don't count."""
     with tempfile.TemporaryDirectory() as cache:
-        aloader.open_dataset(rehearsal, cache_dir=cache)
+        aloader.open_dataset(rehearsal, format=format, cache_dir=cache)
         before, began = _peak_bytes(), time.perf_counter()
-        dataset = aloader.open_dataset(folder, cache_dir=cache)
+        dataset = aloader.open_dataset(folder, format=format, cache_dir=cache)
         seconds, peak = time.perf_counter() - began, _peak_bytes()
         if len(dataset) != samples:
             raise ValueError(f"expected {samples} samples, but found {len(dataset)}")
@@ -192,7 +216,7 @@ def _under_torch(dataset: Any, size: int | None, collate: Any, settings: Setting
 
 
 def _rate(format: str, batches: Iterable[Batch], seconds: float, epoch: int) -> float:
-    take = {"tar": _take_tar, "tokens": _take_tokens}.get(format, _take_rows)
+    take = {"tar": _take_tar, "tokens": _take_tokens, "text": _take_text}.get(format, _take_rows)
     return rate_of(batches, take, seconds, epoch)
 
 
@@ -217,6 +241,12 @@ def _take_rows(batch: Batch) -> int:
     return len(batch["text"])
 
 
+def _take_text(batch: Batch) -> int:
+    if not 200 <= len(batch["text"][-1]) <= 600 or batch["text"][-1].endswith("\n"):
+        raise ValueError(f"the line {batch['text'][-1]!r} is wrong")
+    return len(batch["text"])
+
+
 def _unchanged(batch: Batch) -> Batch:
     return batch
 
@@ -230,10 +260,22 @@ def _collate_rows(rows: Sequence[Batch]) -> Batch:
 
 
 def _from_lists(columns: Batch) -> Batch:
-    return {**columns, **{name: np.array(columns[name], kind) for name, kind in _NUMBERS.items()}}
+    return {
+        **columns,
+        **{
+            name: np.array(columns[name], kind)
+            for name, kind in _NUMBERS.items()
+            if name in columns
+        },
+    }
+
+
+def _from_table(table: Any) -> Batch:
+    numbers = {name: table[name].to_numpy() for name in _NUMBERS}
+    return {**numbers, "text": table["text"].to_pylist()}
 
 
 def _from_arrow(table: Any) -> Batch:
     columns = {name: table[name][0].values for name in table.column_names}
-    numbers = {name: columns[name].to_numpy() for name in _NUMBERS}
+    numbers = {name: columns[name].to_numpy() for name in _NUMBERS if name in columns}
     return {**numbers, "text": columns["text"].to_pylist()}

@@ -51,6 +51,7 @@ HUGGING_FACE_BY_ROW = Entrant(
     file_readers.with_hugging_face,
     [{"batching": "torch", "shards_at_once": 10, "prefetch_factor": 8}],
 )
+MAPPED_ARROW = Entrant(file_readers.with_mapped_arrow, [{"workers": 0}, {"workers": WORKERS}])
 ARROW_FILES = Entrant(
     file_readers.with_arrow_files,
     [{"workers": 0}, *({"workers": WORKERS, "sent_as": each} for each in ("tensors", "arrays"))],
@@ -86,7 +87,11 @@ def tar(plan: Plan) -> list[Check]:
 def table(format: str, title: str, plan: Plan) -> list[Check]:
     folder, files, each = plan.scratch / format, 20, plan.size(50_000)
     file_data.write_tables(folder, format, files, each, row_group=10_000)
-    peers = {"Hugging Face": HUGGING_FACE, "Hugging Face, row by row": HUGGING_FACE_BY_ROW}
+    peers = {"Hugging Face": HUGGING_FACE}
+    if format == "arrow":
+        peers["Hugging Face, mapped"] = MAPPED_ARROW
+    elif format in ("jsonl", "parquet"):
+        peers["Hugging Face, row by row"] = HUGGING_FACE_BY_ROW
     return _against(peers, title, format, folder, files * each, plan)
 
 
@@ -111,8 +116,9 @@ def tokens(plan: Plan) -> list[Check]:
 def _against(
     peers: dict[str, Entrant], title: str, format: str, folder: Path, samples: int, plan: Plan
 ) -> list[Check]:
-    ours = {"aloader": ALOADER} | ({} if format == "tar" else {"aloader, no reading": NO_READING})
-    ours |= {"aloader, later epochs": DECODED} if format == "parquet" else {}
+    ours = {"aloader": ALOADER}
+    ours |= {"aloader, no reading": NO_READING} if format in ("jsonl", "parquet") else {}
+    ours |= {"aloader, later epochs": DECODED} if format in file_readers.DECODED_ONCE else {}
     entrants = {name: plan.entrant(each) for name, each in (ours | peers).items()}
     inputs = {"format": format, "folder": str(folder), "epoch": samples}
     results = race(entrants, inputs, plan.repeats, plan.seconds)
@@ -173,13 +179,15 @@ def index(plan: Plan) -> list[Check]:
         return folder
 
     rows, checks = [], []
-    for format, least in {"tar": 5000, "jsonl": 30_000, "csv": 30_000, "parquet": 30_000}.items():
-        rehearsal = str(written(format, 3))
+    tables = dict.fromkeys(["jsonl", "json", "text", "csv", "parquet", "arrow"], 30_000)
+    for format, least in ({"tar": 5000} | tables).items():
+        inputs = {
+            "format": {"json": "jsonl"}.get(format, format),
+            "rehearsal": str(written(format, 3)),
+        }
         folders = {n: written(format, n) for n in (plan.size(least), GROWTH * plan.size(least))}
         trials = {
-            n: Trial(
-                file_readers.indexing, {"folder": str(f), "samples": n, "rehearsal": rehearsal}
-            )
+            n: Trial(file_readers.indexing, inputs | {"folder": str(f), "samples": n})
             for n, f in folders.items()
         }
         figures = []
@@ -210,7 +218,10 @@ def _amount(folder: Path, samples: int) -> str:
 PARTS = {
     "tar": tar,
     "jsonl": functools.partial(table, "jsonl", "JSON Lines"),
+    "json": functools.partial(table, "json", "JSON arrays"),
+    "text": functools.partial(table, "text", "Plain text"),
     "parquet": functools.partial(table, "parquet", "Parquet"),
+    "arrow": functools.partial(table, "arrow", "Arrow"),
     "tokens": tokens,
     "remote": remote,
     "index": index,

@@ -23,7 +23,7 @@ def checks_of(name, folder, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("parts", "count"), [(["tar", "remote"], 2), (["parquet", "tokens"], 4), (["index"], 8)]
+    ("parts", "count"), [(["tar", "remote"], 2), (["parquet", "tokens"], 4), (["index"], 14)]
 )
 def test_a_quick_run_of_files_judges_nothing(tmp_path, parts, count):
     checks = checks_of("files", tmp_path, "--quick", "--parts", *parts)

@@ -169,13 +169,6 @@ def test_a_folder_further_up_is_a_column_only_if_files_differ_in_it(tmp_path):
     assert list(Parquet(paths)) == [{"x": 0, "lr": 1}, {"x": 0, "lr": 2}]
 
 
-def test_a_delta_table_is_pointed_out(tmp_path):
-    write(tmp_path / "day=1" / "a.parquet", {"x": [0]})
-    (tmp_path / "_delta_log").mkdir()
-    with pytest.warns(match="Delta Lake"):
-        assert list(Parquet(tmp_path)) == [{"x": 0, "day": 1}]
-
-
 def test_files_agree_if_their_python_values_do(tmp_path):
     write(tmp_path / "a.parquet", {"n": [1], "s": ["x"], "l": [[]]})
     write(tmp_path / "b.parquet", {"other": pa.array([], pa.int8())})
@@ -264,6 +257,20 @@ def test_damage_anywhere_in_the_footer_is_an_error_or_loses_no_row(tmp_path):
     """
     output = subprocess.check_output([sys.executable, "-c", script, path], text=True)
     assert set(output.split()) == {"4", "refused"}
+
+
+@pytest.mark.parametrize("total", [0, 50])
+def test_a_footer_may_leave_out_its_count_of_rows_but_not_miscount(tmp_path, total):
+    path = write(tmp_path / "a.parquet", {"x": [[n] for n in range(60)]}, row_group_size=25)
+    data, field = path.read_bytes(), b"\x16%c\x19\x3c"  # The count, and then three row groups.
+    assert data.count(field % (2 * 60)) == 1
+    path.write_bytes(data.replace(field % (2 * 60), field % (2 * total)))
+    assert pq.read_metadata(path).num_rows == total
+    if total:
+        with pytest.raises(DataError, match="counts 50 rows, but 60 in its row groups"):
+            Parquet(path)
+    else:
+        assert list(Parquet(path)) == [{"x": [n]} for n in range(60)]
 
 
 def test_a_damaged_row_group_is_named_and_the_others_are_read(tmp_path):

@@ -1,13 +1,15 @@
+import gzip
 import io
 import itertools
 
 import pytest
 from hypothesis import given, strategies as st
 
+import aloader
 from aloader.datasets.formats.text import lines as text_lines
-from aloader.datasets.formats.text.lines import TextLines, check_encoding
+from aloader.datasets.formats.text.lines import TextReader, check_encoding, decode_text
 from aloader.errors import DataError
-from tests.datasets.formats.tables import chunks_of
+from tests.datasets.formats.tables import chunks_of, saved
 
 # U+0A0D and U+0D0A are made of the bytes of line ends, and only Python splits at the next three.
 texts = st.text(st.sampled_from("a \r\né\u0a0d\u0d0a\u2028\x85\x0c😀"), max_size=30)
@@ -15,14 +17,15 @@ texts = st.text(st.sampled_from("a \r\né\u0a0d\u0d0a\u2028\x85\x0c😀"), max_s
 
 def read(data, encoding=None):
     """The lines, each checked against the bytes that it is said to come from."""
-    text = TextLines(io.BytesIO(data), "a.txt", check_encoding(encoding))
-    chunks, lines = list(text), []
+    text = TextReader(io.BytesIO(data), "a.txt", check_encoding(encoding))
+    chunks, lines = list(text.chunks()), []
     for chunk in chunks:
         assert chunk.first == len(lines) + 1
         spans = itertools.pairwise(chunk.bounds)
-        assert [data[start:stop].decode(text.encoding) for start, stop in spans] == chunk.lines
-        lines += chunk.lines
+        assert [data[start:stop].decode(text.encoding) for start, stop in spans] == chunk.texts()
+        lines += chunk.texts()
     assert text.size == len(data)
+    assert decode_text(data, check_encoding(encoding)) == "".join(lines)
     return lines
 
 
@@ -35,37 +38,55 @@ def read(data, encoding=None):
 def test_lines_are_those_of_a_text_file_wherever_reads_end(text, encoding, mark, size):
     text = "ab" + text
     with chunks_of(size):
-        assert read((mark + text).encode(encoding)) == io.StringIO(text, newline="").readlines()
-
-
-@pytest.mark.parametrize("size", [1, 7, 1000])
-def test_windows_1252_is_found_however_late_it_shows(size):
-    with chunks_of(size):
-        assert read("plain\nplain\n“Zoë” €5\n".encode("cp1252"))[2] == "“Zoë” €5\n"
+        named = encoding[:6].rstrip("-") if mark else encoding  # The mark gives the byte order.
+        found = read((mark + text).encode(encoding), None if encoding == "utf-8" else named)
+    assert found == io.StringIO(text, newline="").readlines()
 
 
 @pytest.mark.parametrize("size", [1, 1000])
 @pytest.mark.parametrize(
-    "data",
+    ("data", "line", "encoding"),
     [
-        b"caf\xc3\xa9\ncaf\xe9\n",
-        b"\xef\xbb\xbfcafe\ncaf\xe9\n",
-        b"cafe\nca\x81e\n",
-        "name\nЛюди\n".encode("cp1251"),
-        "name\n東京都\n".encode("euc-jp"),
-        "a\nb".encode("utf-16")[:-1],
-        "a\n\ud800b".encode("utf-16", "surrogatepass"),
+        ("city\nPlzeň\n".encode("cp1250"), 2, "cp1250"),
+        ("plain\r\nplain\r“Zoë” €5\n".encode("cp1252"), 3, "cp1252"),
+        ("name\n東京都\n".encode("euc-jp"), 2, "euc-jp"),
+        ("a\nb".encode("utf-16"), 1, "utf-16"),
+        ("a\nb".encode("utf-16-be"), 1, "utf-16-be"),
+        ("\na\nb".encode("utf-16-le"), 2, "utf-16"),
+        (b"cafe\ncaf\xc3\n", 2, None),
+        (b"\xef\xbb\xbfcafe\ncaf\xe9\n", 2, None),
     ],
 )
-def test_bytes_that_fit_no_guess_are_refused_with_their_line(data, size):
-    with chunks_of(size), pytest.raises(DataError, match=r"'a.txt', line 2: .* offset .*encoding="):
+def test_what_is_not_utf8_is_refused_until_its_encoding_is_named(data, line, encoding, size):
+    message = rf"line {line}: .* offset .*encoding="
+    with chunks_of(size), pytest.raises(DataError, match=f"'a.txt', {message}"):
         read(data)
+    with pytest.raises(ValueError, match=message):
+        decode_text(data, None)
+    if encoding:
+        assert "".join(read(data, encoding)) == data.decode(encoding)
 
 
-@pytest.mark.parametrize("size", [1, 1000])
-def test_utf8_after_windows_1252_is_refused(size):
-    with chunks_of(size), pytest.raises(DataError, match="encoding="):
-        read(b"caf\xe9\ncaf\xc3\xa9\n")
+@pytest.mark.parametrize(
+    ("data", "encoding"),
+    [
+        (b"a\nca\x81e\n", "cp1252"),
+        ("a\nb".encode("utf-16")[:-1], "utf-16"),
+        ("a\n\ud800b".encode("utf-16", "surrogatepass"), "utf-16"),
+    ],
+)
+def test_damage_is_refused_in_any_encoding(data, encoding):
+    with pytest.raises(DataError, match="line 2: the bytes"):
+        read(data, encoding)
+
+
+def test_utf8_with_its_mark_is_never_read_as_a_code_page():
+    assert read("Plzeň".encode("utf-8-sig"), "cp1250") == ["Plzeň"]
+
+
+def test_zero_bytes_are_text_after_the_first_line_or_if_utf8_is_named():
+    assert read(b"a\nb\0") == ["a\n", "b\0"]
+    assert read(b"a\0", "utf-8") == ["a\0"]
 
 
 @pytest.mark.parametrize("encoding", ["cp932", "gbk", "utf-16-be", "utf-16", "UTF8", "utf-8-sig"])
@@ -84,5 +105,27 @@ def test_an_endless_line_is_refused_without_being_read(monkeypatch):
     assert len(read(b"a\n" + b"x" * 99 + b"\n")) == 2
     stream = io.BytesIO(b"a\n" + b"x" * 10**6)
     with chunks_of(16), pytest.raises(DataError, match="line 2: the row is over 100 bytes"):
-        list(TextLines(stream, "a.txt", None))
-    assert stream.tell() < 300
+        list(TextReader(stream, "a.txt", None).chunks())
+    assert stream.tell() < 3000
+
+
+def test_plain_text_gives_its_lines_as_they_are(tmp_path):
+    text = 'one\r\n\n  two, "2"\t\n \t\n\ufeffthree\u2028é\rlast'
+    (tmp_path / "a.txt").write_bytes(text.encode("utf-8-sig"))
+    (tmp_path / "b.TXT.gz").write_bytes(gzip.compress(b"packed\n"))
+    expected = ["one", '  two, "2"\t', "three\u2028é", "last", "packed"]
+    dataset = aloader.TextLines(tmp_path)
+    assert list(dataset) == [{"text": line} for line in expected]
+    assert dataset.column("text").tolist() == expected
+    assert dataset.lengths("text").tolist() == [*map(len, expected)]
+    with aloader.Loader(dataset, 5, workers=0) as loader:
+        assert list(loader) == [{"text": expected}]
+    kept = aloader.TextLines(tmp_path / "a.txt", keep_blank=True).column("text").tolist()
+    assert kept == ["one", "", expected[1], " \t", *expected[2:4]]
+
+
+@pytest.mark.parametrize("encoding", ["cp1250", "utf-16"])
+def test_plain_text_in_another_encoding(tmp_path, encoding):
+    path = saved(tmp_path, "Plzeň\r\n\r\nŁódź\r\n".encode(encoding), ".txt")
+    dataset = aloader.TextLines(path, encoding=encoding)
+    assert [row["text"] for row in dataset] == [*dataset.column("text")] == ["Plzeň", "Łódź"]

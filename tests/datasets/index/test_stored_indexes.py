@@ -8,6 +8,7 @@ import json
 import zipfile
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import aloader
@@ -62,13 +63,14 @@ def test_tokens(tmp_path, suffix, dtype, name, offset):
 def test_json_lines(tmp_path):
     (path := tmp_path / "a.jsonl").write_bytes(b'{"a":1}\r\n\n{"a":2,"b":3}')
     facts = {"encoding": "utf-8", "keys": ["a", "b"], "always": ["a"], "alike": False}
+    facts["wraps"] = False
     facts["numbers"] = {"a": ["int64", False, 1, 2, 0], "b": ["int64", False, 3, 3, 0]}
     assert stored(path) == (
-        "_index-jsonl-5f53e9ca.aloader",
+        "_index-jsonl-8db160ea.aloader",
         2,
         23,
         facts,
-        {"offsets": [0, 10], "lengths": [9, 13]},
+        {"offsets": [0, 10], "lengths": [9, 13], "bad_lines": [], "causes": []},
     )
 
 
@@ -81,7 +83,36 @@ def test_csv(tmp_path):
     ]
     facts = {"encoding": "cp1252", "dialect": [";", True, False], "line": 1, "names": ["x", "y"]}
     arrays = {"offsets": [4, 11], "lengths": [6, 4]}
-    assert stored(path) == ("_index-csv-19ef03d6.aloader", 2, 15, facts | {"kinds": kinds}, arrays)
+    facts |= {"kinds": kinds, "lists": [True, False]}
+    found = stored(path, encoding="cp1252", decimal=",")
+    assert found == ("_index-csv-33b3b6c8.aloader", 2, 15, facts, arrays)
+
+
+def test_json_lines_with_one_left_out(tmp_path):
+    (path := tmp_path / "a.jsonl").write_bytes(b"{}\n7\n")
+    with pytest.warns(match="left out"):
+        *_, arrays = stored(path, on_bad_line="skip")
+    assert arrays["bad_lines"] == [2]
+    assert bytes(arrays["causes"]) == b"it holds '7', and each line must hold an object\n"
+
+
+def test_plain_text(tmp_path):
+    (path := tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbfa\r\n\nbc")
+    arrays = {"offsets": [3, 7], "lengths": [3, 2]}
+    found = stored(path, format="text")
+    assert found == ("_index-text-fd31b9ec.aloader", 2, 9, {"encoding": "utf-8"}, arrays)
+
+
+def test_arrow(tmp_path):
+    batch, path = pa.record_batch({"n": [1, None, 3]}), tmp_path / "a.arrow"
+    with pa.ipc.new_stream(path, batch.schema) as writer:
+        writer.write_batch(batch)
+        writer.write_batch(batch)
+    start, size = len(batch.schema.serialize()), path.stat().st_size
+    facts = {"columns": [["n", "numbers"]], "numbers": {"n": ["int64", True, 0, 0, 0]}}
+    facts |= {"features": {}, "stream": True}
+    arrays = {"ends": [6], "groups": [start, size - 8, 64, 0, 2], "shared": [0, start, 0]}
+    assert stored(path) == ("_index-arrow-42a89e59.aloader", 6, size, facts, arrays)
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])

@@ -89,9 +89,10 @@ def _message(read: Read, at: int, size: int) -> Message | None:
         for offset, count in batch.items(2, "<QQ"):
             if count >= 8 and body + offset + count <= stop:
                 unpacked += max(0, struct.unpack("<q", read(body + offset, 8))[0] - count)
-    nulls = tuple(count for (count,) in batch.items(1, "<8xq"))
-    if (rows := batch.number(0, "<Q")) >> 48:
+    nodes, rows = [*batch.items(1, "<Qq")], batch.number(0, "<Q")
+    if rows >> 48 or (nodes and nodes[0][0] != rows):
         raise ValueError(f"the message at offset {at} is damaged")
+    nulls = tuple(count for _, count in nodes)
     return Message(kind, at, stop, rows, min(unpacked, 1 << 48), nulls)
 
 

@@ -107,6 +107,8 @@ class _Array:
 
     def _misplaced(self, at: int) -> str:
         found = repr(self._text[at : at + 40])
+        if self._due == "{" and self._text[at] == "]":
+            return "invalid JSON (there is a comma before the array's end)"
         if "{" in self._due:
             return f"it has {found} where an object should be. The array must hold only objects"
         due = "a comma or the array's end" if self._due else "the file's end"

@@ -26,16 +26,20 @@ class Statistics(NamedTuple):
 def statistics(read: Callable[[int, int], bytes], size: int) -> Iterator[list[Statistics]]:
     """For each row group in turn. They end early if they are damaged."""
     length = int.from_bytes(read(size - 8, 4), "little")
-    reader = _Reader(read(size - 8 - length, length))
+    data = read(size - 8 - length, length)
     with contextlib.suppress(IndexError, KeyError, RecursionError):
-        for number, kind in reader.fields():
-            if (number, kind) == (4, _LIST):
-                for _ in range(reader.list_header()[0]):
-                    chunks = _get(reader.value(_STRUCT), list, 1) or ()
+        number, at = 0, 0
+        while header := data[at]:
+            number, at = _field_number(data, at, number)
+            if (number, header & 15) == (4, _LIST):
+                count, _, at = _list_header(data, at)
+                for _ in range(count):
+                    group, at = _struct(data, at)
+                    chunks = _get(group, list, 1) or ()
                     yield [_statistics(_get(chunk, dict, 3)) for chunk in chunks]
                 return
-            if kind > _FALSE:
-                reader.value(kind)
+            if header & 15 > _FALSE:
+                _, at = _value(data, at, header & 15)
 
 
 def _statistics(column: Any) -> Statistics:
@@ -54,48 +58,69 @@ def _get(struct: Any, kind: type, number: int) -> Any:
     return value if isinstance(value, kind) else None
 
 
-class _Reader:
-    def __init__(self, data: bytes) -> None:
-        self._data, self._at = data, 0
+# Each of these takes the offset of what it reads, and gives the offset after it last.
 
-    def fields(self) -> Iterator[tuple[int, int]]:
-        """Each field's number and type. A boolean has no value after it."""
-        number = 0
-        while header := self._byte():
-            number = number + (header >> 4) if header >> 4 else self.value(_I16)
-            yield number, header & 15
 
-    def list_header(self) -> tuple[int, int]:
-        count, kind = divmod(self._byte(), 16)
-        return self._bounded(self._varint()) if count == 15 else count, kind
+def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
+    """Nearly all the time goes here, so the usual fields are read without a call."""
+    fields, number = dict[int, Any](), 0
+    while header := data[at]:
+        if header > 15:
+            number, at = number + (header >> 4), at + 1
+        else:
+            number, at = _field_number(data, at, number)
+        if _I16 <= (kind := header & 15) <= _I64:
+            if (value := data[at]) < 128:
+                at += 1
+            else:
+                value, at = _varint(data, at)
+            fields[number] = (value >> 1) ^ -(value & 1)
+        elif kind == _STRUCT:
+            fields[number], at = _struct(data, at)
+        elif kind > _FALSE:  # A boolean has no value after it.
+            fields[number], at = _value(data, at, kind)
+    return fields, at + 1
 
-    def value(self, kind: int) -> Any:
-        if _I16 <= kind <= _I64:
-            number = self._varint()
-            return (number >> 1) ^ -(number & 1)
-        if kind == _STRUCT:
-            return {number: self.value(each) for number, each in self.fields() if each > _FALSE}
-        if kind in (_LIST, _SET):
-            count, each = self.list_header()
-            return [self.value(each) for _ in range(count)]
-        if kind == _MAP:
-            count = self._bounded(self._varint())
-            return [*map(self.value, divmod(self._byte(), 16) * count)] if count else []
-        length = self._varint() if kind == _BINARY else _FIXED[kind]
-        self._at += length
-        return self._data[self._at - length : self._at]
 
-    def _bounded(self, count: int) -> int:
-        if count > len(self._data) - self._at:
-            raise IndexError
-        return count
+def _field_number(data: bytes, at: int, previous: int) -> tuple[int, int]:
+    return (previous + step, at + 1) if (step := data[at] >> 4) else _value(data, at + 1, _I16)
 
-    def _byte(self) -> int:
-        self._at += 1
-        return self._data[self._at - 1]
 
-    def _varint(self) -> int:
-        number = shift = 0
-        while (byte := self._byte()) & 128:
-            number, shift = number | (byte & 127) << shift, shift + 7
-        return number | byte << shift
+def _value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
+    if _I16 <= kind <= _I64:
+        number, at = _varint(data, at)
+        return (number >> 1) ^ -(number & 1), at
+    if kind == _STRUCT:
+        return _struct(data, at)
+    if kind in (_LIST, _SET):
+        count, each, at = _list_header(data, at)
+        kinds = [each] * count
+    elif kind == _MAP:
+        count, at = _count(data, at)
+        kinds, at = ([*divmod(data[at], 16)] * count, at + 1) if count else ([], at)
+    else:
+        length, at = _varint(data, at) if kind == _BINARY else (_FIXED[kind], at)
+        return data[at : at + length], at + length
+    for place, each in enumerate(kinds):
+        kinds[place], at = _value(data, at, each)
+    return kinds, at
+
+
+def _list_header(data: bytes, at: int) -> tuple[int, int, int]:
+    count, kind = divmod(data[at], 16)
+    count, at = _count(data, at + 1) if count == 15 else (count, at + 1)
+    return count, kind, at
+
+
+def _count(data: bytes, at: int) -> tuple[int, int]:
+    count, at = _varint(data, at)
+    if count > len(data) - at:
+        raise IndexError
+    return count, at
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    number = shift = 0
+    while (byte := data[at]) & 128:
+        number, shift, at = number | (byte & 127) << shift, shift + 7, at + 1
+    return number | byte << shift, at + 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -11,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from aloader.datasets.formats.columnar.arrow_values import pyarrow
 from aloader.datasets.formats.columnar.reading import damage_named
 from aloader.datasets.formats.columnar.schema import schema_facts
 from aloader.datasets.formats.numbers import Numbers
@@ -42,7 +42,7 @@ class ParquetScanner(Scanner):
             schema, footer = reader.schema_arrow, reader.metadata
             owners = [path[0] for path in reader.reader.column_paths]
             widths = [_width(footer.schema.column(leaf)) for leaf in range(len(owners))]
-            trial, rows = Stored(_stop_at_data, size, footer, 64).open(), 0
+            trial, rows = _Trial(size, footer), 0
             stated, likely, unsure = statistics(file.read, size), Counter[str](), set()
             facts = schema_facts(schema)
             numbers = facts["numbers"]
@@ -50,10 +50,7 @@ class ParquetScanner(Scanner):
                 stats = itertools.chain(next(stated, ()), itertools.repeat(Statistics()))
                 ranges, sizes = dict.fromkeys(owners, (0, 0)), Counter[str]()
                 if (group := footer.row_group(number)).num_rows:
-                    # pyarrow aborts the process if asked to describe a damaged column, but
-                    # raises if asked to read it. It checks them all before it reads any data.
-                    with contextlib.suppress(_ReachedData):
-                        trial.read_row_group(number, use_threads=False)
+                    trial.check(number)
                     chunks = [*map(group.column, range(len(owners)))]
                     ranges = _ranges(chunks, owners)
                     for leaf, (name, each) in enumerate(zip(owners, stats, strict=False)):
@@ -76,12 +73,28 @@ class ParquetScanner(Scanner):
         return Summary(rows, size, facts | {"guesses": guesses})
 
 
-class _ReachedData(Exception):
-    pass
+class _Trial:
+    """pyarrow aborts the process if asked to describe a damaged column, but raises if asked to
+    read it. It checks all of a row group's columns before it reads any data, and gets none here."""
 
+    def __init__(self, size: int, footer: Any) -> None:
+        self._reads: list[int] = []
+        read = functools.partial(self._no_data, self._reads)
+        self._reader = Stored(read, size, footer, 64).open().reader
 
-def _stop_at_data(offset: int, length: int) -> bytes:
-    raise _ReachedData
+    def check(self, group: int) -> None:
+        self._reads.clear()
+        try:
+            self._reader.read_row_group(group, use_threads=False)
+        except (pyarrow().ArrowException, OSError):
+            if not self._reads:
+                raise
+
+    @staticmethod
+    def _no_data(reads: list[int], offset: int, length: int) -> bytes:
+        """Raising would be several times slower, since pyarrow formats the traceback."""
+        reads.append(offset)
+        return b""
 
 
 def _with(numbers: Numbers, stated: Statistics, look: Callable[[], bool]) -> Numbers:

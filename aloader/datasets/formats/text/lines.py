@@ -162,7 +162,7 @@ def _codec_and_start(start: bytes, encoding: str | None) -> tuple[str, int]:
         raise ValueError(
             f"line {len(zero[0].splitlines())}: there is a zero byte at offset {zero.end() - 1}, "
             f"so it doesn't seem to be {codec} text. If the file isn't damaged, name its encoding "
-            "with encoding=, such as 'utf-16'"
+            "with encoding=, such as 'utf-16', or 'utf-8' if zeros are part of its text"
         )
     mark = MARK.encode(codec) if codec.startswith("utf") else b""
     return codec, len(mark) if start.startswith(mark) else 0
