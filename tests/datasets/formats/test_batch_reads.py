@@ -42,7 +42,8 @@ def write(folder, format, encoding="utf-8-sig"):
 )
 def test_a_batch_equals_its_rows(tmp_path, monkeypatch, format, encoding, columns):
     monkeypatch.setattr(row_groups, "_RUN_BYTES", 300)  # Several runs in each row group.
-    dataset = aloader.open_dataset(write(tmp_path, format, encoding), columns=columns)
+    options = {"encoding": encoding} if encoding else {}
+    dataset = aloader.open_dataset(write(tmp_path, format, encoding), columns=columns, **options)
     random, pad = np.random.default_rng(0), aloader.pad_collate(lengths=True)
     for size in [16, 17, 200] * 3:
         indices = random.integers(0, 90, size).tolist()

@@ -147,9 +147,9 @@ def test_a_json_batch_equals_its_rows(tmp_path, data, chosen, lacking):
 @settings(with_files, max_examples=25)
 @given(data=st.data())
 def test_a_csv_batch_equals_its_rows(tmp_path, data):
-    one = saved(tmp_path, 'n,x,ok,s\n1,1.5,true,"a,\nb"\n2,NA,FALSE,\n3,,true,é\n')
+    one = saved(tmp_path, '\ufeffn,x,ok,s\n1,1.5,true,"a,\nb"\n2,NA,FALSE,\n3,,true,é\n')
     other = saved(tmp_path, "s;ok;x;n\nc;true;2,5;4\nd;false;1.000,5;5\n".encode("utf-16"))
-    assert_batch_equals_its_rows(aloader.Csv([one, other]), data)
+    assert_batch_equals_its_rows(aloader.Csv([one, other], encoding="utf-16"), data)
 
 
 @with_files

@@ -358,7 +358,7 @@ def test_a_loader_reads_every_sample_once(tmp_path, workers):
     write_shard(tmp_path / "0.tar", range(150))
     write_tar(tmp_path / "1.tar", [])
     (tmp_path / "2.tgz").write_bytes(
-        gzip.compress(write_shard(tmp_path / "x", range(150, 200)).read_bytes())
+        gzip.compress(write_shard(tmp_path / ".x", range(150, 200)).read_bytes())
     )
     with aloader.Loader(TarShards(tmp_path), 16, shuffle=True, workers=workers) as loader:
         pairs = [pair for b in loader for pair in zip(b["__key__"], b["cls"].tolist(), strict=True)]

@@ -370,7 +370,15 @@ def test_the_stored_formats_never_change(tmp_path):
     path = write_shard(tmp_path / "a.tar", range(3), 5000)
     assert hashlib.sha256(path.read_bytes()).hexdigest()[:16] == "28dfe30977e67506"
     assert TarShards(path)._save_index() == [str(tmp_path / SAVED)]
-    assert (tmp_path / SAVED).read_bytes() == (Path(__file__).parent / "tar-1.aloader").read_bytes()
+    pinned = Path(__file__).parent / "tar-1-tidy.aloader"
+    assert (tmp_path / SAVED).read_bytes() == pinned.read_bytes()
+
+
+def test_an_index_from_before_litter_was_ignored_spares_the_scan(tmp_path, scans):
+    path = write_shard(tmp_path / "a.tar", range(3), 5000)
+    (tmp_path / SAVED).write_bytes((Path(__file__).parent / "tar-1.aloader").read_bytes())
+    assert everything(TarShards(path)) == samples_for(range(3), 5000)
+    assert not scans
 
 
 def test_a_saved_index_spares_another_machine_the_scan(data, scans):
