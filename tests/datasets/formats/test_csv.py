@@ -82,7 +82,11 @@ def test_values_come_back_with_their_types(tmp_path, rows, european, size):
 @given(values=st.lists(st.text("019.e+- _n", max_size=5), min_size=1, max_size=3))
 @pytest.mark.filterwarnings("ignore:.*so it is text")
 def test_a_guessed_number_is_pythons_and_other_text_is_untouched(tmp_path, values):
-    found = column(tmp_path, values)
+    try:
+        found = column(tmp_path, values)
+    except DataError as error:
+        assert "most of it is numbers" in str(error)
+        return
     if found != exactly(values):
         kind = int if found[0].lstrip("-").isdigit() else float
         assert found == exactly(kind(value) if value.strip() else NAN for value in values)
@@ -137,6 +141,8 @@ def test_files_as_people_save_them_give_the_same_rows(tmp_path, data, size):
         (["1", "2.5", "1e3", ".5", "-inf", "NaN"], [1.0, 2.5, 1000.0, 0.5, -math.inf, NAN]),
         (["1", "", "3"], [1.0, NAN, 3.0]),
         (["1.234", "2.345"], [1.234, 2.345]),
+        (["\u22122.5", "1"], [-2.5, 1.0]),
+        (["\u22129007199254740993", "1"], [-(2**53) - 1, 1]),
         (["TRUE", "false", "True"], [True, False, True]),
         (["9223372036854775807", "1"], [2**63 - 1, 1]),
         (["null", "NA", "007"], None),
@@ -163,17 +169,40 @@ def test_a_column_is_numbers_only_if_that_loses_nothing(tmp_path, values, expect
 def test_the_last_cell_of_the_last_file_decides_the_type_too(tmp_path):
     many = "x,y\n" + "1,1\n" * 5000
     paths = [saved(tmp_path, many), saved(tmp_path, many + "0.5,late\n")]
-    with chunks_of(999), pytest.warns(match=f"{paths[1].name}', line 5002: column 'y' has 'late'"):
-        dataset = Csv(paths)
+    cause = f"{paths[1].name}', line 5002: column 'y' has 'late'"
+    with chunks_of(999), pytest.raises(DataError, match=cause):
+        Csv(paths)
+    dataset = Csv(paths, dtypes={"y": str})
     assert exactly([dataset[0], dataset[-1]]) == exactly(
         [{"x": 1.0, "y": "1"}, {"x": 0.5, "y": "late"}]
     )
 
 
-def test_numbers_that_stay_text_are_pointed_out_and_options_settle_them(tmp_path):
-    values = ["1", "?", "3"]
-    with pytest.warns(match=r"line 3: column 'x' has '\?'.*missing=\['\?'\]"):
+@pytest.mark.parametrize("stray", ["#DIV/0!", "Total", "(2.5)", "$2"])
+def test_a_few_cells_never_turn_measurements_into_text(tmp_path, stray):
+    for values in (["1", "2", stray], ["1.5", "2", "3", stray, stray]):
+        with pytest.raises(DataError, match=rf"{re.escape(stray)}', but most of it is numbers"):
+            column(tmp_path, values)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["113803", "A/5 21171", "373450", "PC 17599", "330877"],
+        ["$1.50", "$1,200"],
+        ["5%", "", "0"],
+        ["\uff11\uff0e\uff15"],
+    ],
+)
+def test_codes_and_numbers_with_units_stay_text_and_are_pointed_out(tmp_path, values):
+    with pytest.warns(match="so it is text"):
         assert column(tmp_path, values) == exactly(values)
+
+
+def test_options_settle_a_stray_cell_among_numbers(tmp_path):
+    values = ["1", "?", "3"]
+    with pytest.raises(DataError, match=r"line 3: column 'x' has '\?'.*missing=\['\?'\]"):
+        column(tmp_path, values)
     assert column(tmp_path, values, missing=["?"]) == exactly([1.0, NAN, 3.0])
     assert column(tmp_path, ["NA", "DE"], missing=["NA"]) == exactly(["NA", "DE"])
     assert column(tmp_path, ["-999", "2"], missing=["-999"]) == exactly([NAN, 2.0])

@@ -19,12 +19,20 @@ GROUPING = {".": ",", ",": ". \xa0\u202f"}
 MISSING_WORDS = frozenset({"na", "n/a", "#n/a", "#na", "<na>", "null", "none"})
 """In lower case. Among numbers they count as empty."""
 
+MINUS = "\u2212"
+"""As typesetters and some locales write it."""
+
 _NINES = bytes.maketrans(b"012345678\xff", b"9999999990")
 _EXACT = 15  # A float holds any integer of this many digits.
 _LONGEST_NUMBER = 400
 _SHOWN = 60
 _ITEM = "-?(?:0|[1-9][0-9]*)"
 _COMMA_IN_NO_LIST = re.compile(rf"^(?!{_ITEM}(?:,{_ITEM})*$)[^\n,]*,", re.MULTILINE)
+_AMOUNT = "-?[09][09.,]*"
+_MARKED = re.compile(
+    rf"-?[$€£¥] ?{_AMOUNT}|{_AMOUNT}(?:-|[ \xa0]?[%$€£¥])|\({_AMOUNT}\)"
+    r"|\uff0d?[\uff10-\uff19][\uff10-\uff19\uff0e]*"
+)
 
 
 class CellKind(enum.StrEnum):
@@ -48,6 +56,8 @@ class CellKind(enum.StrEnum):
     EXPONENT = "exponent"
     """A float with no decimal mark, such as 1e5."""
     NOT_FINITE = "not finite"
+    MARKED = "marked"
+    """A number with a unit, an accountant's sign or full-width digits. It is text."""
     TEXT = "text"
 
 
@@ -85,6 +95,8 @@ def kind_of(shape: str, mark: str) -> CellKind:
         if found["grouped"]:
             return CellKind.GROUPED
         return CellKind.CODE if found["code"] or shape.startswith("+9999999") else CellKind.INT
+    if len(shape) <= _SHOWN and _MARKED.fullmatch(shape):
+        return CellKind.MARKED
     word = shape[:10].lower()
     if word in MISSING_WORDS:
         return CellKind.MISSING
@@ -98,7 +110,7 @@ def shapes_of(cells: Sequence[str]) -> list[str]:
     text = "\n".join(cells)
     if text.count("\n") >= len(cells):
         text = "\n".join(cell.replace("\n", "?") for cell in cells)
-    data = b"\n" + text.encode()
+    data = b"\n" + text.replace(MINUS, "-").encode()
     for start in (b"\n", b"\n-", b"\n+"):
         data = data.replace(start + b"0", start + b"\xff")  # UTF-8 has no such byte.
     return data.translate(_NINES).decode().split("\n")[1:]
@@ -159,6 +171,7 @@ def count_filled(kinds: Kinds) -> int:
 
 
 def _by_size(cell: str, kind: CellKind) -> CellKind:
+    cell = cell.replace(MINUS, "-")
     value = int(cell if kind is CellKind.INT else re.sub("[^-0-9]", "", cell))
     if abs(value) <= 2**53:
         return kind

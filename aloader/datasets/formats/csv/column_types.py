@@ -15,6 +15,7 @@ import numpy as np
 
 from aloader.datasets.formats.csv.cells import (
     GROUPING,
+    MINUS,
     MISSING_WORDS,
     NO_VALUE,
     PADDING,
@@ -23,18 +24,19 @@ from aloader.datasets.formats.csv.cells import (
     Seen,
     count_filled,
 )
-from aloader.errors import DataError
+from aloader.errors import DataError, warn
 
 _INTEGERS = frozenset({CellKind.INT, CellKind.LONG, CellKind.GROUPED})
 _FLOATS = frozenset({CellKind.FRACTION, CellKind.EXPONENT})
 _ALLOWED = {
     bool: frozenset({CellKind.BOOL}),
     int: _INTEGERS | {CellKind.HUGE, CellKind.CODE},
-    float: frozenset(CellKind) - {CellKind.BOOL, CellKind.TEXT},
+    float: frozenset(CellKind) - {CellKind.BOOL, CellKind.MARKED, CellKind.TEXT},
 }
 _GUESSED_AS_FLOAT = _ALLOWED[float] - {CellKind.CODE, CellKind.CODE_FRACTION}
 _TO_PYTHON = {
-    mark: str.maketrans({**dict.fromkeys(groups), mark: "."}) for mark, groups in GROUPING.items()
+    mark: str.maketrans({**dict.fromkeys(groups), mark: ".", MINUS: "-"})
+    for mark, groups in GROUPING.items()
 }
 
 
@@ -106,24 +108,32 @@ def column_type(parts: Sequence[tuple[Column, str]], wanted: type | None) -> typ
     return str if would_round else float
 
 
-def doubt_about_text(parts: Sequence[tuple[Column, str]]) -> str | None:
-    """A warning, if a column that was guessed to be text is probably meant to be numbers."""
-    name = parts[0][0].name
-    silence = f"To keep it as text, pass dtypes={{{name!r}: str}}."
-    stray = next(_misfits(parts, _ALLOWED[float]), None)
-    if stray is None:
-        return None
+def check_text(parts: Sequence[tuple[Column, str]]) -> None:
+    """Refuse a column of numbers that a few cells would make text, and warn of one that may be.
+
+    Integers with many other cells are likelier to be codes, as the numbers of tickets are.
+    """
+    if (stray := next(_misfits(parts, _ALLOWED[float]), None)) is None:
+        return
     column, _, seen = stray
+    as_text = f"To keep it as text, pass dtypes={{{column.name!r}: str}}."
     if all(each.is_numeric(",") or each.is_numeric(mark) for each, mark in parts):
-        return f"{column.at(seen)}, so it is text. For numbers, pass decimal=','. {silence}"
+        warn(f"{column.at(seen)}, so it is text. For numbers, pass decimal=','. {as_text}")
+        return
     tallies = [each.kinds[mark] for each, mark in parts]
-    numbers = sum(ks[kind].cells for ks in tallies for kind in _INTEGERS | _FLOATS if kind in ks)
-    if 2 * numbers <= sum(map(count_filled, tallies)):
-        return None
-    return (
-        f"{column.at(seen)}, so it is text, though most of it is numbers. Correct or remove that "
-        f"row, or pass missing=[{seen.value!r}] to read the cell as NaN. {silence}"
-    )
+
+    def count(kinds: Collection[str]) -> int:
+        return sum(tally[kind].cells for tally in tallies for kind in kinds if kind in tally)
+
+    filled, numbers = sum(map(count_filled, tallies)), count(_INTEGERS | _FLOATS)
+    strays = filled - count(_ALLOWED[float] - NO_VALUE)
+    fix = f"Correct or remove that row, or pass missing=[{seen.value!r}] to read the cell as NaN"
+    if 2 * numbers > filled:
+        if count([CellKind.FRACTION]) or strays <= max(1, filled // 100):
+            raise DataError(f"{column.at(seen)}, but most of it is numbers. {fix}. {as_text}")
+        warn(f"{column.at(seen)}, so it is text, though most of it is numbers. {fix}. {as_text}")
+    elif strays == count([CellKind.MARKED]):
+        warn(f"{column.at(seen)}, so it is text. For numbers, convert it in a transform. {as_text}")
 
 
 def converter(kind: type, mark: str, missing: Collection[str]) -> Callable[[str], Any] | None:

@@ -32,7 +32,7 @@ from aloader.datasets.formats.csv.scan import CsvScanner
 from aloader.datasets.formats.text.lines import check_encoding
 from aloader.datasets.formats.text.rows import TextRows
 from aloader.datasets.protocol import Out
-from aloader.errors import DataError, warn
+from aloader.errors import DataError
 from aloader.storage import File
 
 _Fields = tuple[tuple[str, int, type, Callable[[str], Any] | None], ...]
@@ -195,8 +195,8 @@ def _plan(
     for name, given in wanted.items():
         parts = [(table.columns[name], marks[number]) for number, table in tables.items()]
         kind = column_types.column_type(parts, given)
-        if kind is str and given is None and (doubt := column_types.doubt_about_text(parts)):
-            warn(doubt)
+        if kind is str and given is None:
+            column_types.check_text(parts)
         for mark in set(marks.values()):
             converters[name, mark] = kind, column_types.converter(kind, mark, missing)
     readers, shared = {}, dict[_Fields, _Fields]()  # Most files can use the same one.
