@@ -103,3 +103,12 @@ def test_litter_is_ignored_in_every_format(tmp_path, data):
     litter = "Thumbs.db a/DESKTOP.INI a/~$1.csv a/._1.png __MACOSX/a/1.csv $Recycle.Bin/2.txt"
     dataset, survey = open_surveyed(tree(tmp_path, f"{data} {litter}"))
     assert (len(dataset), any(survey.left_out.values())) == (1, False)
+
+
+@pytest.mark.parametrize("name", ["1.csv", "1.txt", "1.jsonl"])
+def test_a_file_that_git_lfs_has_not_fetched_is_no_data(tmp_path, name):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12\n"
+    (tmp_path / name).write_text(pointer)
+    options = {"on_bad_line": "skip"} if name.endswith("jsonl") else {}
+    with pytest.raises(DataError, match="Git LFS pointer"):
+        open_dataset(tmp_path, **options)

@@ -154,6 +154,8 @@ class TextReader:
 
 def _codec_and_start(start: bytes, encoding: str | None) -> tuple[str, int]:
     """The codec for any of a file's lines, and the offset after its byte-order mark."""
+    if start.startswith(b"version https://git-lfs") and b"oid sha256:" in start:
+        raise ValueError("line 1: it is a Git LFS pointer, and not the data. Run `git lfs pull`")
     codec = "utf-8" if encoding is None or start.startswith(codecs.BOM_UTF8) else encoding
     if codec in ("utf-16", "utf-32"):
         codec += "-be" if start.startswith(MARK.encode(f"{codec}-be")) else "-le"
