@@ -15,9 +15,10 @@ _USES = {
     **dict.fromkeys(("validation", "valid", "val"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
     **dict.fromkeys(("eval", "evaluation"), "eval"),
+    **dict.fromkeys(("holdout", "heldout", "hold_out", "held_out"), "holdout"),
     **{"dev": "dev", "trainval": "trainval"},
 }
-_STANDS_FOR = {"dev": "validation", "eval": "test"}
+_STANDS_FOR = {"dev": "validation", "eval": "test", "holdout": "test"}
 _WORD = re.compile(
     rf"(?:^|[-_. ])((?i:{'|'.join(_USES)}))(?i:set)?(?=$|[-_. \d]|(?<=[a-z])[A-Z])", re.ASCII
 )
@@ -83,11 +84,11 @@ def split_folders(folders: Iterable[Parts], classes: Collection[str]) -> dict[Pa
 
     def find(top: Parts) -> dict[Parts, Split]:
         names = [*below[top]]
-        uses = [use_of(name) for name in names if plain(name) not in classes and use_of(name)]
-        inner = [below[*top, name].keys() for name in names]
-        if (len({*uses}) > 1 and 2 * len(uses) >= len(names)) or (
-            # Such as train and extra, each of which has the classes.
-            uses and 1 < len(names) <= 3 * len(uses) and len(set(inner[0]).intersection(*inner)) > 1
+        keyed = [name for name in names if plain(name) not in classes and use_of(name)]
+        # Such as train, which has the classes, beside extra or unlabelled.
+        is_divided = any(len(below[*top, name]) > 1 for name in keyed)
+        if (len({*map(use_of, keyed)}) > 1 and 2 * len(keyed) >= len(names)) or (
+            is_divided and 1 < len(names) <= 3 * len(keyed)
         ):
             return {(*top, name): Split(plain(name), use_of(name), top) for name in names}
         return {parts: split for name in names for parts, split in find((*top, name)).items()}

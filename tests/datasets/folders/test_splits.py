@@ -133,6 +133,29 @@ def test_a_split_may_have_any_name_beside_one_with_the_same_classes(tmp_path):
     assert labelled(tmp_path, split="extra")[1] == {"extra/cat/2.png": 0, "extra/dog/2.png": 1}
 
 
+@pytest.mark.parametrize("other", ["unlabelled/5.png", "extra/cat/5.png", "pred/pred/5.png"])
+def test_a_training_folder_of_classes_is_no_class_itself(tmp_path, other):
+    tree(tmp_path, f"train/cat/1.png train/dog/1.png {other}")
+    with pytest.raises(DataError, match="has the splits train"):
+        open_dataset(tmp_path)
+    train = {"train/cat/1.png": 0, "train/dog/1.png": 1}
+    assert labelled(tmp_path, split="train") == (["cat", "dog"], train)
+
+
+@pytest.mark.parametrize("name", ["holdout.csv", "data_held_out.csv"])
+def test_what_is_named_as_held_out_stands_for_the_test_split(tmp_path, name):
+    with pytest.raises(DataError, match="has the splits train"):
+        open_dataset(tree(tmp_path, f"train.csv {name}"))
+    assert origins(tmp_path, split="test") == name
+
+
+def test_a_table_of_labels_may_give_each_files_split(tmp_path):
+    table = "file,label,Split\n1.png,dog,train\n2.png,cat,test\n3.png,emu,train\n"
+    with pytest.raises(DataError, match=r"splits train \(2 files\), test \(1 file\)"):
+        open_dataset(tree(tmp_path, "1.png 2.png 3.png", labels_csv=table))
+    assert labelled(tmp_path, split="train") == (["cat", "dog", "emu"], {"1.png": 1, "3.png": 2})
+
+
 @pytest.mark.parametrize("unknown", ["test1/5.png", "test/images/5.png"])
 def test_a_split_with_no_class_folders_has_no_labels(tmp_path, unknown):
     tree(tmp_path, f"train/cat/1.png train/dog/1.png {unknown}")

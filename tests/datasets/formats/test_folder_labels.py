@@ -60,6 +60,48 @@ def test_images_and_masks_are_no_classes(tmp_path):
         open_dataset(tree(tmp_path, "images/1.png masks/1.png"))
 
 
+def test_numbered_parts_are_no_classes(tmp_path):
+    tree(tmp_path, "skin_part_1/a.png skin_part_2/b.png")
+    with pytest.raises(DataError, match=r"don't look like classes.*labels=False"):
+        open_dataset(tmp_path)
+    assert labelled(tmp_path, classes=["skin_part_2", "skin_part_1"])[1]["skin_part_1/a.png"] == 1
+    tree(tmp_path, "", metadata_csv="image_id,dx\na,mel\nb,bkl\n")
+    assert [*labelled(tmp_path)[1].values()] == [None, None]
+    assert [*labelled(tmp_path, label_column="dx")[1].values()] == [1, 0]
+
+
+def test_two_levels_that_could_each_be_the_classes_are_refused(tmp_path):
+    tops = ["colour", "grey"]
+    tree(tmp_path, " ".join(f"{top}/{kind}/1.png" for top in tops for kind in ("cat", "dog")))
+    with pytest.raises(DataError, match="'colour', 'grey' each hold 'cat', 'dog'"):
+        open_dataset(tmp_path)
+    assert [*labelled(tmp_path, classes=tops)[1].values()] == [0, 0, 1, 1]
+    assert [*labelled([tmp_path / top for top in tops])[1].values()] == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("name", ["info_csv", "image_info_csv", "classes_csv"])
+def test_a_table_that_is_named_as_a_note_gives_labels_if_it_names_the_files(tmp_path, name):
+    tree(tmp_path / "a", TWO, **{name: "file,label\n1.png,7\n2.png,0\n"})
+    assert [*labelled(tmp_path / "a")[1].values()] == [7, 0]
+    for note in ("key,value\nyear,late\n", '"cut'):
+        assert labelled(tree(tmp_path / "b", TWO, **{name: note}))[0] == ["images"]
+
+
+@pytest.mark.parametrize("format", [None, "images"])
+def test_labels_in_a_text_file_are_not_passed_over(tmp_path, format):
+    tree(tmp_path, TWO, labels_txt="1.png 7\n2.png 0\n")
+    with pytest.raises(DataError, match=r"may hold labels: 'labels.txt'.*labels=aloader\.Csv"):
+        open_dataset(tmp_path, format=format)
+    table = aloader.Csv(tmp_path / "labels.txt", header=["file_name", "label"], delimiter=" ")
+    assert [*labelled(tmp_path, format=format, labels=table)[1].values()] == [7, 0]
+
+
+def test_a_label_is_one_class_however_it_was_typed(tmp_path):
+    table = "File,Label\n1.png,caf\u00e9\n2.png,cafe\u0301 \n3.png,Caf\u00e9\n"
+    classes, labels = labelled(tree(tmp_path, "1.png 2.png 3.png", labels_csv=table))
+    assert (classes, [*labels.values()]) == (["Caf\u00e9", "caf\u00e9"], [1, 1, 0])
+
+
 @pytest.mark.parametrize(
     "table",
     [

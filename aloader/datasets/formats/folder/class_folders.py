@@ -16,8 +16,11 @@ from aloader.storage.names import sort_key
 Place = tuple[Root, Parts]
 """A folder that holds samples."""
 Covers = Callable[[Parts], bool]
-_UNKNOWN = re.compile(r"unknown|unlabell?ed|unsup|(data|all|files)$", re.IGNORECASE)
+_UNKNOWN = re.compile(r"unknown|unlabell?ed|unsup|pred|(data|all|files)$", re.IGNORECASE)
 _NO_CLASS = re.compile(r"(jpeg_?)?(images|imgs)", re.IGNORECASE)
+_NUMBERED_PART = re.compile(
+    r"(.*[-_ ])?(part|batch|chunk|shard|fold|images|imgs)[-_ ]?\d+", re.IGNORECASE
+)
 
 
 class Group(NamedTuple):
@@ -40,6 +43,8 @@ class ClassFolders:
         classes: Each place's class. None for one that lies beside the class folders.
         flat: The places of splits that have no classes, though others have.
         names: All classes, of all splits, sorted.
+        are_parts: Whether those only divide the files, as ``part1`` and ``part2`` do.
+        repeated: The folders that every class folder has, if they may be the real classes.
     """
 
     def __init__(self, samples: Iterable[Entry], given: Collection[str], skips: Covers) -> None:
@@ -47,19 +52,20 @@ class ClassFolders:
         for entry in samples:
             places[entry.root][entry.parts[:-1]] = None
         self.splits, self.classes = dict[Place, Split](), dict[Place, str | None]()
-        self.flat = set[Place]()
+        self.flat, self.repeated = set[Place](), list[str]()
         self._given, found = {*given}, set[str]()
         groups = [g for root in places for g in _groups(root, [*places[root]], given, skips)]
         # Those with most classes come first, and tell the others' classes from their wrappers.
         for group in sorted(groups, key=lambda group: (-len(group.folders), not group.split.use)):
             found |= self._place(group, found)
         self.names = sorted(found, key=sort_key)
+        self.are_parts = not given and all(map(_NUMBERED_PART.fullmatch, self.names))
 
     def not_classes(self, places: Iterable[Place]) -> list[str]:
         """The folders, if they look like kinds of file, as ``images`` and ``masks`` do."""
         names = {self.classes[place] or "" for place in places} - {""}
         doubted = any(_NO_CLASS.fullmatch(name) and name not in self._given for name in names)
-        return sorted(names) if doubted and len(names) > 1 else []
+        return sorted(names) if (doubted or self.are_parts) and len(names) > 1 else []
 
     def _place(self, group: Group, found: set[str]) -> set[str]:
         """Gives the group's places their classes, and returns the classes that it has."""
@@ -79,8 +85,21 @@ class ClassFolders:
                 self.flat.add(place)
         if is_flat or not tops:
             return set() if is_flat else {own}
+        if not self._given:
+            self.repeated = self.repeated or _repeated({parts[depth:] for parts in inner})
         top = next(iter(inner))[:depth]
         return tops | {p[depth] for p in group.walked if p[depth:] and p[:depth] == top}
+
+
+def _repeated(folders: Collection[Parts]) -> list[str]:
+    """As in ``{colour,grey}/{cat,dog}``. Many classes may well share a few, such as years."""
+    below = defaultdict[Parts, set[Parts]](set)
+    for parts in folders:
+        below[parts[:1]].add(parts[1:2])
+    first, *others = below.values()
+    if () in first or not 0 < len(others) < len(first) or any(each != first for each in others):
+        return []
+    return sorted((name for (name,) in first), key=sort_key)
 
 
 def _is_no_class(name: str, split: Split) -> bool:

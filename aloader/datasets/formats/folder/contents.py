@@ -6,7 +6,6 @@ The samples are in the order of their paths whatever labels them, so a state out
 from __future__ import annotations
 
 import os
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
@@ -19,7 +18,6 @@ from aloader.datasets.formats.folder import label_tables
 from aloader.datasets.formats.folder.class_folders import ClassFolders
 from aloader.datasets.formats.folder.rows import Rows, Tables
 from aloader.errors import DataError, warn
-from aloader.storage import names
 from aloader.storage.entries import Entry
 from aloader.storage.listing import FILES, EntryKind
 
@@ -59,7 +57,8 @@ def contents_of(survey: Survey, kind: SampleKind, options: Mapping[str, Any]) ->
     survey.refuse_subsets(samples, splits)
 
     tables = Tables(survey, samples, splits, kind.suffixes, options)
-    tables.find(candidates, has_classes=len({*folders.classes.values()} - {None}) > 1)
+    has_classes = len({*folders.classes.values()} - {None}) > 1 and not folders.are_parts
+    tables.find(candidates, has_classes)
     hint = ". If they are classes, name them with classes=" * (not given)
     numbers, rows = tables.chosen(kind.field, hint)
     if len(numbers) < len(samples) or rows:
@@ -73,7 +72,7 @@ def contents_of(survey: Survey, kind: SampleKind, options: Mapping[str, Any]) ->
     if unlabelled or used <= folders.flat:
         return Contents(entries, given or (None if unlabelled else folders.names), None, rows)
     classes = {folders.classes[place] for place in used}
-    has_no_classes = None in classes or len(folders.names) < 2
+    has_no_classes = None in classes or len(folders.names) < 2 or folders.are_parts
     if tables.are_found and has_no_classes and not (given and classes <= {*given}):
         return Contents(entries, given or tables.classes(), None, rows)
     _check_all_have_classes(survey, kind, folders, entries, given)
@@ -150,9 +149,8 @@ def _sorted_out(survey: Survey, kind: SampleKind) -> tuple[list[Entry], list[Ent
 
 
 def _may_be_labels(entry: Entry) -> bool:
-    name = entry.parts[-1].lower()
-    is_table = names.kind(name)[0] in label_tables.SUFFIXES
-    return is_table and bool(re.search(r"(^|[-_.])(meta|metadata|index|manifest)\.", name))
+    """Whether it is a table with a name such as ``info.csv``, which only its rows can tell."""
+    return companions.suffix_of(entry) in label_tables.SUFFIXES and companions.describes(entry)
 
 
 def _check_all_have_classes(
@@ -182,7 +180,15 @@ def _check_all_have_classes(
     if odd := folders.not_classes(used):
         raise DataError(
             f"{survey.where} has the folders {', '.join(map(repr, odd[:8]))}, which don't look "
-            "like classes. Open one of them, or name them with classes= if they are"
+            "like classes. Open one of them, read all with labels=False, or name them with "
+            "classes= if they are"
+        )
+    if folders.repeated:
+        outer, inner = (", ".join(map(repr, n[:8])) for n in (folders.names, folders.repeated))
+        raise DataError(
+            f"in {survey.where}, the folders {outer} each hold {inner}, so either could be the "
+            "classes. Name the first with classes=. For the second, open one of the first, or a "
+            "list of them"
         )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,11 +18,7 @@ import numpy as np
 from aloader.datasets.dataset import Dataset
 from aloader.datasets.folders import companions, splits
 from aloader.datasets.folders.splits import OTHER, Split
-from aloader.datasets.folders.survey import (
-    OTHER_SPLIT,
-    SKIPPED,
-    Survey,
-)
+from aloader.datasets.folders.survey import ANOTHER_FORMAT, COMPANION, OTHER_SPLIT, SKIPPED, Survey
 from aloader.datasets.formats.columns import check_known
 from aloader.datasets.formats.folder.label_tables import (
     AMBIGUOUS,
@@ -37,6 +34,8 @@ from aloader.storage.entries import Entry
 from aloader.storage.names import sort_key
 
 _ABOUT_SAMPLES = re.compile(r"meta|label|class|annotation|caption|manifest", re.IGNORECASE)
+_NAMED_AS_LABELS = re.compile(r"(^|[-_.])(meta|metadata|index|manifest)\.", re.IGNORECASE)
+_LIST_OF_LABELS = re.compile(r"(.*[-_.])?(labels?|annotations?|captions)\.txt", re.IGNORECASE)
 
 
 class Rows(NamedTuple):
@@ -81,18 +80,23 @@ class Tables:
             survey.leave_out(candidates, "passed over for labels=")
             return
         for entry in candidates:
-            is_likely = _is_about_samples(entry)
+            is_likely = _is_about_samples(entry) and not _is_note(entry)
             try:
-                tried = is_likely or not (has_classes and survey.has_format)
+                tried = is_likely or not (has_classes and (survey.has_format or _is_note(entry)))
                 found = self._join(entry.name, self._open([entry]), entry) if tried else None
             except DataError as error:
                 if is_likely and companions.suffix_of(entry) != ".json":
-                    fix = f"To do without it, pass skip={entry.parts[-1]!r}"
-                    raise DataError(f"can't take labels from a table: {error}. {fix}") from error
+                    raise DataError(
+                        f"can't take labels from a table: {str(error).rstrip('.')}. For its "
+                        "options, open it yourself and pass it as labels=. To do without it, "
+                        f"pass skip={entry.parts[-1]!r}"
+                    ) from error
                 found = None
-                causes.append(str(error))
+                causes += [str(error)] * (not _is_note(entry))
             if found:
                 self._joins.append(found)
+            elif _is_note(entry):
+                survey.leave_out([entry], COMPANION)
             else:
                 strays.append(entry)
         if has_classes or self._joins:
@@ -104,9 +108,20 @@ class Tables:
             remedy = f"One can't be read ({causes[0]}). Mend it, or" if causes else remedy
             raise survey.refusal(doubtful, "tables in which no column names its files", remedy)
         survey.leave_out(strays, "a table that names none of the samples")
+        if not (has_classes or self._joins):
+            self._refuse_lists_of_labels()
         for option in ("file_column", "label_column"):
             if getattr(self, f"_{option}") and not self._joins:
                 raise DataError(f"{option} is given, but no table in {survey.where} has it")
+
+    def _refuse_lists_of_labels(self) -> None:
+        """Such as ``labels.txt``, which has no header to say what its columns are."""
+        survey = self._survey
+        others = survey.left_out[COMPANION] + survey.left_out[ANOTHER_FORMAT]
+        if lists := [e for e in others if _LIST_OF_LABELS.fullmatch(e.parts[-1])]:
+            table = "aloader.Csv(path, header=['file_name', 'label'], delimiter=' ')"
+            remedy = f"Pass one as a table, as in labels={table}, or"
+            raise survey.refusal(lists, "no class folders, and lists that may hold labels", remedy)
 
     def chosen(self, field: str, hint: str) -> tuple[Sequence[int], Rows | None]:
         """The numbers of the samples that were asked for, and their rows."""
@@ -127,8 +142,8 @@ class Tables:
         if any(split != OTHER for split in self._splits):
             found = [self._splits[item[0]] for item in items]
         else:
-            own = [*map(_split_of, self._joins), OTHER]
-            found, hint = [own[item[1]] for item in items], ""
+            own = [*map(_splits_of, self._joins)]
+            found, hint = [own[n][row] if n >= 0 else OTHER for _, n, row in items], ""
         if self._is_named:  # It says which samples there are, and so which splits.
             named = [item[1] >= 0 for item in items]
             unnamed = (samples[item[0]] for item in items if item[1] < 0)
@@ -149,10 +164,11 @@ class Tables:
 
     def classes(self) -> list[str] | None:
         """The labels that are text, in the tables of all splits."""
-        name = self._label_column or "label"
-        columns = (each.table.column(name) for each in self._joins if name in each.table[0])
-        every = {value for value in itertools.chain(*columns) if isinstance(value, str)}
-        return sorted(every - {""}, key=sort_key) or None
+        every = set[str]()
+        for table in (each.table for each in self._joins):
+            if (name := self._label_column or _column_called("label", table)) in table[0]:
+                every.update(value for value in table.column(name) if isinstance(value, str))
+        return sorted({*map(_class_name, every)} - {""}, key=sort_key) or None
 
     def labels(self, rows: Rows, given: list[str] | None) -> tuple[Any, np.ndarray | None]:
         """The classes, and for labels that are text, their indices."""
@@ -167,7 +183,8 @@ class Tables:
                 )
             return given, None
         given = given or self.classes() or []
-        order = {each: label for label, each in enumerate(given)}
+        order = {_class_name(each): label for label, each in enumerate(given)}
+        values = [_class_name(value) if isinstance(value, str) else value for value in values]
         for value, row in zip(values, rows.numbers.tolist(), strict=True):
             if not isinstance(value, str) or value not in order:
                 file = rows.table[row][rows.file_column]
@@ -192,7 +209,7 @@ class Tables:
             zip(used, itertools.accumulate((len(j.table) for j in joins), initial=0), strict=False)
         )
         columns, key = [*table[0]], joins[0].column
-        label = self._label_column or ("label" if "label" in columns else None)
+        label = self._label_column or _column_called("label", table)
         if label and (self._label_column is None or label in columns or len(self._joins) == 1):
             check_known("label_column", [label], columns)
         elif label:  # A split to predict has no such column, though another has.
@@ -289,9 +306,31 @@ class Tables:
         return self._scopes[key]
 
 
-def _split_of(each: Join) -> Split:
+def _splits_of(each: Join) -> list[Split]:
+    """Each row's, by the table's name or else by a column that has the names of splits."""
     split = splits.of_file(each.entry.parts) if each.entry else OTHER
-    return split if split.use else OTHER
+    if not split.use and (column := _column_called("split", each.table)):
+        names = [v.strip() if isinstance(v, str) else "" for v in each.table.column(column)]
+        known = {name: Split(name, splits.use_of(name)) if name else OTHER for name in {*names}}
+        if any(found.use for found in known.values()):
+            return [*map(known.__getitem__, names)]
+    return [split if split.use else OTHER] * len(each.samples)
+
+
+def _column_called(name: str, table: Any) -> str | None:
+    """In any case, if none has just that name."""
+    columns: list[str] = [*table[0]]
+    return name if name in columns else next((c for c in columns if c.lower() == name), None)
+
+
+def _class_name(label: str) -> str:
+    """Spaces around a label, or accents that are stored apart, make no other class."""
+    return unicodedata.normalize("NFC", label.strip())
+
+
+def _is_note(table: Entry) -> bool:
+    """Such as ``stats.csv`` or ``classes.csv``, which count only if they name the files."""
+    return companions.describes(table) and not _NAMED_AS_LABELS.search(table.parts[-1])
 
 
 def _is_about_samples(table: Entry) -> bool:
