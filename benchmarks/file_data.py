@@ -4,6 +4,7 @@ import io
 import os
 import tarfile
 import tempfile
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,17 @@ def write_tables(folder: Path, format: str, files: int, each: int, row_group: in
             path.write_text(
                 "[" + ",\n".join(rows) + "]" if format == "json" else "\n".join([*rows, ""])
             )
+
+
+def write_documents(folder: Path, archive: Path, count: int) -> None:
+    """The tables' texts, each in a file of its class's folder, and the same files in a zip."""
+    [columns] = _tables(1, count)
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as zipped:
+        for number, text in enumerate(columns["text"]):
+            path = folder / f"{number % 2}" / f"{number:06}.txt"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+            zipped.write(path, path.relative_to(folder))
 
 
 def write_token_rows(folder: Path, files: int, each: int, row_group: int) -> None:

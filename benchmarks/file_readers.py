@@ -23,7 +23,7 @@ from benchmarks.racing import Settings, rate_of
 from benchmarks.workloads import WORKERS
 
 BATCH_SIZES = {"tar": 64, "tokens": 64} | dict.fromkeys(
-    ["jsonl", "json", "text", "parquet", "arrow"], 256
+    ["jsonl", "json", "text", "parquet", "arrow", "documents"], 256
 )
 DECODED_ONCE = ("parquet", "arrow")
 SHUFFLE_BUFFER = 1000  # Hugging Face's default. aloader mixes far more.
@@ -55,7 +55,8 @@ def with_aloader(
         with tempfile.TemporaryDirectory() as empty:
             cache = empty if is_first else f"{folder}-cache"
             options = {"tar": {"decode": False}, "text": {"format": "text"}}.get(format, {})
-            dataset = aloader.open_dataset(folder, cache_dir=cache, **options)
+            source = folder + settings.get("suffix", "")
+            dataset = aloader.open_dataset(source, cache_dir=cache, **options)
             if isinstance(dataset, aloader.Parquet | aloader.Arrow) and not is_first:
                 for end in dataset.blocks().ends:
                     dataset[end - 1]
@@ -158,6 +159,37 @@ def with_mapped_arrow(
     return [*map(run, candidates)]
 
 
+class _Documents:
+    """As such a dataset is written by hand."""
+
+    def __init__(self, folder: str) -> None:
+        self._files = [(str(path), int(path.parent.name)) for path in Path(folder).glob("*/*.txt")]
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: int) -> Batch:
+        path, label = self._files[index]
+        with open(path, "rb", buffering=0) as file:
+            return {"text": file.read().decode(), "label": label}
+
+
+def with_plain_files(
+    format: str, folder: str, epoch: int, candidates: Sequence[Settings], seconds: float
+) -> list[float]:
+    from torch.utils.data import DataLoader, RandomSampler
+
+    def run(settings: Settings) -> float:
+        dataset = _Documents(folder)
+        options = {"num_workers": settings["workers"], "collate_fn": _collate_rows}
+        options |= {"prefetch_factor": 8, "in_order": False} if settings["workers"] else {}
+        order = RandomSampler(dataset, num_samples=1000 * epoch)
+        loader = DataLoader(dataset, BATCH_SIZES[format], sampler=order, **options)
+        return _rate(format, loader, seconds, epoch)
+
+    return [*map(run, candidates)]
+
+
 def first_epoch(source: str, samples: int) -> dict[str, float]:
     """All of a first epoch with decoding, from an empty cache, the workers' start included."""
     with tempfile.TemporaryDirectory() as cache:
@@ -216,8 +248,8 @@ def _under_torch(dataset: Any, size: int | None, collate: Any, settings: Setting
 
 
 def _rate(format: str, batches: Iterable[Batch], seconds: float, epoch: int) -> float:
-    take = {"tar": _take_tar, "tokens": _take_tokens, "text": _take_text}.get(format, _take_rows)
-    return rate_of(batches, take, seconds, epoch)
+    takes = {"tar": _take_tar, "tokens": _take_tokens, "text": _take_text, "documents": _take_text}
+    return rate_of(batches, takes.get(format, _take_rows), seconds, epoch)
 
 
 def _take_tokens(batch: Batch) -> int:

@@ -56,6 +56,8 @@ ARROW_FILES = Entrant(
     file_readers.with_arrow_files,
     [{"workers": 0}, *({"workers": WORKERS, "sent_as": each} for each in ("tensors", "arrays"))],
 )
+ZIPPED = Entrant(file_readers.with_aloader, [{"prefetch": 8, "suffix": ".zip"}])
+PLAIN_FILES = Entrant(file_readers.with_plain_files, [{"workers": 0}, {"workers": WORKERS}])
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,21 @@ def table(format: str, title: str, plan: Plan) -> list[Check]:
     elif format in ("jsonl", "parquet"):
         peers["Hugging Face, row by row"] = HUGGING_FACE_BY_ROW
     return _against(peers, title, format, folder, files * each, plan)
+
+
+def documents(plan: Plan) -> list[Check]:
+    folder, samples = plan.scratch / "documents", plan.size(50_000)
+    file_data.write_documents(folder, folder.with_suffix(".zip"), samples)
+    entrants = {"aloader": ALOADER, "aloader, in a zip": ZIPPED, "torch": PLAIN_FILES}
+    entrants = {name: plan.entrant(entrant) for name, entrant in entrants.items()}
+    inputs = {"format": "documents", "folder": str(folder), "epoch": samples}
+    results, title = race(entrants, inputs, plan.repeats, plan.seconds), "A text in each file"
+    print_results(f"{title}: {samples:,} samples", results)
+    loose, zipped, peer = (results[name].rate for name in entrants)
+    return [
+        Check(f"{title}, against torch", loose / peer),
+        Check(f"{title}, in a zip, against unpacked", zipped / loose),
+    ]
 
 
 def tokens(plan: Plan) -> list[Check]:
@@ -222,6 +239,7 @@ PARTS = {
     "text": functools.partial(table, "text", "Plain text"),
     "parquet": functools.partial(table, "parquet", "Parquet"),
     "arrow": functools.partial(table, "arrow", "Arrow"),
+    "documents": documents,
     "tokens": tokens,
     "remote": remote,
     "index": index,

@@ -23,7 +23,8 @@ def checks_of(name, folder, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("parts", "count"), [(["tar", "remote"], 2), (["parquet", "tokens"], 4), (["index"], 14)]
+    ("parts", "count"),
+    [(["tar", "remote"], 2), (["parquet", "tokens", "documents"], 6), (["index"], 14)],
 )
 def test_a_quick_run_of_files_judges_nothing(tmp_path, parts, count):
     checks = checks_of("files", tmp_path, "--quick", "--parts", *parts)
