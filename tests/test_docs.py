@@ -48,6 +48,11 @@ def files(tmp_path):
             path = folder / root / ("cat", "dog")[number % 2] / f"{number}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(random.integers(0, 256, (48, 64, 3), np.uint8)).save(path)
+    for name in "animals/train/cat", "animals/train/dog", "animals/val/dog", "dogs/images":
+        (folder / name).mkdir(parents=True)
+        for number in 1, 2:
+            (folder / name / f"{number}.jpg").write_bytes(path.read_bytes())
+    (folder / "dogs/labels.csv").write_text("id,breed\n1,pug\n2,boxer\n")
     (label := tmp_path / "label").write_text("3")
     (folder / "shards").mkdir()
     for shard in range(2):
