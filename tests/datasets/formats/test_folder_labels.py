@@ -12,6 +12,7 @@ from PIL import Image
 
 import aloader
 from aloader import DataError, Loader, StateError, TextFolder, open_dataset
+from tests.batch.test_collation import described
 from tests.datasets.folders.trees import labelled, tree, zipped
 from tests.resuming import assert_resumes
 
@@ -327,6 +328,16 @@ def test_a_text_in_another_encoding_or_over_the_limit_is_a_bad_sample(tmp_path):
         open_dataset(tmp_path)
     with pytest.raises(DataError, match="over the limit of 1,073,741,824"):
         open_dataset(tmp_path, format="documents")[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"labels": False}])
+def test_a_batch_of_texts_equals_its_samples_and_a_bad_one_can_be_skipped(tmp_path, options):
+    tree(tmp_path, "a/1.txt a/2.txt b/1.txt b/2.txt b/3.txt")
+    (tmp_path / "b/3.txt").write_bytes(b"\xff")
+    texts = TextFolder(tmp_path, **options)
+    with Loader(texts, 3, sampler=[3, 0, 2, 4, 1], workers=0, on_error="skip") as loader:
+        found = [*map(described, loader)]
+    assert found == [described(aloader.collate([texts[n] for n in ns])) for ns in ([3, 0, 2], [1])]
 
 
 def test_texts_beside_a_table_take_its_columns(tmp_path):

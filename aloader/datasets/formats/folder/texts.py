@@ -7,6 +7,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from aloader.datasets.columns import Columns
 from aloader.datasets.folders.survey import Survey
 from aloader.datasets.formats.base import Source
 from aloader.datasets.formats.folder.contents import SampleKind
@@ -41,15 +42,25 @@ class TextFolder(SampleFolder):
 
     def _sample(self, index: int) -> dict[str, Any]:
         sample = self._stored(index)
-        try:
-            text = decode_text(sample["text"], self._encoding)
-        except ValueError as error:
-            raise DataError(f"{self._files.path(index)!r}, {error}") from None
-        sample["text"] = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+        sample["text"] = self._decoded(index, sample["text"])
         return sample
 
-    def read_batch(self, indices: np.ndarray, out: Out) -> Sequence[dict[str, Any]] | None:
-        return self._side_by_side(self._sample, indices) if self._files.remote else None
+    def _text(self, index: int) -> str:
+        return self._decoded(index, self._files.read(index, self._check))
+
+    def _decoded(self, index: int, data: bytes) -> str:
+        try:
+            text = decode_text(data, self._encoding)
+        except ValueError as error:
+            raise DataError(f"{self._files.path(index)!r}, {error}") from None
+        return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+    def read_batch(self, indices: np.ndarray, out: Out) -> Sequence[dict[str, Any]]:
+        if self._rows or self._labels is None:
+            return [*self._side_by_side(self._sample, indices)]
+        texts = [*self._side_by_side(self._text, indices)]
+        labels = self._labels[indices].astype(np.int64)
+        return Columns({"text": texts, "label": labels})
 
     def _settings(self) -> Any:
         return self._encoding

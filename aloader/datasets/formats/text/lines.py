@@ -160,7 +160,8 @@ def _codec_and_start(start: bytes, encoding: str | None) -> tuple[str, int]:
     if codec in ("utf-16", "utf-32"):
         codec += "-be" if start.startswith(MARK.encode(f"{codec}-be")) else "-le"
     # Most of UTF-16 is valid in other encodings too, with a zero beside each letter.
-    if codec not in _UNITS and encoding != "utf-8" and (zero := _ZERO_IN_FIRST_LINE.match(start)):
+    in_doubt = 0 in start and codec not in _UNITS and encoding != "utf-8"
+    if in_doubt and (zero := _ZERO_IN_FIRST_LINE.match(start)):
         raise ValueError(
             f"line {len(zero[0].splitlines())}: there is a zero byte at offset {zero.end() - 1}, "
             f"so it doesn't seem to be {codec} text. If the file isn't damaged, name its encoding "
