@@ -24,6 +24,8 @@ from aloader.storage.transport import Meta
 
 Check: TypeAlias = Callable[[Callable[[int, int], bytes] | None, int, str], None]
 """Refuses a file before it is read. It gets any reader of its parts, its size and its name."""
+_SHORT = 1 << 14
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 class ManyFiles:
@@ -61,6 +63,15 @@ class ManyFiles:
         """0 for a file that is gone."""
         return int(self.tag(index).partition(b" ")[0] or 0)
 
+    def read_small(self, indices: np.ndarray, check: Check) -> list[bytes]:
+        """As ``read``, with half the system calls for a short file on a disk. Not side by side."""
+        found = []
+        for index in indices.tolist():
+            shelf, row, path = self._find(index)
+            data = _if_short(path) if type(shelf) is _OnDisk else None
+            found.append(shelf.read(row, path, check) if data is None else data)
+        return found
+
     def read(self, index: int, check: Check) -> bytes:
         shelf, row, path = self._find(index)
         return shelf.read(row, path, check)
@@ -69,6 +80,19 @@ class ManyFiles:
         number = bisect.bisect_right(self._starts, index) - 1
         shelf = self._shelves[number]
         return shelf, index - self._starts[number], shelf.prefix + shelf.decode(self.keys[index])
+
+
+def _if_short(path: str) -> bytes | None:
+    """None too where it can't be read, so that the usual way says why."""
+    try:
+        descriptor = os.open(path, _READING)
+        try:
+            data = os.read(descriptor, _SHORT)
+            return None if os.read(descriptor, 1) else data
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
 
 
 class _OnDisk:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import unicodedata
@@ -42,6 +43,12 @@ def is_hidden(name: str) -> bool:
 
 def is_litter(path: str) -> bool:
     """Whether a path in an archive, with slashes, is hidden or lies in a folder that is."""
+    folder, _, name = path.rpartition("/")
+    return is_hidden(name) or _is_hidden_folder(folder)
+
+
+@functools.lru_cache(256)
+def _is_hidden_folder(path: str) -> bool:
     return any(is_hidden(name) for name in path.split("/") if name not in (".", ".."))
 
 

@@ -26,5 +26,5 @@ class PackedStrings:
 
     def __getitem__(self, index: int) -> bytes:
         index = range(len(self))[index]
-        start = self._ends[index - 1] if index else 0
-        return self._bytes[start : self._ends[index]].tobytes()
+        start = self._ends.item(index - 1) if index else 0
+        return self._bytes[start : self._ends.item(index)].tobytes()

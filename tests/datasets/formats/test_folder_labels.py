@@ -333,6 +333,7 @@ def test_a_text_in_another_encoding_or_over_the_limit_is_a_bad_sample(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"labels": False}])
 def test_a_batch_of_texts_equals_its_samples_and_a_bad_one_can_be_skipped(tmp_path, options):
     tree(tmp_path, "a/1.txt a/2.txt b/1.txt b/2.txt b/3.txt")
+    (tmp_path / "a/1.txt").write_text("long " * 5000)
     (tmp_path / "b/3.txt").write_bytes(b"\xff")
     texts = TextFolder(tmp_path, **options)
     with Loader(texts, 3, sampler=[3, 0, 2, 4, 1], workers=0, on_error="skip") as loader:

@@ -45,9 +45,6 @@ class TextFolder(SampleFolder):
         sample["text"] = self._decoded(index, sample["text"])
         return sample
 
-    def _text(self, index: int) -> str:
-        return self._decoded(index, self._files.read(index, self._check))
-
     def _decoded(self, index: int, data: bytes) -> str:
         try:
             text = decode_text(data, self._encoding)
@@ -56,9 +53,9 @@ class TextFolder(SampleFolder):
         return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
     def read_batch(self, indices: np.ndarray, out: Out) -> Sequence[dict[str, Any]]:
-        if self._rows or self._labels is None:
+        if self._rows or self._labels is None or self._files.remote:
             return [*self._side_by_side(self._sample, indices)]
-        texts = [*self._side_by_side(self._text, indices)]
+        texts = [*map(self._decoded, indices, self._files.read_small(indices, self._check))]
         labels = self._labels[indices].astype(np.int64)
         return Columns({"text": texts, "label": labels})
 

@@ -148,10 +148,10 @@ def _in_order(reader: HeaderReader) -> Iterator[_Sample]:
             if member.target is not None:
                 raise _NotInOrder
         hashes.append(hash(key))
-        if _is_document(key, fields):
-            documents.add(frozenset(fields))
-            continue
         if _DOCUMENT_FIELDS.issuperset(fields):
+            if _is_document(key, fields):
+                documents.add(frozenset(fields))
+                continue
             texts.add(frozenset(fields))
         yield key, fields
     ordered = np.frombuffer(hashes, np.int64)
