@@ -205,7 +205,7 @@ def test_paths_and_urls_are_not_objects(tmp_path, monkeypatch):
 
 def test_inspect_shows_varying_shapes_and_draws_a_grid(shell, photos):
     text = shell.text("inspect", "photos")
-    assert "(20, 20..30, 3), varies" in text and "2: blue, red" in text
+    assert "(20, 20..30, 3), varies" in text and "2: blue (2), red (2)" in text
     report = shell.json("inspect", "photos", "--size", "8x6", "--grid", "sheet.png")
     size = sum(path.stat().st_size for path in photos.glob("*/*"))
     assert [report[key] for key in ("format", "files", "bytes", "samples")] == [
@@ -346,7 +346,7 @@ def test_errors_are_one_line(shell, line, status, complaint):
 
 
 def test_a_warning_is_one_line_and_dev_mode_gives_a_traceback(shell, photos):
-    (photos / "red/a.heic").touch()
+    (photos / "green").mkdir()
     status, _, err = shell.run("inspect", "photos")
     assert status == 0 and err.startswith("aloader: warning: ") and err.count("\n") == 1
     shell.env["PYTHONDEVMODE"] = "1"

@@ -79,8 +79,8 @@ def decimal_mark(columns: Sequence[Column], delimiter: str) -> str:
     fix = "Give the decimal mark with decimal='.' or decimal=',', or make it str in dtypes="
     if len(proofs) > 1:
         raise DataError(f"{proofs[',']}, but {proofs['.']}. {fix}")
-    for settling, doubt in doubts:
-        if proofs.keys().isdisjoint(settling):
+    for marks, doubt in doubts:
+        if proofs.keys().isdisjoint(marks):
             raise DataError(f"{doubt}. {fix}")
     return next(iter(proofs), ".")
 

@@ -55,10 +55,10 @@ class _Array:
             cause = lines.undecodable(error, reader.size - len(error.object), reader.encoding)
             raise self._error(len(self._text), cause) from None
         start = self._text.find("[") + 1 if self._due == "[" else 0
-        if (cause := _too_deep(self._text[start:])) is not None:
+        if (nesting := _too_deep(self._text[start:])) is not None:
             ends = range(start, len(self._text))
             at = bisect.bisect(ends, False, key=lambda end: bool(_too_deep(self._text[start:end])))
-            raise self._error(start + at - 1, cause)
+            raise self._error(start + at - 1, nesting)
 
     def take(self) -> Objects:
         """The objects that have been read to their ends."""

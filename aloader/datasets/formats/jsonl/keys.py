@@ -33,7 +33,7 @@ class KeyCounts:
                 self._types[key] |= (types := {*map(type, values)})
                 if int in types:
                     integers = [v for v in values if type(v) is int] if types - {int} else values
-                    integers += self._ends.get(key, ())
+                    integers.extend(self._ends.get(key, ()))
                     self._ends[key] = min(integers), max(integers)
 
     def facts(self) -> dict[str, Any]:
