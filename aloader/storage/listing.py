@@ -38,15 +38,17 @@ class LocalFolder:
 
     def children(self) -> tuple[Entries, list[str]]:
         """Its entries, and the names of its folders."""
-        entries, folders = {}, []
+        entries, folders, regular = {}, [], EntryKind.FILE
         with os.scandir(self.name) as listing:
             for entry in listing:
-                if entry.is_symlink() and not os.path.exists(entry):
+                if entry.is_file(follow_symlinks=False):
+                    entries[entry.name] = regular
+                elif entry.is_symlink() and not os.path.exists(entry):
                     entries[entry.name] = EntryKind.BROKEN_LINK
                 elif entry.is_dir():
                     folders.append(entry.name)
                 else:
-                    entries[entry.name] = EntryKind.FILE if entry.is_file() else EntryKind.SPECIAL
+                    entries[entry.name] = regular if entry.is_file() else EntryKind.SPECIAL
         return entries, folders
 
     def walk(self, parts: Parts = (), above: Parts = ()) -> Iterator[tuple[Parts, Entries]]:
