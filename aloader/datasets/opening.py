@@ -89,7 +89,7 @@ def format_of(dataset: Any) -> str | None:
 
 def _choose(survey: Survey, options: Mapping[str, Any]) -> str:
     """The format. For one of shards, all that is left in the survey is its data."""
-    if any("_delta_log" in entry.parts for entry in survey.entries):
+    if any("_delta_log" in e.parts or ".metadata.json" in e.parts[-1] for e in survey.entries):
         survey.drop_old_versions()
     entries = [entry for entry in survey.entries if entry.kind in FILES]
     everything = companions.by_suffix(entries)

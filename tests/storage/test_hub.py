@@ -54,6 +54,12 @@ def test_a_dataset_a_folder_a_glob_and_a_file(hub):
     assert origins(f"{URL}/{TEST}") == TEST
 
 
+def test_the_card_says_which_files_a_split_has(hub):
+    card = b"---\nconfigs:\n- data_files: {train: a.jsonl, test: b.jsonl}\n---\n"
+    hub.push(files("a.jsonl b.jsonl") | {"README.md": card})
+    assert origins(URL, subset="default", split="test") == "b.jsonl"
+
+
 def test_images_with_a_table_and_in_an_archive(hub, tmp_path):
     table = {"loose/metadata.csv": b"file_name,label\na #1%.png,7\n"}
     archive = zipped(tmp_path / "a.zip", "cat/1.png dog/1.png").read_bytes()

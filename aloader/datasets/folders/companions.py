@@ -19,6 +19,7 @@ _FEW = 20  # More documents or figures than this may be a collection of them.
 _WELL_KNOWN = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|requirements|(md5|sha\d+|check)sums?)"
     r"(\.txt)?|authors|version|makefile|dockerfile"
+    r"|(sample|gender|example)[-_ ]submission([-_ ].*)?\.csv"
     r"|_(success|metadata|common_metadata|committed_.*|started_.*)"
     r"|(dataset_(dict|infos?)|dataset-metadata|croissant)\.json|sample_?submission\.csv"
 )

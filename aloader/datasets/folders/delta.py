@@ -25,6 +25,7 @@ _LOG = "_delta_log"
 _HARMLESS = frozenset(
     {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "variantType", "variantType-preview"}
 )
+_HUDI_FILE = re.compile(r"(.+)_\d+-\d+-\d+_\d{14,17}\.parquet")
 _INSTEAD = "Export the table as plain Parquet"
 
 
@@ -64,6 +65,29 @@ def not_current(
                     f"the log of the Delta table {table!r} lists {path!r}, which is missing"
                 )
     return own, old
+
+
+def refuse_other_tables(entries: Sequence[Entry], unread: Sequence[Entry]) -> None:
+    """Iceberg and Hudi keep the files of old rows too, and their logs aren't read."""
+    files = [e for e in entries if e.parts[-1].endswith(".parquet") and not e.named]
+    tops = {(entry.root, entry.parts[:n]) for entry in files for n in range(len(entry.parts))}
+    for entry in (*entries, *unread):
+        is_log = entry.parts[-2:-1] == ("metadata",) and entry.parts[-1].endswith(".metadata.json")
+        if is_log and (entry.root, (*entry.parts[:-2], "data")) in tops:
+            raise DataError(_keeps_old_rows(entry, "an Iceberg"))
+    groups = set[tuple[Any, ...]]()
+    for entry in files:
+        if version := _HUDI_FILE.fullmatch(entry.parts[-1]):
+            if (group := (entry.root, *entry.parts[:-1], version[1])) in groups:
+                raise DataError(_keeps_old_rows(entry, "a Hudi"))
+            groups.add(group)
+
+
+def _keeps_old_rows(entry: Entry, kind: str) -> str:
+    return (
+        f"{entry.name!r} belongs to {kind} table, whose files may hold rows that were deleted or "
+        f"replaced. {_INSTEAD}, or name the files to read with a list or a glob such as *.parquet"
+    )
 
 
 def _slashed(name: str) -> str:

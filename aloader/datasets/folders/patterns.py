@@ -70,6 +70,8 @@ def _covering(parts: Parts) -> Iterator[str]:
     yield from _folders(parts[:-1])
     if suffix := os.path.splitext(parts[-1])[1]:
         yield f"*{glob.escape(suffix)}"
+        if parts[2:]:
+            yield f"{glob.escape(parts[0])}/**/*{glob.escape(suffix)}"
         yield f"{_escaped(parts[:-1]).rstrip('/')}/*{glob.escape(suffix)}"
     yield _escaped(parts)
 

@@ -19,9 +19,10 @@ _USES = {
     **{"dev": "dev", "trainval": "trainval"},
 }
 _STANDS_FOR = {"dev": "validation", "eval": "test", "holdout": "test"}
-_WORD = re.compile(
-    rf"(?:^|[-_. ])((?i:{'|'.join(_USES)}))(?i:set)?(?=$|[-_. \d]|(?<=[a-z])[A-Z])", re.ASCII
-)
+_ENDS = r"(?i:set|data(?:set)?|images|imgs)?(?=$|[-_. \d]|(?<=[a-z])[A-Z])"
+_WORD = re.compile(rf"(?:^|(?<=[-_. ]))((?i:{'|'.join(_USES)})){_ENDS}", re.ASCII)
+_LATER_WORD = re.compile(rf"(?<=[A-Za-z\d])((?:Train|Test)(?:ing)?|Val(?:id(?:ation)?)?){_ENDS}")
+UNLABELLED = re.compile(r"unlabell?ed|unsup(ervised)?", re.IGNORECASE)
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
 
@@ -39,8 +40,15 @@ OTHER = Split("other")
 def use_of(name: str) -> str:
     """Of a partition's names, such as ``env=test``, only ``split=`` speaks of a split."""
     key, equals, value = name.partition("=")
-    found = None if equals and key != "split" else _WORD.search(value or name)
-    return _USES[found[1].lower()] if found else ""
+    return "" if equals and key != "split" else _keyed(value or name)[1]
+
+
+def _keyed(name: str) -> tuple[str, str]:
+    """The part of a name that has its keywords, and their use. ``train_val`` is neither of them."""
+    if not (words := [*_WORD.finditer(name)] or [*_LATER_WORD.finditer(name)]):
+        return "", ""
+    uses = dict.fromkeys(_USES[word[1].lower()] for word in words)
+    return name[words[0].start(1) : words[-(len(uses) > 1)].end(1)], "+".join(uses)
 
 
 def plain(name: str) -> str:
@@ -55,8 +63,8 @@ def of_file(parts: Parts, start: int = 0, declared: Collection[Parts] = ()) -> S
             return Split(plain(name).removeprefix("split="), use, parts[:depth])
     if (shard := _SHARD.match(parts[-1])) and shard[1] != "data":
         return Split(shard[1], use_of(shard[1]), parts[:-1])
-    word = _WORD.search(parts[-1])
-    return Split(word[1], _USES[word[1].lower()], parts[:-1]) if word else OTHER
+    name, use = _keyed(parts[-1])
+    return Split(name, use, parts[:-1]) if use else OTHER
 
 
 def of_files(paths: Sequence[Parts], declared: Collection[Parts]) -> list[Split]:
@@ -68,8 +76,20 @@ def of_files(paths: Sequence[Parts], declared: Collection[Parts]) -> list[Split]
     for start in (shared, 0):
         found = [of_file(parts, start, declared) for parts in paths]
         if any(split.use or split.above in declared for split in found if split is not OTHER):
-            return found
+            return _divided_further(paths, found)
     return [OTHER] * len(paths)
+
+
+def _divided_further(paths: Sequence[Parts], found: list[Split]) -> list[Split]:
+    """A folder such as ``training_data`` is no one split if it holds ``train`` and ``val``."""
+    inner = [of_file(p, len(s.above) + 1) for p, s in zip(paths, found, strict=True)]
+    uses = defaultdict[Split, set[str]](set)
+    for outer, split in zip(found, inner, strict=True):
+        uses[outer].update([split.use] * bool(split.use))
+    return [
+        split if split.use and len(uses[outer]) > 1 else outer
+        for outer, split in zip(found, inner, strict=True)
+    ]
 
 
 def split_folders(folders: Iterable[Parts], classes: Collection[str]) -> dict[Parts, Split]:
@@ -87,11 +107,18 @@ def split_folders(folders: Iterable[Parts], classes: Collection[str]) -> dict[Pa
         keyed = [name for name in names if plain(name) not in classes and use_of(name)]
         # Such as train, which has the classes, beside extra or unlabelled.
         is_divided = any(len(below[*top, name]) > 1 for name in keyed)
-        if (len({*map(use_of, keyed)}) > 1 and 2 * len(keyed) >= len(names)) or (
-            is_divided and 1 < len(names) <= 3 * len(keyed)
-        ):
-            return {(*top, name): Split(plain(name), use_of(name), top) for name in names}
-        return {parts: split for name in names for parts, split in find((*top, name)).items()}
+        are_unlabelled = all(name in keyed or UNLABELLED.match(name) for name in names)
+        are_splits = (
+            (len({*map(use_of, keyed)}) > 1 and 2 * len(keyed) >= len(names))
+            or (is_divided and 1 < len(names) <= 3 * len(keyed))
+            or (are_unlabelled and 0 < len(keyed) < len(names))
+        )
+        found = dict[Parts, Split]()
+        for name in names:  # One with no keyword may hold a second copy of all the splits.
+            inner = {} if are_splits and name in keyed else find((*top, name))
+            own = {(*top, name): Split(plain(name), use_of(name), top)} if are_splits else {}
+            found |= inner or own
+        return found
 
     return find(())
 

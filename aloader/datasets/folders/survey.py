@@ -13,14 +13,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from aloader._util import checks
-from aloader.datasets.folders import companions, delta, splits
+from aloader.datasets.folders import cards, companions, delta, splits
 from aloader.datasets.folders.patterns import Patterns, patterns_for
 from aloader.datasets.folders.splits import OTHER, Split
 from aloader.errors import DataError
 from aloader.storage import File, Storage
-from aloader.storage.entries import Entry, files_of, is_archive, members_of, nothing_in
+from aloader.storage.entries import Entry, Root, files_of, is_archive, members_of, nothing_in
 from aloader.storage.find import list_source
-from aloader.storage.listing import FILES, Parts
+from aloader.storage.listing import FILES, EntryKind, Parts
 
 COMPANION, ANOTHER_FORMAT, SKIPPED = "not data", "of another format", "named by skip="
 OTHER_SPLIT = "in another split"
@@ -56,6 +56,9 @@ class Survey:
         self.include = Patterns("include", options.get("include"))
         self._wanted = _check_split(options.get("split"))
         self._allow_empty = checks.boolean("allow_empty", options.get("allow_empty", False))
+        self._subset = options.get("subset")
+        if not isinstance(self._subset, str | None):
+            raise TypeError(f"subset must be a name, not {self._subset!r}")
         self.has_format = True
         """Whether the user has said which format is the data."""
         self.left_out = defaultdict[str, list[Entry]](list)
@@ -70,7 +73,8 @@ class Survey:
             if not entries and (root.pattern or not folders):
                 raise nothing_in(root, [])
         self._drop_skipped()
-        if archives := [e for e in self.entries if is_archive(e.parts[-1]) and e.kind in FILES]:
+        ends = (e for e in self.entries if e.parts[-1][-1:] in "pP")  # There may be millions.
+        if archives := [e for e in ends if is_archive(e.parts[-1]) and e.kind in FILES]:
             self._open_archives(archives)
             self._drop_skipped()
             for entry in self.entries:
@@ -109,11 +113,17 @@ class Survey:
         declared += [e for e in self.left_out[COMPANION] if e.parts[-1] == "dataset_dict.json"]
         if ".parquet" in suffixes:
             self.drop_old_versions()
+        unfinished = [e for e in self.entries if "_temporary" in e.parts[:-1]]
+        if len(unfinished) < len(self.entries):
+            self.leave_out(unfinished, "of an unfinished job")
         self._keep_only(suffixes)
         found: list[Split] = []
+        of_cards = self._follow_cards()
         for root, run in itertools.groupby(self.entries, lambda entry: entry.root):
             above = [entry.parts[:-1] for entry in declared if entry.root is root]
-            found += splits.of_files([entry.parts for entry in run], above)
+            paths = [entry.parts for entry in run]
+            by_name = splits.of_files(paths, above)
+            found += map(of_cards.get(root, {}).get, paths, by_name)
         self.refuse_subsets(self.entries, found)
         kept = self.choose(self.entries, found)
         self.leave_out((e for e, k in zip(self.entries, kept, strict=True) if not k), OTHER_SPLIT)
@@ -123,6 +133,7 @@ class Survey:
         log, old = delta.not_current(self.entries, self.left_out[SKIPPED], self.storage)
         self.leave_out(log, "the log of a Delta table")
         self.leave_out(old, "no longer in the Delta table")
+        delta.refuse_other_tables(self.entries, self.left_out[COMPANION])
 
     def choose(
         self, entries: Sequence[Entry], found: Sequence[Split], hint: str = ""
@@ -157,12 +168,50 @@ class Survey:
                 "/".join(up) for (r, up), kinds in uses.items() if r is root and len(kinds) > 1
             ]
             if len(subsets) > 1:
-                first = f"{root.name}/{max(subsets, key=bool)}"
+                deepest = max(subsets, key=lambda name: (bool(name), name.count("/")))
+                first = f"{root.name}/{deepest}"
                 raise DataError(
                     f"{root.name!r} has subsets that each have their own splits: "
                     f"{_listed([name or '.' for name in subsets])}. Open one, such as {first!r}, "
                     "or give a list of those to join"
                 )
+
+    def _follow_cards(self) -> dict[Root, dict[Parts, Split]]:
+        """Keeps the files of one subset, and gives the splits that dataset cards declare."""
+        found = dict[Root, dict[Parts, Split]]()
+        for card in [e for e in self.left_out[COMPANION] if e.parts == (cards.NAME,)]:
+            own = [entry for entry in self.entries if entry.root is card.root]
+            if card.kind is not EntryKind.FILE or card.root.pattern:
+                continue
+            if not (subsets := cards.subsets_in(card, [entry.parts for entry in own])):
+                continue
+            name = next(iter(subsets)) if self._subset is None else self._subset
+            if name not in subsets:
+                raise DataError(
+                    f"subset is {name!r}, but {card.root.name!r} has the files of "
+                    f"{_listed([*subsets])}"
+                )
+            files = subsets[name]
+            others = [entry for entry in own if entry.parts not in files]
+            if self._subset is None and (others or any(s != files for s in subsets.values())):
+                what = f"the subsets {_listed([*subsets])}"
+                what = what if len(subsets) > 1 else f"no place for {some(others)}"
+                raise Undecided(
+                    f"the dataset card of {card.root.name!r} has {what}. Choose with "
+                    f"subset={name!r}, or do without the card with skip='/{cards.NAME}'",
+                    {"subset": name},
+                )
+            self.leave_out(others, "not in that subset")
+            known = {n: Split(n, splits.use_of(n)) for names in files.values() for n in names}
+            asked = {n for each in self._wanted or () for n in splits.named(each, known.values())}
+            found[card.root] = {  # A file may be in several.
+                parts: known[min(names, key=lambda n: n not in asked)]
+                for parts, names in files.items()
+                if names
+            }
+        if self._subset is not None and not found:
+            raise DataError(f"subset is given, but {self.where} has no dataset card with configs")
+        return found
 
     def _refuse_merging(self, entries: Sequence[Entry], found: Sequence[Split], hint: str) -> None:
         """Splits are joined only if the source names each. Files of none may join training."""

@@ -35,6 +35,7 @@ _MOST_WHOLE = 4096  # Blocks that a shuffle may keep open at once.
 class FileOptions(SourceOptions, total=False):
     """What every format takes as ``**options: Unpack[FileOptions]``, and passes on."""
 
+    subset: str | None
     allow_empty: bool
     window: int | None
     progress: bool | None

@@ -91,7 +91,7 @@ def test_a_table_that_is_named_as_a_note_gives_labels_if_it_names_the_files(tmp_
 @pytest.mark.parametrize("format", [None, "images"])
 def test_labels_in_a_text_file_are_not_passed_over(tmp_path, format):
     tree(tmp_path, TWO, labels_txt="1.png 7\n2.png 0\n")
-    with pytest.raises(DataError, match=r"may hold labels: 'labels.txt'.*labels=aloader\.Csv"):
+    with pytest.raises(DataError, match=r"may hold labels.*'labels.txt'.*labels=aloader\.Csv"):
         open_dataset(tmp_path, format=format)
     table = aloader.Csv(tmp_path / "labels.txt", header=["file_name", "label"], delimiter=" ")
     assert [*labelled(tmp_path, format=format, labels=table)[1].values()] == [7, 0]

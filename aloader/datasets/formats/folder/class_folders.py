@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
@@ -45,6 +46,7 @@ class ClassFolders:
         names: All classes, of all splits, sorted.
         are_parts: Whether those only divide the files, as ``part1`` and ``part2`` do.
         repeated: The folders that every class folder has, if they may be the real classes.
+        respelt: Two names, of different splits, that seem to be one class.
     """
 
     def __init__(self, samples: Iterable[Entry], given: Collection[str], skips: Covers) -> None:
@@ -55,16 +57,29 @@ class ClassFolders:
         self.flat, self.repeated = set[Place](), list[str]()
         self._given, found = {*given}, set[str]()
         groups = [g for root in places for g in _groups(root, [*places[root]], given, skips)]
+        # As in a list of cat/{train,test} and dog/{train,test}.
+        self._roots_are_classes = len(places) > 1 and not any(
+            any(group.folders.values()) for group in groups
+        )
         # Those with most classes come first, and tell the others' classes from their wrappers.
+        self.respelt, spellings = tuple[str, ...](), dict[str, str]()
         for group in sorted(groups, key=lambda group: (-len(group.folders), not group.split.use)):
-            found |= self._place(group, found)
+            own = self._place(group, found)
+            for name in sorted(own - found) if group.has_splits and not given else ():
+                if (other := spellings.get(_essence(name))) and other not in own:
+                    self.respelt = other, name
+            spellings |= {_essence(name): name for name in sorted(own)}
+            found |= own
         self.names = sorted(found, key=sort_key)
-        self.are_parts = not given and all(map(_NUMBERED_PART.fullmatch, self.names))
+        self.are_parts = bool(found and not given and all(map(_NUMBERED_PART.fullmatch, found)))
 
     def not_classes(self, places: Iterable[Place]) -> list[str]:
         """The folders, if they look like kinds of file, as ``images`` and ``masks`` do."""
         names = {self.classes[place] or "" for place in places} - {""}
-        doubted = any(_NO_CLASS.fullmatch(name) and name not in self._given for name in names)
+        doubted = any(
+            _NO_CLASS.fullmatch(name) or (use_of(name) and _NO_CLASS.search(name))
+            for name in names - self._given
+        )
         return sorted(names) if (doubted or self.are_parts) and len(names) > 1 else []
 
     def _place(self, group: Group, found: set[str]) -> set[str]:
@@ -72,15 +87,18 @@ class ClassFolders:
         inner, known = {*group.folders.values()}, found | self._given
         depth = _wrappers(inner, known)
         tops = {parts[depth] for parts in inner if parts[depth:]}
-        is_flat = group.has_splits and len(known) > 1 and not tops & known
-        is_flat &= len(tops) < 2 and all(_is_no_class(name, group.split) for name in tops)
+        is_flat = group.has_splits and not (tops & known or self._roots_are_classes)
+        is_flat &= all(map(_NUMBERED_PART.fullmatch, tops)) or (
+            len(tops) == 1 and _is_no_class(min(tops), group.split)
+        )
         own = plain(os.path.basename(_real(group.root.name)))
         for folder, parts in group.folders.items():
             place = group.root, folder
             # Folders above a split that holds no folders are classes, and not subsets.
             above = folder[: len(group.split.above)] if folder[len(group.split.above) + 1 :] else ()
             self.splits[place] = group.split._replace(above=above) if above else _bare(group.split)
-            self.classes[place] = parts[depth] if parts[depth:] else None if tops else own
+            name = parts[depth] if parts[depth:] else None if tops else own
+            self.classes[place] = None if is_flat else name
             if is_flat:
                 self.flat.add(place)
         if is_flat or not tops:
@@ -100,6 +118,12 @@ def _repeated(folders: Collection[Parts]) -> list[str]:
     if () in first or not 0 < len(others) < len(first) or any(each != first for each in others):
         return []
     return sorted((name for (name,) in first), key=sort_key)
+
+
+def _essence(name: str) -> str:
+    """What ``Cat``, ``cats`` and ``test_cat`` share, as ``7`` and ``007`` do."""
+    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFC", name).casefold())
+    return "".join(word for word in words if not use_of(word)).lstrip("0").removesuffix("s") or name
 
 
 def _is_no_class(name: str, split: Split) -> bool:
@@ -126,6 +150,10 @@ def _groups(root: Root, folders: list[Parts], given: Collection[str], skips: Cov
     # An archive of class folders is as if unpacked where it lies. One of samples is a folder.
     unpacked = any(len(inside) > 1 for inside in archives.values())
 
+    # The folders that all splits lie in are no classes.
+    tops = [parts[:-1] for parts in (*splits, *folders)]
+    around = len(os.path.commonprefix(tops))  # noqa: RUF071 - tuples are compared by item
+
     def divided(parts: Parts) -> tuple[Split, Parts]:
         split = OTHER
         for depth, name in enumerate(parts):
@@ -133,7 +161,7 @@ def _groups(root: Root, folders: list[Parts], given: Collection[str], skips: Cov
             alone = splits and use_of(name) and any(name == other[-1] for other in splits)
             if parts[: depth + 1] in splits or (alone and depth and parts[:depth] not in splits):
                 split = splits.get(parts[: depth + 1]) or Split(plain(name), use_of(name))
-                parts = parts[:depth] + parts[depth + 1 :]
+                parts = parts[around:depth] + parts[depth + 1 :]
                 break
         return split, tuple(plain(n) for n in parts if not (unpacked and is_archive(n)))
 

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aloader.datasets.folders import companions
+from aloader.datasets.folders.splits import UNLABELLED
 from aloader.datasets.folders.survey import ANOTHER_FORMAT, COMPANION, Survey, some
-from aloader.datasets.formats.folder import label_tables
-from aloader.datasets.formats.folder.class_folders import ClassFolders
+from aloader.datasets.formats.folder import label_tables, lists
+from aloader.datasets.formats.folder.class_folders import ClassFolders, Place
 from aloader.datasets.formats.folder.rows import Rows, Tables
 from aloader.errors import DataError, warn
 from aloader.storage.entries import Entry
@@ -51,31 +52,45 @@ def contents_of(survey: Survey, kind: SampleKind, options: Mapping[str, Any]) ->
     if unlabelled and given:
         raise ValueError("classes can't go with labels=False")
     samples, candidates = _sorted_out(survey, kind)
-    folders = ClassFolders(samples, given or (), survey.skip.cover)
-    places = [(entry.root, entry.parts[:-1]) for entry in samples]
+    shared = dict[Place, Place]()  # There may be millions of samples, in few folders.
+    places = [shared.setdefault(place := (e.root, e.parts[:-1]), place) for e in samples]
+    examples = dict(zip(places, samples, strict=True))
+    folders = ClassFolders(examples.values(), given or (), survey.skip.cover)
     splits = [*map(folders.splits.__getitem__, places)]
-    survey.refuse_subsets(samples, splits)
+    survey.refuse_subsets([*examples.values()], [*map(folders.splits.__getitem__, examples)])
 
     tables = Tables(survey, samples, splits, kind.suffixes, options)
     has_classes = len({*folders.classes.values()} - {None}) > 1 and not folders.are_parts
     tables.find(candidates, has_classes)
     hint = ". If they are classes, name them with classes=" * (not given)
     numbers, rows = tables.chosen(kind.field, hint)
+    every = places
     if len(numbers) < len(samples) or rows:
         places, entries = [places[n] for n in numbers], [samples[n] for n in numbers]
     else:
         entries = samples
 
-    if rows and rows.label_column:
-        return Contents(entries, *tables.labels(rows, given), rows)
     used = {*places}
-    if unlabelled or used <= folders.flat:
-        return Contents(entries, given or (None if unlabelled else folders.names), None, rows)
+    if rows and rows.label_column:
+        in_classes = [n for n, place in enumerate(every) if folders.classes[place]]
+        by_folder = has_classes and used <= folders.flat and not tables.name_any(in_classes)
+        return Contents(entries, *tables.labels(rows, given, folders.names * by_folder), rows)
+    if options.get("labels") is None and not rows:
+        lists.refuse_unread(survey, entries, has_classes and not used <= folders.flat)
+    if unlabelled:
+        return Contents(entries, None, None, rows)
+    if used <= folders.flat:
+        return Contents(entries, given or folders.names or tables.classes(), None, rows)
     classes = {folders.classes[place] for place in used}
     has_no_classes = None in classes or len(folders.names) < 2 or folders.are_parts
     if tables.are_found and has_no_classes and not (given and classes <= {*given}):
         return Contents(entries, given or tables.classes(), None, rows)
-    _check_all_have_classes(survey, kind, folders, entries, given)
+    _check_all_have_classes(survey, kind, folders, entries, used, given)
+    unsorted = [name for name in folders.names if has_classes and UNLABELLED.fullmatch(name)]
+    if not given and {*unsorted} & {*folders.classes.values()}:
+        inside = [e for e, p in zip(samples, every, strict=True) if folders.classes[p] in unsorted]
+        what = f"{kind.plural} in {unsorted[0]!r}, which doesn't look like a class"
+        raise survey.refusal(inside, what, "Name it in classes= if it is one, or")
     order = {name: label for label, name in enumerate(given or folders.names)}
     of_place = {place: order[folders.classes[place] or ""] for place in used}
     labels = np.fromiter(map(of_place.__getitem__, places), np.int32, len(places))
@@ -142,8 +157,8 @@ def _sorted_out(survey: Survey, kind: SampleKind) -> tuple[list[Entry], list[Ent
     ]
     kept = {*map(id, tables)}
     others = [entry for entry in rest if id(entry) not in kept]
-    if others and not survey.has_format:
-        raise survey.refusal(others, f"files of other types than its {kind.plural}")
+    if not survey.has_format and (odd := [e for e in others if not lists.is_list(e)]):
+        raise survey.refusal(odd, f"files of other types than its {kind.plural}")
     survey.leave_out(others, ANOTHER_FORMAT)
     return samples, [entry for entry in rest if id(entry) in kept]
 
@@ -158,17 +173,17 @@ def _check_all_have_classes(
     kind: SampleKind,
     folders: ClassFolders,
     entries: list[Entry],
+    used: set[Place],
     given: list[str] | None,
 ) -> None:
     def among(places: Collection[Any]) -> list[Entry]:
         return [entry for entry in entries if (entry.root, entry.parts[:-1]) in places]
 
-    used = {(entry.root, entry.parts[:-1]) for entry in entries}
     if flat := used & folders.flat:
         what = f"{kind.plural} of a split that has no classes, among others that have"
         raise survey.refusal(among(flat), what, "Read all with labels=False, or")
-    if loose := among({place for place in used if folders.classes[place] is None}):
-        what = f"{kind.plural} that are in no class folder"
+    if beside := {place for place in used if folders.classes[place] is None}:
+        loose, what = among(beside), f"{kind.plural} that are in no class folder"
         if 2 * len(loose) > len(entries):
             what = f"{len(loose):,} {kind.plural} that are in no class folder, and these that are"
             loose = among({place for place in used if folders.classes[place] is not None})
@@ -182,6 +197,12 @@ def _check_all_have_classes(
             f"{survey.where} has the folders {', '.join(map(repr, odd[:8]))}, which don't look "
             "like classes. Open one of them, read all with labels=False, or name them with "
             "classes= if they are"
+        )
+    if folders.respelt:
+        one, other = folders.respelt
+        raise DataError(
+            f"in {survey.where}, one split has the class {one!r} and another has {other!r}, which "
+            "would get different labels. Rename the folders, or name all in classes= if they differ"
         )
     if folders.repeated:
         outer, inner = (", ".join(map(repr, n[:8])) for n in (folders.names, folders.repeated))

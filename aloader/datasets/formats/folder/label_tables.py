@@ -59,7 +59,9 @@ def open_tables(files: list[File], storage: Storage) -> Any:
 class FileNames:
     """Finds some of the samples by name."""
 
-    def __init__(self, paths: Mapping[int, Parts]) -> None:
+    def __init__(self, paths: Mapping[int, Parts], kept: float = float("inf")) -> None:
+        """Those numbered from ``kept`` on are skipped, so they never make a name ambiguous."""
+        self._kept = kept
         self._paths = {number: _normal("/".join(parts)) for number, parts in paths.items()}
         self._depths = sorted({*map(len, self._paths.values())}, reverse=True)
         self._ends: dict[tuple[int, bool], dict[Parts, int]] = {}
@@ -81,9 +83,10 @@ class FileNames:
     def _by_end(self, length: int, bare: bool) -> dict[Parts, int]:
         if (known := self._ends.get((length, bare))) is None:
             known = self._ends[length, bare] = {}
-            for number, parts in self._paths.items():
+            for number, parts in sorted(self._paths.items()):
                 key = (*parts[-length:-1], os.path.splitext(parts[-1])[0] if bare else parts[-1])
-                known[key] = AMBIGUOUS if key in known else number
+                if number < self._kept or key not in known:
+                    known[key] = AMBIGUOUS if key in known else number
         return known
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from aloader.datasets.dataset import Dataset
 from aloader.datasets.folders import companions, splits
 from aloader.datasets.folders.splits import OTHER, Split
-from aloader.datasets.folders.survey import ANOTHER_FORMAT, COMPANION, OTHER_SPLIT, SKIPPED, Survey
+from aloader.datasets.folders.survey import COMPANION, OTHER_SPLIT, SKIPPED, Survey
 from aloader.datasets.formats.columns import check_known
 from aloader.datasets.formats.folder.label_tables import (
     AMBIGUOUS,
@@ -28,6 +28,7 @@ from aloader.datasets.formats.folder.label_tables import (
     join,
     open_tables,
 )
+from aloader.datasets.formats.folder.lists import open_list
 from aloader.errors import DataError
 from aloader.storage import File, find_files
 from aloader.storage.entries import Entry
@@ -35,7 +36,6 @@ from aloader.storage.names import sort_key
 
 _ABOUT_SAMPLES = re.compile(r"meta|label|class|annotation|caption|manifest", re.IGNORECASE)
 _NAMED_AS_LABELS = re.compile(r"(^|[-_.])(meta|metadata|index|manifest)\.", re.IGNORECASE)
-_LIST_OF_LABELS = re.compile(r"(.*[-_.])?(labels?|annotations?|captions)\.txt", re.IGNORECASE)
 
 
 class Rows(NamedTuple):
@@ -80,6 +80,9 @@ class Tables:
             survey.leave_out(candidates, "passed over for labels=")
             return
         for entry in candidates:
+            if "submission" in entry.parts[-1].lower():  # Its labels are guesses, or all 0.
+                survey.leave_out([entry], COMPANION)
+                continue
             is_likely = _is_about_samples(entry) and not _is_note(entry)
             try:
                 tried = is_likely or not (has_classes and (survey.has_format or _is_note(entry)))
@@ -108,26 +111,16 @@ class Tables:
             remedy = f"One can't be read ({causes[0]}). Mend it, or" if causes else remedy
             raise survey.refusal(doubtful, "tables in which no column names its files", remedy)
         survey.leave_out(strays, "a table that names none of the samples")
-        if not (has_classes or self._joins):
-            self._refuse_lists_of_labels()
         for option in ("file_column", "label_column"):
             if getattr(self, f"_{option}") and not self._joins:
                 raise DataError(f"{option} is given, but no table in {survey.where} has it")
-
-    def _refuse_lists_of_labels(self) -> None:
-        """Such as ``labels.txt``, which has no header to say what its columns are."""
-        survey = self._survey
-        others = survey.left_out[COMPANION] + survey.left_out[ANOTHER_FORMAT]
-        if lists := [e for e in others if _LIST_OF_LABELS.fullmatch(e.parts[-1])]:
-            table = "aloader.Csv(path, header=['file_name', 'label'], delimiter=' ')"
-            remedy = f"Pass one as a table, as in labels={table}, or"
-            raise survey.refusal(lists, "no class folders, and lists that may hold labels", remedy)
 
     def chosen(self, field: str, hint: str) -> tuple[Sequence[int], Rows | None]:
         """The numbers of the samples that were asked for, and their rows."""
         survey, samples, count = self._survey, self._samples, len(self._samples)
         if not self._joins:
-            kept = survey.choose(samples, self._splits, hint)
+            if all(kept := survey.choose(samples, self._splits, hint)):
+                return range(count), None
             survey.leave_out((e for e, k in zip(samples, kept, strict=True) if not k), OTHER_SPLIT)
             return [*itertools.compress(range(count), kept)], None
         # An item is a sample, a table and a row. A sample that no row names has -1 for those.
@@ -170,10 +163,25 @@ class Tables:
                 every.update(value for value in table.column(name) if isinstance(value, str))
         return sorted({*map(_class_name, every)} - {""}, key=sort_key) or None
 
-    def labels(self, rows: Rows, given: list[str] | None) -> tuple[Any, np.ndarray | None]:
-        """The classes, and for labels that are text, their indices."""
+    def name_any(self, numbers: Collection[int]) -> bool:
+        """Whether a row names one of those samples."""
+        return any(np.isin(each.samples, [*numbers]).any() for each in self._joins)
+
+    def labels(
+        self, rows: Rows, given: list[str] | None, folders: Sequence[str]
+    ) -> tuple[Any, np.ndarray | None]:
+        """The classes, and for labels that are text, their indices.
+
+        ``folders`` has the classes of any split that takes its labels from its folders.
+        """
         name, where = rows.label_column, self._survey.tables[0]
         values = rows.table.column(name)[rows.numbers]
+        numbered = {int(each): each for each in folders if each.isascii() and each.isdigit()}
+        if values.dtype.kind in "iu" and numbered and len(numbered) == len(folders):
+            values = [numbered.get(value, str(value)) for value in values.tolist()]
+        if folders and not given and all(isinstance(value, str) for value in values):
+            more = {*map(_class_name, values), *(self.classes() or ())} - {""}
+            given = [*folders, *sorted(more.difference(map(_class_name, folders)), key=sort_key)]
         if not any(isinstance(value, str) for value in values):
             whole = values.dtype.kind in "iu"
             if given and not (whole and 0 <= values.min() <= values.max() < len(given)):
@@ -271,7 +279,8 @@ class Tables:
             entry = next((e for e in everything if e.parts == parts or e.name == name), None)
             storage = self._survey.storage
             files = [File(entry.stored(), storage)] if entry else find_files(name, storage, bool)
-            table, name = open_tables(files, storage), files[0].name
+            is_list, name = [file.suffix for file in files] == [".txt"], files[0].name
+            table = open_list(files[0], storage) if is_list else open_tables(files, storage)
             for entries in self._survey.left_out.values():
                 entries[:] = [each for each in entries if each is not entry]
         if self._file_column:
@@ -298,11 +307,12 @@ class Tables:
             places = [*self._by_folder]
             if table:
                 depth, places = len(table.parts) - 1, [p for p in places if p[0] is table.root]
-                places = [p for p in places if p[1][:depth] == table.parts[:-1]] or places
+                if companions.suffix_of(table) != ".txt":  # A list may lie among the masks.
+                    places = [p for p in places if p[1][:depth] == table.parts[:-1]] or places
             if use and any(split.use == use for split in self._splits):
                 places = [p for p in places if splits.of_file((*p[1], "")).use in (use, "")]
             paths = {n: self._known[n].parts for place in places for n in self._by_folder[place]}
-            self._scopes[key] = FileNames(paths)
+            self._scopes[key] = FileNames(paths, len(self._samples))
         return self._scopes[key]
 
 
