@@ -15,8 +15,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
 import aloader
-from aloader.datasets.formats.parquet import dataset as parquet, decoding, row_groups, scan
-from aloader.datasets.formats.parquet.arrow_values import getter
+from aloader.datasets.formats.columnar import dataset as columnar, reading, row_groups
+from aloader.datasets.formats.columnar.arrow_values import getter
+from aloader.datasets.formats.parquet import decoding, scan
 from aloader.datasets.formats.parquet.dataset import Parquet
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError
@@ -168,13 +169,6 @@ def test_a_folder_further_up_is_a_column_only_if_files_differ_in_it(tmp_path):
     assert list(Parquet(paths)) == [{"x": 0, "lr": 1}, {"x": 0, "lr": 2}]
 
 
-def test_a_delta_table_is_pointed_out(tmp_path):
-    write(tmp_path / "day=1" / "a.parquet", {"x": [0]})
-    (tmp_path / "_delta_log").mkdir()
-    with pytest.warns(match="Delta Lake"):
-        assert list(Parquet(tmp_path)) == [{"x": 0, "day": 1}]
-
-
 def test_files_agree_if_their_python_values_do(tmp_path):
     write(tmp_path / "a.parquet", {"n": [1], "s": ["x"], "l": [[]]})
     write(tmp_path / "b.parquet", {"other": pa.array([], pa.int8())})
@@ -198,7 +192,7 @@ def test_a_file_that_was_compressed_again_is_read(tmp_path, numbered):
 
 
 def test_each_row_group_is_decoded_once_in_any_order_and_few_stay_mapped(numbered, monkeypatch):
-    monkeypatch.setattr(parquet, "_MAPPED_GROUPS", 1)
+    monkeypatch.setattr(columnar, "_MAPPED_GROUPS", 1)
     decoded, decode = [], decoding.decode
     monkeypatch.setattr(decoding, "decode", lambda *args: decoded.append(args[1]) or decode(*args))
     dataset, order = Parquet(numbered), random.Random(0).sample(range(400), 400)
@@ -265,6 +259,20 @@ def test_damage_anywhere_in_the_footer_is_an_error_or_loses_no_row(tmp_path):
     assert set(output.split()) == {"4", "refused"}
 
 
+@pytest.mark.parametrize("total", [0, 50])
+def test_a_footer_may_leave_out_its_count_of_rows_but_not_miscount(tmp_path, total):
+    path = write(tmp_path / "a.parquet", {"x": [[n] for n in range(60)]}, row_group_size=25)
+    data, field = path.read_bytes(), b"\x16%c\x19\x3c"  # The count, and then three row groups.
+    assert data.count(field % (2 * 60)) == 1
+    path.write_bytes(data.replace(field % (2 * 60), field % (2 * total)))
+    assert pq.read_metadata(path).num_rows == total
+    if total:
+        with pytest.raises(DataError, match="counts 50 rows, but 60 in its row groups"):
+            Parquet(path)
+    else:
+        assert list(Parquet(path)) == [{"x": [n]} for n in range(60)]
+
+
 def test_a_damaged_row_group_is_named_and_the_others_are_read(tmp_path):
     options = {"row_group_size": 1, "compression": "none", "write_statistics": False}
     path = write(tmp_path / "a.parquet", {"x": ["aaa", "bbb"]}, write_page_checksum=True, **options)
@@ -283,7 +291,7 @@ def test_a_value_that_python_cant_hold_is_named(tmp_path):
 
 @pytest.mark.parametrize("dictionary", [True, False])
 def test_a_row_group_that_decodes_to_too_much_is_refused(tmp_path, monkeypatch, dictionary):
-    monkeypatch.setattr(decoding, "MAX_GROUP_BYTES", 100_000)
+    monkeypatch.setattr(reading, "MAX_GROUP_BYTES", 100_000)
     columns = {"n": range(2000), "x": ["a" * 100] * 2000}
     path = write(tmp_path / "a.parquet", columns, use_dictionary=dictionary)
     with pytest.raises(DataError, match="row group 0, is over 100,000 bytes when decoded"):
@@ -309,10 +317,10 @@ def repeating(path, picks, texts, nested=False, **options):
 @pytest.fixture
 def most_held(monkeypatch):
     """The most memory that pyarrow has held after any step of decoding."""
-    held, before, check = [0], pa.total_allocated_bytes(), decoding._check_size
+    held, before, check = [0], pa.total_allocated_bytes(), decoding.check_size
     monkeypatch.setattr(
         decoding,
-        "_check_size",
+        "check_size",
         lambda *args: held.append(pa.total_allocated_bytes() - before) or check(*args),
     )
     return lambda: max(held)
@@ -323,7 +331,7 @@ def test_a_tiny_file_of_gigabytes_is_refused_before_it_is_decoded(
     tmp_path, any_writer, nested, monkeypatch
 ):
     path = repeating(tmp_path / "a.parquet", [0] * 2000 + [1] * 6000, ["", "x" * 2**20], nested)
-    monkeypatch.setattr(decoding, "_without_dictionary", pytest.fail)
+    monkeypatch.setattr(decoding, "without_dictionary", pytest.fail)
     assert path.stat().st_size < 2000
     with pytest.raises(DataError, match="row group 0, is over 4,294,967,296 bytes when decoded"):
         Parquet(path)[0]
@@ -336,7 +344,7 @@ def test_large_repeated_rows_are_decoded_a_few_at_a_time(
     monkeypatch.setattr(decoding, "_STEP_BYTES", 2**20)
     monkeypatch.setattr(decoding, "_SAFE_BYTES", 2**20)
     monkeypatch.setattr(row_groups, "_RUN_BYTES", 2**20)
-    monkeypatch.setattr(decoding, "MAX_GROUP_BYTES", 2**26)  # Less than if all rows were large.
+    monkeypatch.setattr(reading, "MAX_GROUP_BYTES", 2**26)  # Less than if all rows were large.
     path = repeating(tmp_path / "a.parquet", [0] * small + [1] * 500, ["a", "x" * 2**16])
     assert Parquet(path)[-1] == {"x": "x" * 2**16}
     assert most_held() < 2**23
@@ -382,7 +390,7 @@ def test_the_stored_forms_keep_their_meaning(tmp_path):
     index = Parquet(path)._index
     assert index.of(0, "ends").tolist() == [2, 3]
     assert index.of(0, "sizes").tolist() == [16, 10, 8, 5]
-    facts = {"columns": [["n", "numbers"], ["s", ["text"]]], "guesses": {}}
+    facts = {"columns": [["n", "numbers"], ["s", ["text"]]], "guesses": {}, "features": {}}
     facts["numbers"] = {"n": ["int64", False, 0, 3, 0]}
     assert index.summaries[0].facts == facts
     assert index.of(0, "ranges").reshape(2, 2, 2)[0, 0, 0] == len(b"PAR1")

@@ -15,6 +15,7 @@ import numpy as np
 
 from aloader.datasets.formats.csv.cells import (
     GROUPING,
+    MINUS,
     MISSING_WORDS,
     NO_VALUE,
     PADDING,
@@ -23,18 +24,19 @@ from aloader.datasets.formats.csv.cells import (
     Seen,
     count_filled,
 )
-from aloader.errors import DataError
+from aloader.errors import DataError, warn
 
 _INTEGERS = frozenset({CellKind.INT, CellKind.LONG, CellKind.GROUPED})
 _FLOATS = frozenset({CellKind.FRACTION, CellKind.EXPONENT})
 _ALLOWED = {
     bool: frozenset({CellKind.BOOL}),
     int: _INTEGERS | {CellKind.HUGE, CellKind.CODE},
-    float: frozenset(CellKind) - {CellKind.BOOL, CellKind.TEXT},
+    float: frozenset(CellKind) - {CellKind.BOOL, CellKind.MARKED, CellKind.TEXT},
 }
 _GUESSED_AS_FLOAT = _ALLOWED[float] - {CellKind.CODE, CellKind.CODE_FRACTION}
 _TO_PYTHON = {
-    mark: str.maketrans({**dict.fromkeys(groups), mark: "."}) for mark, groups in GROUPING.items()
+    mark: str.maketrans({**dict.fromkeys(groups), mark: ".", MINUS: "-"})
+    for mark, groups in GROUPING.items()
 }
 
 
@@ -45,6 +47,8 @@ class Column(NamedTuple):
     name: str
     kinds: Mapping[str, Kinds]
     """The kinds of its cells, for each decimal mark."""
+    may_be_lists: bool
+    """Whether it has commas, and only in cells that could be lists of labels, such as 3,100."""
 
     def at(self, seen: Seen) -> str:
         return f"{self.file!r}, line {seen.line}: column {self.name!r} has {seen.value!r}"
@@ -54,23 +58,30 @@ class Column(NamedTuple):
 
 
 def decimal_mark(columns: Sequence[Column], delimiter: str) -> str:
-    """Only semicolons suggest decimal commas. Elsewhere 6,22 is as often a list of labels."""
-    marks = list(GROUPING) if delimiter == ";" else ["."]
+    """A point, unless a cell such as 1,05 or 1.234,5 can only be a number with a decimal comma."""
     proofs: dict[str, str] = {}
-    doubt = None
+    doubts: list[tuple[Collection[str], str]] = []  # Each with the marks whose proof settles it.
     for column in columns:
         fitting = [mark for mark in GROUPING if column.is_numeric(mark)]
-        for mark in set(fitting).intersection(marks):
-            kinds = column.kinds[mark]
-            if len(fitting) == 1 and CellKind.FRACTION in kinds:
-                proofs.setdefault(mark, column.at(kinds[CellKind.FRACTION]))
-            elif CellKind.GROUPED in kinds:
-                doubt = doubt or column.at(kinds[CellKind.GROUPED])
+        for mark in fitting:
+            fraction, grouped = map(column.kinds[mark].get, (CellKind.FRACTION, CellKind.GROUPED))
+            if column.may_be_lists and (seen := grouped if mark == "." else fraction):
+                # Beside points, 6,22 is text, but 3,100 could still be either.
+                settling = "," if "." in fitting else ",."
+                doubts.append((settling, f"{column.at(seen)}, which could be a number or a list"))
+            elif fraction and len(fitting) == 1:
+                proofs.setdefault(mark, column.at(fraction))
+            # Semicolons are written where 1.234 is a thousand, so the point isn't taken on trust.
+            elif grouped and (mark == "." or (delimiter == ";" and len(fitting) == 2)):
+                doubts.append(
+                    (",.", f"{column.at(grouped)}, which could be thousands or a fraction")
+                )
     fix = "Give the decimal mark with decimal='.' or decimal=',', or make it str in dtypes="
     if len(proofs) > 1:
         raise DataError(f"{proofs[',']}, but {proofs['.']}. {fix}")
-    if doubt and not proofs:
-        raise DataError(f"{doubt}, which could be thousands, a fraction or text. {fix}")
+    for marks, doubt in doubts:
+        if proofs.keys().isdisjoint(marks):
+            raise DataError(f"{doubt}. {fix}")
     return next(iter(proofs), ".")
 
 
@@ -97,24 +108,32 @@ def column_type(parts: Sequence[tuple[Column, str]], wanted: type | None) -> typ
     return str if would_round else float
 
 
-def doubt_about_text(parts: Sequence[tuple[Column, str]]) -> str | None:
-    """A warning, if a column that was guessed to be text is probably meant to be numbers."""
-    name = parts[0][0].name
-    silence = f"To keep it as text, pass dtypes={{{name!r}: str}}."
-    stray = next(_misfits(parts, _ALLOWED[float]), None)
-    if stray is None:
-        return None
+def check_text(parts: Sequence[tuple[Column, str]]) -> None:
+    """Refuse a column of numbers that a few cells would make text, and warn of one that may be.
+
+    Integers with many other cells are likelier to be codes, as the numbers of tickets are.
+    """
+    if (stray := next(_misfits(parts, _ALLOWED[float]), None)) is None:
+        return
     column, _, seen = stray
+    as_text = f"To keep it as text, pass dtypes={{{column.name!r}: str}}."
     if all(each.is_numeric(",") or each.is_numeric(mark) for each, mark in parts):
-        return f"{column.at(seen)}, so it is text. For numbers, pass decimal=','. {silence}"
+        warn(f"{column.at(seen)}, so it is text. For numbers, pass decimal=','. {as_text}")
+        return
     tallies = [each.kinds[mark] for each, mark in parts]
-    numbers = sum(ks[kind].cells for ks in tallies for kind in _INTEGERS | _FLOATS if kind in ks)
-    if 2 * numbers <= sum(map(count_filled, tallies)):
-        return None
-    return (
-        f"{column.at(seen)}, so it is text, though most of it is numbers. Correct or remove that "
-        f"row, or pass missing=[{seen.value!r}] to read the cell as NaN. {silence}"
-    )
+
+    def count(kinds: Collection[str]) -> int:
+        return sum(tally[kind].cells for tally in tallies for kind in kinds if kind in tally)
+
+    filled, numbers = sum(map(count_filled, tallies)), count(_INTEGERS | _FLOATS)
+    strays = filled - count(_ALLOWED[float] - NO_VALUE)
+    fix = f"Correct or remove that row, or pass missing=[{seen.value!r}] to read the cell as NaN"
+    if 2 * numbers > filled:
+        if count([CellKind.FRACTION]) or strays <= max(1, filled // 100):
+            raise DataError(f"{column.at(seen)}, but most of it is numbers. {fix}. {as_text}")
+        warn(f"{column.at(seen)}, so it is text, though most of it is numbers. {fix}. {as_text}")
+    elif strays == count([CellKind.MARKED]):
+        warn(f"{column.at(seen)}, so it is text. For numbers, convert it in a transform. {as_text}")
 
 
 def converter(kind: type, mark: str, missing: Collection[str]) -> Callable[[str], Any] | None:

@@ -9,20 +9,21 @@ from typing import Any, ClassVar
 from aloader.datasets.formats.csv.cells import CellCounts
 from aloader.datasets.formats.csv.dialect import Given, guess
 from aloader.datasets.formats.csv.records import is_blank, records
-from aloader.datasets.formats.text.lines import TextLines
+from aloader.datasets.formats.text.lines import TextReader
 from aloader.datasets.formats.text.rows import TextScanner
 from aloader.datasets.index.scanner import Piece, Scan, Summary
 from aloader.errors import DataError
 from aloader.storage import File
 
 _PIECE_BYTES = 256 << 10
+_ROW_NAMES = ". If every row starts with a name of its own, as R writes, pass header={}"
 _Record = tuple[int, int, int, list[str]]
 
 
 @dataclasses.dataclass(frozen=True)
 class CsvScanner(TextScanner):
     name: ClassVar = "csv"
-    version: ClassVar = 3
+    version: ClassVar = 4
     encoding: str | None
     delimiter: str | None
     header: int | list[str] | None
@@ -33,10 +34,11 @@ class CsvScanner(TextScanner):
         usual = "\t" if file.suffix == ".tsv" else ","
         given = Given(self.delimiter, self.header, self.quoted is not False, usual)
         with file.open() as stream:
-            text = TextLines(stream, file.name, self.encoding)
-            dialect, chunks = guess(text, given, file.name)
+            text = TextReader(stream, file.name, self.encoding)
+            dialect, row_names, chunks = guess(text.chunks(), given, file.name)
             found = records(chunks, dialect, file.name)
             header_line, names = self._header(found, file)
+            names = ["", *names] if row_names else names
             tallies, samples = [CellCounts(self.missing) for _ in names], 0
             for rows in _pieces(found, len(names), header_line, dialect.delimiter, file):
                 if not rows:
@@ -51,6 +53,7 @@ class CsvScanner(TextScanner):
                 yield Piece(text.size, {"offsets": offsets, "lengths": lengths})
         facts: dict[str, Any] = {"encoding": text.encoding, "dialect": dialect}
         facts |= {"line": header_line, "names": names, "kinds": [each.kinds for each in tallies]}
+        facts["lists"] = [each.commas == "lists" for each in tallies]
         return Summary(samples, text.size, facts)
 
     def _header(self, found: Iterator[_Record], file: File) -> tuple[int | None, list[str]]:
@@ -88,6 +91,11 @@ def _pieces(
                 f"{file.name!r}, line {line}: {delimiter.join(cells)[:80]!r} has {len(cells)} "
                 f"{'cell' if len(cells) == 1 else 'cells'} between {delimiter!r}, but {header} "
                 f"has {width}. If the file isn't damaged, set delimiter=, header= or quoted="
+                + (
+                    _ROW_NAMES.format(header_line)
+                    if header_line and len(cells) == width + 1
+                    else ""
+                )
             )
     yield rows
 
