@@ -6,13 +6,12 @@ The sample is the first axis of every field: only a list that is a record is tak
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import itertools
-import numbers
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ import numpy as np
 from aloader._util import typed_numbers
 from aloader.batch import stacking, tables, tensors, tree
 from aloader.batch.nests import Nest, nest_of
+from aloader.batch.padding import Padding
 from aloader.batch.stacking import Misfit, Space, differing
 from aloader.datasets.columns import Columns
 from aloader.errors import CollateError
@@ -39,7 +39,7 @@ class Padded(NamedTuple):
 
     values: Any
     lengths: Any
-    """Each sample's length along its first axis."""
+    """Each sample's length along ``axis``."""
 
 
 class _FieldKind(enum.Enum):
@@ -61,23 +61,33 @@ def collate(samples: Sequence[Any]) -> Any:
     return Collator()(samples)
 
 
-def pad_collate(value: Any = 0, lengths: bool = False) -> Callable[[Sequence[Any]], Any]:
-    """A ``collate`` that pads arrays with ``value``, at the end of each axis, to the largest.
+def pad_collate(
+    value: Any = 0,
+    lengths: bool = False,
+    *,
+    side: str | Mapping[Any, str] = "right",
+    multiple_of: int | Mapping[Any, int] = 1,
+    axis: int | Mapping[Any, int] = 0,
+) -> Callable[[Sequence[Any]], Any]:
+    """A ``collate`` that pads arrays along each axis, to the largest.
 
-    With ``lengths=True``, each field of arrays or lists of numbers becomes a named tuple
-    ``(values, lengths)``, whether or not this batch needed padding.
+    Every argument but ``lengths`` may be a dict by field, whose other fields get the default.
+
+    Args:
+        value: Unless they are named, ``labels`` get -100, and ``attention_mask`` and its like 0.
+        lengths: Each field of arrays or lists of numbers becomes a named tuple
+            ``(values, lengths)``, whether or not this batch needed padding.
+        side: "left" pads at the start of ``axis``.
+        multiple_of: The length along ``axis`` is rounded up to one.
+        axis: The axis of a sample that ``lengths``, ``side`` and ``multiple_of`` are about.
     """
-    if not isinstance(value, (numbers.Number, np.generic, str, bytes)):
-        raise TypeError(
-            f"value must be a number or text to pad with, not {type(value).__name__}. "
-            "Call pad_collate to get the function: collate=aloader.pad_collate()."
-        )
-    return Collator(value, bool(lengths))
+    pad = Padding.of(value=value, side=side, multiple_of=multiple_of, axis=axis)
+    return Collator(pad, bool(lengths))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Collator:
-    pad: Any = None
+    pad: Padding | None = None
     lengths: bool = False
 
     def __call__(
@@ -89,6 +99,8 @@ class Collator:
         """``names`` are what an error calls the samples; by default, their places in the list."""
         if len(samples) == 0:
             raise CollateError("there are no samples to collate")
+        if self.pad is not None and self.pad.by_field:
+            _check_names(self.pad, samples.columns if type(samples) is Columns else samples[0])
         try:
             if type(samples) is Columns:
                 return self._fields({}, samples.columns.items(), space)
@@ -172,8 +184,11 @@ class Collator:
     def _fields(self, like: Any, columns: Iterable[tuple[Any, Any]], space: Space) -> Any:
         batch = {}
         for key, column in columns:
+            own = self
+            if self.pad is not None:
+                own = Collator(self.pad.at(_name_of(like, key)), self.lengths)
             try:
-                batch[key] = self._field(column, space)
+                batch[key] = own._field(column, space)
             except Misfit as misfit:
                 misfit.path = tree.step(like, key) + misfit.path
                 raise
@@ -190,7 +205,8 @@ class Collator:
 
     def _array_likes(self, values: Sequence[Any], space: Space) -> Any:
         """Scalars, images, lists of numbers and arrays, in any mixture."""
-        typed = [_as_array(value, place, self.pad) for place, value in enumerate(values)]
+        inner = self.pad and dataclasses.replace(self.pad, multiple_of=1)
+        typed = [_as_array(value, place, inner) for place, value in enumerate(values)]
         dtype = stacking.common_dtype(typed)
         axes = max([1, *(array.ndim for array in typed if array is not None)])
         arrays = [np.empty((0,) * axes, dtype) if array is None else array for array in typed]
@@ -198,7 +214,7 @@ class Collator:
         masked = sys.modules.get("numpy.ma")
         if masked is not None and any(map(masked.isMaskedArray, values)):
             masks = [masked.getmaskarray(value) for value in values]
-            padding = None if self.pad is None else True
+            padding = self.pad and dataclasses.replace(self.pad, value=True, name="")
             mask = stacking.stack_arrays(masks, masks[0].dtype, space, padding)
             stacked = masked.array(stacked, mask=mask)
         return self._with_lengths(stacked, arrays)
@@ -210,11 +226,38 @@ class Collator:
         return self._with_lengths(stacked, rows)
 
     def _with_lengths(self, stacked: Any, rows: Sequence[Any]) -> Any:
-        if not self.lengths or stacked.ndim < 2:
+        if not self.lengths or self.pad is None or stacked.ndim < 2:
             return stacked
-        lengths = np.array([len(row) for row in rows], np.int64)
+        axis = stacking.padded_axis(self.pad, stacked.ndim - 1)
+        lengths = np.array([_length(row, axis) if axis else len(row) for row in rows], np.int64)
         is_array = isinstance(stacked, np.ndarray)
         return Padded(stacked, lengths if is_array else tensors.from_array(lengths, "int64"))
+
+
+def _length(row: Any, axis: int) -> int:
+    if hasattr(row, "shape"):
+        return int(row.shape[axis])
+    return max((_length(item, axis - 1) for item in row), default=0) if axis else len(row)
+
+
+def _name_of(container: Any, key: Any) -> Any:
+    is_named = isinstance(container, tuple) and hasattr(container, "_fields")
+    return container._fields[key] if is_named else key
+
+
+def _names_in(node: Any, whole: bool = True) -> Iterator[Any]:
+    if tree.is_container(type(node)) and (whole or not isinstance(node, list)):
+        for key, child in tree.children(node).items():
+            yield _name_of(node, key)
+            yield from _names_in(child, False)
+
+
+def _check_names(pad: Padding, sample: Any) -> None:
+    names = list(dict.fromkeys(_names_in(sample)))
+    if unknown := sorted(map(repr, pad.must_find().difference(names))):
+        raise CollateError(
+            f"pad_collate was given the field {unknown[0]}, but the samples have only {names[:20]}"
+        )
 
 
 def _kind_of(kind: type) -> _FieldKind:
@@ -240,7 +283,7 @@ def _is_block(numbers: list[Any]) -> bool:
     return nest is not None and nest.is_even
 
 
-def _as_array(value: Any, place: int, pad: Any) -> np.ndarray | None:
+def _as_array(value: Any, place: int, pad: Padding | None) -> np.ndarray | None:
     """None for an empty list, which has no dtype of its own."""
     if isinstance(value, np.generic) or not isinstance(value, (list, int, float)):
         return np.asarray(value)
@@ -249,7 +292,7 @@ def _as_array(value: Any, place: int, pad: Any) -> np.ndarray | None:
     nest = nest_of([value if isinstance(value, list) else [value]])
     assert nest is not None
     try:
-        array: np.ndarray = nest.array(pad)[0]
+        array: np.ndarray = nest.array(None if nest.is_even else pad)[0]
     except Misfit as misfit:
         raise Misfit({place: " and ".join(misfit.found.values())}, misfit.advice) from None
     return array if isinstance(value, list) else array.reshape(())

@@ -10,6 +10,7 @@ import numpy as np
 
 from aloader._util.typed_numbers import DTYPES, NUMBERS
 from aloader.batch import stacking
+from aloader.batch.padding import Padding
 from aloader.batch.stacking import Misfit
 
 _NUMBERS = int, float, np.number, np.bool_
@@ -30,7 +31,7 @@ class Nest(NamedTuple):
     def is_even(self) -> bool:
         return all(axis.count(axis[0]) == len(axis) for axis in self.lengths)
 
-    def array(self, pad: Any) -> np.ndarray:
+    def array(self, pad: Padding | None) -> np.ndarray:
         """With a row for each list. ``pad`` may be None only if the nest is even."""
         try:
             numbers = self._flat()
@@ -39,14 +40,17 @@ class Nest(NamedTuple):
             if len(found) < len(misfit.found):
                 found = dict.fromkeys(found, " and ".join(misfit.found.values()))
             raise Misfit(found, misfit.advice) from None
-        if self.is_even:
-            return numbers.reshape(len(self.lengths[0]), *(axis[0] for axis in self.lengths))
+        largest = tuple(map(max, self.lengths))
+        shape = stacking.padded_shape(largest, pad)
+        if pad is None or (shape == largest and self.is_even):
+            return numbers.reshape(len(self.lengths[0]), *shape)
+        left = stacking.padded_axis(pad, len(shape)) if pad.side == "left" else None
         filled = np.ones(len(self.lengths[0]), bool)
-        for axis in self.lengths:
+        for number, (axis, size) in enumerate(zip(self.lengths, shape, strict=True)):
             lengths = np.zeros(filled.shape, np.intp)
             lengths[filled] = axis
-            filled = np.arange(max(axis)) < lengths[..., None]
-        array = np.full(filled.shape, stacking.padding(pad, numbers.dtype))
+            filled = np.arange(size)[:: -1 if number == left else 1] < lengths[..., None]
+        array = np.full(filled.shape, stacking.filling(pad, numbers.dtype, len(shape)))
         array[filled] = numbers
         return array
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from aloader._util.typed_numbers import DTYPES
 from aloader.batch import tensors
+from aloader.batch.padding import Padding, held_in
 
 # Below this size a row costs less in NumPy's own loop, with one more copy, than in ours.
 SMALL_ROW = 4096
@@ -87,9 +88,9 @@ def _number_dtype(kinds: set[type]) -> np.dtype[Any]:
 
 
 def stack_arrays(
-    arrays: Sequence[np.ndarray], dtype: np.dtype[Any], space: Space, pad: Any = None
+    arrays: Sequence[np.ndarray], dtype: np.dtype[Any], space: Space, pad: Padding | None = None
 ) -> np.ndarray:
-    may_fit = pad is None or arrays[0].shape == arrays[-1].shape
+    may_fit = pad is None or (pad.multiple_of == 1 and arrays[0].shape == arrays[-1].shape)
     if may_fit and arrays[0].nbytes <= SMALL_ROW and not dtype.hasobject:
         try:
             return np.array(arrays, dtype)
@@ -97,20 +98,21 @@ def stack_arrays(
             pass  # The shapes differ.
     shape, ragged = _common_shape(arrays, pad)
     out = space.allocate((len(arrays), *shape), dtype)
-    if ragged:
-        out[...] = padding(pad, dtype)
+    if ragged and pad is not None:
+        out[...] = filling(pad, dtype, len(shape))
+        is_usual = len(shape) == 1 and pad.side == "right"
         for place, array in enumerate(arrays):
-            if len(shape) == 1:  # The usual case, at a third of the cost.
+            if is_usual:  # At a third of the cost.
                 out[place, : len(array)] = array
             else:
-                out[place][tuple(map(slice, array.shape))] = array
+                out[place][_filled(array.shape, shape, pad)] = array
     else:
         for place, array in enumerate(arrays):
             out[place, ...] = array
     return out
 
 
-def stack_tensors(rows: Sequence[Any], space: Space, pad: Any = None) -> Any:
+def stack_tensors(rows: Sequence[Any], space: Space, pad: Padding | None = None) -> Any:
     torch = sys.modules["torch"]
     shape, ragged = _common_shape(rows, pad)
     if len({row.device for row in rows}) > 1:
@@ -128,11 +130,11 @@ def stack_tensors(rows: Sequence[Any], space: Space, pad: Any = None) -> Any:
         out = rows[0].new_empty((len(rows), *shape), dtype=dtype)
     else:
         return torch.stack(tuple(rows))
-    if ragged:
+    if ragged and pad is not None:
         exact = np.dtype(float) if dtype.is_floating_point else tensors.carrier(dtype)
-        out.fill_(padding(pad, exact).item())
+        out.fill_(filling(pad, exact, len(shape)).item())
     for place, row in enumerate(rows):
-        out[(place, *map(slice, row.shape))] = row
+        out[(place, *_filled(row.shape, shape, pad))] = row
     return out
 
 
@@ -157,11 +159,12 @@ def _promotable(a: np.dtype[Any], b: np.dtype[Any]) -> bool:
     return not (result.kind == "f" and a.kind in "iu" and b.kind in "iu")
 
 
-def _common_shape(rows: Sequence[Any], pad: Any) -> tuple[tuple[int, ...], bool]:
+def _common_shape(rows: Sequence[Any], pad: Padding | None) -> tuple[tuple[int, ...], bool]:
     """The shape that holds every row, and whether any row is smaller."""
     shapes = set(map(_shape, rows))
     if len(shapes) == 1:
-        return tuple(shapes.pop()), False
+        shape = tuple(shapes.pop())
+        return (rounded := padded_shape(shape, pad)), rounded != shape
 
     def text(row: Any) -> str:
         return f"shape {tuple(row.shape)}"
@@ -171,17 +174,36 @@ def _common_shape(rows: Sequence[Any], pad: Any) -> tuple[tuple[int, ...], bool]
     if pad is None:
         advice = "Give them one shape, or pass collate=aloader.pad_collate()."
         raise differing(rows, _shape, text, advice)
-    return tuple(map(max, *shapes)), True
+    return padded_shape(tuple(map(max, *shapes)), pad), True
 
 
-def padding(value: Any, dtype: np.dtype[Any]) -> np.ndarray:
-    if value == 0:
-        return np.zeros((), dtype)  # Also the empty string, and a record of zeros.
-    try:
-        with np.errstate(all="ignore"):
-            cast = np.array(value).astype(dtype)
-        if dtype.kind in "fc" or cast.item() == value:
-            return cast
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise Misfit({0: f"dtype {dtype}"}, f"That can't hold the padding value {value!r}.")
+def padded_shape(largest: tuple[int, ...], pad: Padding | None) -> tuple[int, ...]:
+    if pad is None or not largest:
+        return largest
+    axis = padded_axis(pad, len(largest))
+    return (*largest[:axis], pad.rounded(largest[axis]), *largest[axis + 1 :])
+
+
+def padded_axis(pad: Padding, axes: int) -> int:
+    if not -axes <= pad.axis < axes:
+        found = {0: "1 axis" if axes == 1 else f"{axes} axes"}
+        raise Misfit(found, f"So it has no axis={pad.axis}. Give axis= as a dict by field.")
+    return pad.axis % axes
+
+
+def _filled(own: Sequence[int], shape: tuple[int, ...], pad: Padding | None) -> tuple[slice, ...]:
+    """The part of a padded row that a sample takes."""
+    parts = [*map(slice, own)]
+    if pad is not None and pad.side == "left" and shape:
+        parts[pad.axis] = slice(shape[pad.axis] - own[pad.axis], None)
+    return tuple(parts)
+
+
+def filling(pad: Padding, dtype: np.dtype[Any], axes: int) -> np.ndarray:
+    value = pad.value_for(dtype, axes)
+    if (cast := held_in(value, dtype)) is None:
+        advice = "Give the field another dtype, or its own value in a dict by field."
+        raise Misfit(
+            {0: f"dtype {dtype}"}, f"That can't hold the padding value {value!r}. {advice}"
+        )
+    return cast
