@@ -23,11 +23,14 @@ if TYPE_CHECKING:
     from aloader.datasets.formats.folder.texts import TextFolder as TextFolder
     from aloader.datasets.formats.images.dataset import ImageFolder as ImageFolder
     from aloader.datasets.formats.jsonl.dataset import JsonLines as JsonLines
+    from aloader.datasets.formats.megatron.dataset import Megatron as Megatron
     from aloader.datasets.formats.parquet.dataset import Parquet as Parquet
     from aloader.datasets.formats.tar.dataset import TarShards as TarShards
     from aloader.datasets.formats.text.dataset import TextLines as TextLines
     from aloader.datasets.mix import mix as mix
     from aloader.datasets.opening import open_dataset as open_dataset
+    from aloader.datasets.packing.arguments import pack as pack
+    from aloader.datasets.packing.rows import cu_seqlens as cu_seqlens
     from aloader.datasets.protocol import Blocks as Blocks, Fingerprint as Fingerprint
     from aloader.datasets.sources import Shards as Shards
     from aloader.errors import (
@@ -64,11 +67,14 @@ _NAMES = {
     "datasets.formats.folder.texts": "TextFolder",
     "datasets.formats.images.dataset": "ImageFolder",
     "datasets.formats.jsonl.dataset": "JsonLines",
+    "datasets.formats.megatron.dataset": "Megatron",
     "datasets.formats.parquet.dataset": "Parquet",
     "datasets.formats.tar.dataset": "TarShards",
     "datasets.formats.text.dataset": "TextLines",
     "datasets.mix": "mix",
     "datasets.opening": "open_dataset",
+    "datasets.packing.arguments": "pack",
+    "datasets.packing.rows": "cu_seqlens",
     "datasets.sources": "Shards",
     "errors": "CollateError DataError LoaderError Overloaded StateError WorkerDied WorkerError "
     "WorkerTimeout",

@@ -182,6 +182,25 @@ class Indexed(abc.ABC):
         """That field's length in each sample, or None if that takes reading the samples."""
         return None
 
+    def ranged_fields(self) -> dict[Any, np.dtype[Any] | None] | None:
+        """The fields that all samples have, with a dtype for those that ``read_ranges`` reads."""
+        return None
+
+    def read_ranges(
+        self, name: Any, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        """Each ``self[indices[k]][name][starts[k] : stops[k]]``, and those values' whole lengths.
+
+        The arrays may be narrower than the field's dtype, and are only to be copied from.
+        """
+        raise NotImplementedError
+
+    def _read_with(
+        self, parts: Sequence[Any], places: Sequence[np.ndarray], indices: np.ndarray, out: Out
+    ) -> Sequence[Any] | None:
+        """One batch whose rows ``places[k]`` come from ``parts[k]``, if that spares a copy."""
+        return None
+
     def blocks(self) -> Blocks | None:
         """How the samples are stored, for a shuffle that stays with a few blocks at a time."""
         return None

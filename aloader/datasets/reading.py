@@ -45,6 +45,9 @@ def read_from_parts(
     if len(used) == 1:
         return read_samples(parts[used[0]], indices, out)
     places = [np.flatnonzero(numbers == number) for number in used]
+    together = parts[used[0]]._read_with([parts[n] for n in used], places, indices, out)
+    if together is not None:
+        return together
     read: list[Any] = [
         read_samples(parts[number], indices[rows], out._apart(rows.tolist()))
         for number, rows in zip(used, places, strict=True)
@@ -131,7 +134,7 @@ def _values(dataset: Indexed, name: Any) -> Iterator[Any]:
         for at in range(len(indices)):
             sample = samples[at]
             try:
-                value = sample[name]
+                value = sample if name is None else sample[name]
             except (LookupError, TypeError):
                 has = list(sample) if isinstance(sample, Mapping) else None
                 found = f"has {has}" if has else f"is a {type(sample).__name__}"

@@ -72,8 +72,8 @@ class Prepared(Indexed):
         if (field := self._field(name)) is None:
             return None
         kind, parts = field.kind, (table.spans(field, *located) for located in self._in_steps())
-        if kind and kind.torch and kind.torch != np.dtype(kind.dtype).name:
-            return None  # NumPy has no such dtype.
+        if kind and _is_foreign(kind):
+            return None
         if kind is None or not kind.is_numeric or field.length == RAGGED:
             return as_array([value for spans in parts for value in table.values(spans)])
         column = np.empty(_shape(kind, len(self), field.length), kind.dtype)
@@ -82,24 +82,22 @@ class Prepared(Indexed):
         return column
 
     def read_lengths(self, name: str) -> np.ndarray | None:
-        if (field := self._field(name)) is None:
+        if (field := self.table.fields.get(name)) is None:
             return None
         lengths = np.empty(len(self), np.int64)
         for start, located in zip(range(0, len(self), _STEP), self._in_steps(), strict=True):
             lengths[start : start + _STEP] = self.table.lengths(field, *located)
         return lengths if lengths.min() >= 0 else None
 
-    def copy_values(
-        self, name: str, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray, out: np.ndarray
-    ) -> None:
-        """Fill flat ``out`` with ``self[indices[k]][name][starts[k] : stops[k]]``, end to end."""
-        field = self._field(name)
-        if field is None or not field.kind or not field.kind.is_numeric or field.kind.shape != ():
-            raise TypeError(f"{name!r} must be a list or a flat array of numbers in every sample")
-        spans = self.table.spans(field, *self.table.locate(indices))
-        if not ((starts >= 0) & (starts <= stops) & (stops <= spans.lengths)).all():
-            raise IndexError(f"a range lies outside its sample's {name!r}")
-        self.table.copy(self.table.within(spans, starts, stops), out)
+    def ranged_fields(self) -> dict[Any, np.dtype[Any] | None]:
+        return {name: _flat_dtype(field.kind) for name, field in self.table.fields.items()}
+
+    def read_ranges(
+        self, name: Any, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        table = self.table
+        spans = table.spans(table.fields[name], *table.locate(indices))
+        return table.views(table.within(spans, starts, stops)), spans.lengths
 
     def blocks(self) -> Blocks | None:
         """As in any plain local file, one sample is as near as another."""
@@ -135,6 +133,16 @@ class Prepared(Indexed):
         values = empty((ends.item(-1), *(kind.shape or ())), kind.dtype)
         self.table.copy(spans, values.reshape(-1))
         return Ragged(values, ends)
+
+
+def _is_foreign(kind: Kind) -> bool:
+    """Whether it is a tensor of a dtype that NumPy lacks."""
+    return bool(kind.torch) and kind.torch != np.dtype(kind.dtype).name
+
+
+def _flat_dtype(kind: Kind | None) -> np.dtype[Any] | None:
+    is_flat = kind and kind.is_numeric and kind.shape == () and not _is_foreign(kind)
+    return np.dtype(kind.dtype) if kind and is_flat else None
 
 
 def _shape(kind: Kind, rows: int, length: int) -> tuple[int, ...]:

@@ -25,17 +25,16 @@ from aloader._util.functions import source_of
 from aloader._util.progress import progress_bar
 from aloader.context import Job
 from aloader.datasets.protocol import Indexed, digest, version_of
-from aloader.datasets.views.concat import Concat
 from aloader.errors import DataError, LoaderError, warn
 from aloader.executors.ray.settings import RayWorkers
 from aloader.loader import Loader
 from aloader.prepare.encoding import Encoded
 from aloader.prepare.folder import Draft, Manifest, Origin, read_manifest
 from aloader.prepare.pages import DAMAGED
+from aloader.prepare.place import root_for
 from aloader.prepare.plan import PROBE_ROWS, GivenJobs, JobPlan
 from aloader.prepare.prepared import Prepared
 from aloader.prepare.work import as_it_is, work_for
-from aloader.storage import Storage
 from aloader.storage.locks import locked
 
 _Run = Callable[[Iterable[Job]], Iterator[Encoded]]
@@ -59,7 +58,7 @@ def prepare(
         progress = checks.boolean("progress", progress)
     if not isinstance(workers, RayWorkers):
         workers = usable_cpus() if workers is None else checks.integer("workers", workers, 0)
-    place = _root(source, folder) / _name(source, key)
+    place = root_for(source, folder) / _name(source, key)
     return _Preparation(source, function, bool(batched), key, place).get(workers, progress)
 
 
@@ -197,32 +196,6 @@ def _name(source: Indexed, key: Any) -> str:
             'aloader.Dataset(dataset, version="1"), and change the version whenever they do.'
         )
     return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', key)[:40]}-{digest([version, key])[:32]}"
-
-
-def _root(source: Any, folder: Any) -> Path:
-    """By default, in the cache folder of the first files that the samples come from."""
-    if folder is not None:
-        if not isinstance(folder, (str, os.PathLike)):
-            raise TypeError(f"folder must be a path, not {folder!r}")
-        if not (path := os.fsdecode(folder)) or "://" in path:
-            raise ValueError("folder must be the path of a local or mounted folder")
-        return Path(os.path.expanduser(path)).absolute()
-    while source is not None and not isinstance(source, (Storage, Prepared)):
-        held = getattr(source, "__dict__", {})
-        names = ("_storage", "_objects", "_inner", "_dataset")
-        found = [held.get(name) for name in names]
-        found += source._parts[:1] if isinstance(source, Concat) else ()
-        source = next((each for each in found if _is_ours(each)), None)
-    if isinstance(source, Prepared):
-        return source.folder.parent
-    cache = (source or Storage()).cache_dir
-    with contextlib.suppress(OSError):  # It is private. A failure is met again, and named, later.
-        cache.mkdir(0o700, parents=True, exist_ok=True)
-    return cache / "prepared"
-
-
-def _is_ours(value: Any) -> bool:
-    return isinstance(value, Indexed) or type(value).__module__.startswith("aloader.")
 
 
 @contextlib.contextmanager

@@ -58,6 +58,7 @@ class Table:
         self._typed = [self._pages.data.view(kind.stored) for kind in self.kinds]
         self._sizes = [np.dtype(kind.stored).itemsize * kind.items for kind in self.kinds]
         self._size_array = np.array(self._sizes, np.int64)
+        self._item_sizes = np.array([typed.itemsize for typed in self._typed], np.int64)
 
     @functools.cached_property
     def fields(self) -> dict[str | None, FieldPlaces]:
@@ -106,6 +107,8 @@ class Table:
         return Spans(kinds, field.starts[blocks] + firsts * self._size_array[kinds], lengths)
 
     def within(self, spans: Spans, starts: np.ndarray, stops: np.ndarray) -> Spans:
+        stops = np.minimum(stops, spans.lengths)
+        starts = np.minimum(starts, stops)
         skipped = starts * self._size_array[spans.kinds]
         return Spans(spans.kinds, spans.starts + skipped, stops - starts)
 
@@ -133,10 +136,16 @@ class Table:
         if len(out) == len(stops) and (spans.lengths == 1).all() and (spans.kinds == first).all():
             out[:] = self._typed[first][spans.starts // self._sizes[first]]
             return
-        typed, sizes = self._typed, self._size_array[spans.kinds] // self.kinds[first].items
+        np.concatenate(self._views(spans, stops), out=out, casting="unsafe")
+
+    def views(self, spans: Spans) -> list[np.ndarray]:
+        """Of numeric spans, each flat and in the dtype that it is stored in."""
+        return self._views(spans, self._checked_stops(spans))
+
+    def _views(self, spans: Spans, stops: np.ndarray) -> list[np.ndarray]:
+        typed, sizes = self._typed, self._item_sizes[spans.kinds]
         rows = spans.kinds.tolist(), (spans.starts // sizes).tolist(), (stops // sizes).tolist()
-        pieces = [typed[kind][start:stop] for kind, start, stop in zip(*rows, strict=True)]
-        np.concatenate(pieces, out=out, casting="unsafe")
+        return [typed[kind][start:stop] for kind, start, stop in zip(*rows, strict=True)]
 
     def _checked_stops(self, spans: Spans) -> np.ndarray:
         stops: np.ndarray = spans.starts + spans.lengths * self._size_array[spans.kinds]

@@ -206,12 +206,12 @@ def test_ranges_of_a_ragged_field_are_copied_end_to_end():
     samples = [{"ids": [n * 100 + k for k in range(n % 7)], "text": ""} for n in range(1000)]
     prepared = stored(samples)._beneath("pack")
     indices, starts, stops = np.array([[999, 1, 7, 6], [2, 0, 0, 1], [5, 1, 0, 6]])
-    prepared.copy_values("ids", indices, starts, stops, out := np.empty(9, np.int32))
-    assert out.tolist() == [99902, 99903, 99904, 100, 601, 602, 603, 604, 605]
-    with pytest.raises(IndexError):
-        prepared.copy_values("ids", indices, starts, stops + 1, out)
-    with pytest.raises(TypeError, match="'text' must be a list or a flat array of numbers"):
-        prepared.copy_values("text", indices, starts, stops, out)
+    pieces, lengths = prepared.read_ranges("ids", indices, starts, stops)
+    assert np.concatenate(pieces).tolist() == [99902, 99903, 99904, 100, 601, 602, 603, 604, 605]
+    assert lengths.tolist() == [5, 1, 0, 6]
+    further, _ = prepared.read_ranges("ids", indices, starts, stops + 1)
+    assert [*map(list, further)] == [*map(list, pieces)]
+    assert prepared.ranged_fields() == {"ids": np.int64, "text": None}
 
 
 @pytest.mark.linux

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pytest
 
 import aloader
+from tests.datasets.formats.megatron import write_megatron
 
 
 def header(descr, shape, fortran=False):
@@ -50,14 +51,22 @@ def test_an_archive_of_arrays(tmp_path):
 @pytest.mark.parametrize(
     ("suffix", "dtype", "name", "offset"),
     [
-        (".bin", "<u2", "_index-tokens-a096b49b.aloader", 0),
-        (".npy", None, "_index-tokens-f1a5fb30.aloader", 128),
+        (".bin", "<u2", "_index-tokens-3cd88e37.aloader", 0),
+        (".npy", None, "_index-tokens-9d07289c.aloader", 128),
     ],
 )
 def test_tokens(tmp_path, suffix, dtype, name, offset):
     (path := tmp_path / f"a{suffix}").write_bytes(npy(header("<u2", (7,)), 14)[128 - offset :])
-    facts = {"fields": [[None, header("<u2", (2, 3)), offset, None]]}
+    facts = {"fields": [[None, header("<u2", (2, 3)), offset, None]], "step": 6}
     assert stored(path, length=3, dtype=dtype) == (name, 2, 14, facts, {})
+
+
+def test_megatron(tmp_path):
+    """Its index is only ever in the cache."""
+    dataset = aloader.Megatron(write_megatron(tmp_path / "a", [[1], [2, 3], [4]], marks=[0, 2, 3]))
+    assert dataset._scanner.key() == '["megatron", 1, {}]' and dataset._save_index() == []
+    assert dataset._index.summaries == [(2, 8, {"dtype": "<u2"})]
+    assert dataset._index.arrays["bounds"].tolist() == [0, 3, 4]
 
 
 def test_json_lines(tmp_path):

@@ -45,12 +45,17 @@ class _Column(NamedTuple):
     layout: npy.Layout
     row: npy.Layout
     row_bytes: int
+    step: int
+    """The bytes from one row's start to the next one's. Windows of tokens may overlap."""
 
 
 class ArrayRows(IndexedFiles):
     def __init__(self, source: Source | Found, scanner: Scanner, options: FileOptions) -> None:
         super().__init__(source, scanner, options)
-        self._columns = [[*map(_column, s.facts["fields"])] for s in self._index.summaries]
+        self._columns = [
+            [_column(field, facts.get("step")) for field in facts["fields"]]
+            for _, _, facts in self._index.summaries
+        ]
         self._mappings: dict[tuple[int, str | None], np.ndarray] = {}
         first = self._columns[0]
         for file, columns in zip(self._files, self._columns, strict=True):
@@ -89,7 +94,7 @@ class ArrayRows(IndexedFiles):
             for number, start, stop in parts_of(rising, self._firsts)
         ]
         columns: dict[Any, Any] = {}
-        for field, _, row, _ in first:
+        for field, _, row, *_ in first:
             if row.dtype.kind not in "biufc" or not row.dtype.isnative:
                 columns[field.name] = self._listed(field.name, picks, len(indices))
                 continue
@@ -128,6 +133,8 @@ class ArrayRows(IndexedFiles):
                 count = min(step, samples - start)
                 if (array := self._mapped(number, column)) is not None:
                     yield array[start : start + count]
+                elif column.step != column.row_bytes:
+                    yield self._holding(number, column, range(start, start + count))[0]
                 else:
                     offset = column.field.offset + start * column.row_bytes
                     yield _rows(column, self._read(number, offset, count * column.row_bytes), count)
@@ -146,12 +153,12 @@ class ArrayRows(IndexedFiles):
         """An array to copy those rows from at once, and where it has them."""
         if (array := self._mapped(number, column)) is not None:
             return array, rows
-        offsets = [column.field.offset + int(row) * column.row_bytes for row in rows]
+        offsets = [column.field.offset + int(row) * column.step for row in rows]
         data = b"".join(self._read_many(number, offsets, [column.row_bytes] * len(rows)))
         return _rows(column, data, len(rows)), np.arange(len(rows))
 
     def _mapped(self, number: int, column: _Column) -> np.ndarray | None:
-        file, (field, layout, _, size) = self._files[number], column
+        file, (field, layout, _, size, _) = self._files[number], column
         plain = not (file.remote or file.compression)
         if not size or not (field.member or layout.fortran or (plain and self._maps_all)):
             return None
@@ -193,8 +200,8 @@ class ArrayRows(IndexedFiles):
         if self._is_one_piece(number):
             file.read_ahead(0, file.size)
         else:
-            for field, _, _, size in self._columns[number]:
-                file.read_ahead(field.offset + offset * size, length * size)
+            for field, _, _, size, step in self._columns[number]:
+                file.read_ahead(field.offset + offset * step, (length - 1) * step + size)
 
     def _is_one_piece(self, number: int) -> bool:
         whole = (column.field.member or column.layout.fortran for column in self._columns[number])
@@ -205,10 +212,10 @@ class ArrayRows(IndexedFiles):
         return super()._is_dear() or any(packed)
 
 
-def _column(facts: list[Any]) -> _Column:
+def _column(facts: list[Any], step: int | None) -> _Column:
     layout = npy.layout_of((field := Field(*facts)).header)
     row = npy.Layout(layout.dtype, (1, *layout.shape[1:]), False)
-    return _Column(field, layout, row, row.nbytes)
+    return _Column(field, layout, row, row.nbytes, step or row.nbytes)
 
 
 def _rows(column: _Column, data: bytes, count: int) -> np.ndarray:
@@ -219,13 +226,13 @@ def _kinds(columns: list[_Column]) -> dict[str | None, Any]:
     """What must agree between files. String widths needn't: NumPy fits them to each file."""
     return {
         field.name: (row.dtype.kind if row.dtype.kind in "SU" else row.dtype, row.shape)
-        for field, _, row, _ in columns
+        for field, _, row, *_ in columns
     }
 
 
 def _described(columns: list[_Column]) -> str:
     return ", ".join(
-        f"{field.name or ''} {row.dtype} {row.shape[1:]}".lstrip() for field, _, row, _ in columns
+        f"{field.name or ''} {row.dtype} {row.shape[1:]}".lstrip() for field, _, row, *_ in columns
     )
 
 
@@ -233,7 +240,11 @@ def _map(file: File, path: str, column: _Column) -> np.ndarray:
     try:
         with open(path, "rb") as stream:
             memory = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        return column.layout.view(memory, column.field.offset)
+        if column.step == column.row_bytes:
+            return column.layout.view(memory, column.field.offset)
+        (dtype, (rows, length), _), step = column.layout, column.step // column.row.dtype.itemsize
+        flat = np.frombuffer(memory, dtype, (rows - 1) * step + length, column.field.offset)
+        return np.lib.stride_tricks.sliding_window_view(flat, length)[::step]
     except ValueError:
         raise DataError(f"{file.name!r} has changed since it was opened: it is shorter") from None
     except OSError as error:

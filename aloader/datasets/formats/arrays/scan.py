@@ -20,6 +20,11 @@ from aloader.errors import DataError
 from aloader.storage import File
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_LLM_C_BYTES = 1024
+_LLM_C: dict[int, tuple[int, np.dtype[np.integer]]] = {
+    20240520: (1, np.dtype("<u2")),  # For GPT-2.
+    20240801: (7, np.dtype("<u4")),  # For Llama 3.
+}
 
 
 class Field(NamedTuple):
@@ -85,8 +90,9 @@ class TokenScanner(Scanner):
 
     length: int
     dtype: str | None
+    stride: int
     name = "tokens"
-    version = 1
+    version = 2
     arrays = MappingProxyType({})
 
     def scan(self, file: File) -> Scan:
@@ -100,25 +106,30 @@ class TokenScanner(Scanner):
                         f"it holds {dtype} of shape {layout.shape}, not a flat array of integers. "
                         "Read its rows with Arrays"
                     )
-                if self.dtype is not None and np.dtype(self.dtype) != dtype:
-                    raise ValueError(f"it holds {dtype}, not {np.dtype(self.dtype)}. Drop dtype=")
+            elif (stated := _llm_c_header(file)) is not None:
+                (dtype, size), offset = stated, _LLM_C_BYTES
+                if (found := (yield from _size_of(file)) - offset) != size:
+                    raise ValueError(
+                        f"its llm.c header calls for {size:,} bytes of {dtype} tokens, but it has "
+                        f"{max(found, 0):,}. It is truncated or damaged"
+                    )
             elif self.dtype is None:
                 raise ValueError(
                     "it doesn't say how wide a token is. Pass dtype=, such as 'uint16'"
                 )
             else:
-                dtype, offset, size = np.dtype(self.dtype), 0, file.size
-                if file.compression:
-                    with file.open() as stream:
-                        size = yield from _measure(stream)
+                dtype, offset, size = np.dtype(self.dtype), 0, (yield from _size_of(file))
                 if size % dtype.itemsize:
                     raise ValueError(
                         f"its {size:,} bytes aren't a whole number of {dtype} tokens. "
                         "It is truncated, or dtype= is wrong"
                     )
-        shape = size // dtype.itemsize // self.length, self.length
+            if self.dtype is not None and np.dtype(self.dtype) != dtype:
+                raise ValueError(f"it holds {dtype}, not {np.dtype(self.dtype)}. Drop dtype=")
+        shape = max(0, (size // dtype.itemsize - self.length) // self.stride + 1), self.length
         header = repr({"descr": dtype.str, "fortran_order": False, "shape": shape})
-        return Summary(shape[0], size, {"fields": [Field(None, header, offset)]})
+        facts = {"fields": [Field(None, header, offset)], "step": self.stride * dtype.itemsize}
+        return Summary(shape[0], size, facts)
 
 
 @contextlib.contextmanager
@@ -147,6 +158,25 @@ def _single(file: File) -> Generator[Piece, None, Field]:
         size = (yield from _measure(stream)) if file.compression else file.size - offset
     npy.check_size(layout, size)
     return Field(None, header, offset)
+
+
+def _llm_c_header(file: File) -> tuple[np.dtype[np.integer], int] | None:
+    """The tokens' dtype and bytes. The header is 256 ``int32``: a magic, a version and a count."""
+    with file.open() as stream:
+        magic, version, count = struct.unpack("<3I", stream.read(12).ljust(12, b"\0"))
+    if magic not in _LLM_C or version > 255:
+        return None
+    known, dtype = _LLM_C[magic]
+    if version != known:
+        raise ValueError(f"it has the unknown version {version} of llm.c's format")
+    return dtype, count * dtype.itemsize
+
+
+def _size_of(file: File) -> Generator[Piece, None, int]:
+    if not file.compression:
+        return file.size
+    with file.open() as stream:
+        return (yield from _measure(stream))
 
 
 def _measure(stream: BinaryIO) -> Generator[Piece, None, int]:

@@ -1,0 +1,1 @@
+"""``pack``: documents of any lengths as rows of one length."""
