@@ -136,15 +136,18 @@ class Mix(Dataset, Mixing):
         return self._leaves[leaf][index]
 
     def read_batch(self, indices: np.ndarray, out: Out) -> Sequence[Any] | None:
-        start, tables = self._start(), indices // _TABLE
-        first, last = int(tables.min()), int(tables.max())
-        if last - first < _TABLES // 4 and len(indices) > 1:
-            found = np.empty((2, len(indices)), np.int64)
+        start, wanted = self._start(), indices.tolist()
+        first, last = min(wanted) // _TABLE, max(wanted) // _TABLE
+        is_near = last - first < _TABLES // 4 and len(indices) > 1
+        if is_near and len(indices) < 4 * (last - first + 1):
+            found = np.array([self._table(i // _TABLE, start)[:, i % _TABLE] for i in wanted]).T
+        elif is_near:
+            found, tables = np.empty((2, len(indices)), np.int64), indices // _TABLE
             for table in range(first, last + 1):
                 if (mine := tables == table).any():
                     found[:, mine] = self._table(table, start)[:, indices[mine] % _TABLE]
         elif len(indices) < _FEW:
-            found = np.array([self._locate_one(index, start) for index in indices.tolist()]).T
+            found = np.array([self._locate_one(index, start) for index in wanted]).T
         else:
             found = self._locate(indices, start)
         return read_from_parts(self._leaves, found[0], found[1], out)

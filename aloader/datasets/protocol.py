@@ -187,9 +187,9 @@ class Indexed(abc.ABC):
         return None
 
     def read_ranges(
-        self, name: Any, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray
-    ) -> tuple[list[np.ndarray], np.ndarray]:
-        """Each ``self[indices[k]][name][starts[k] : stops[k]]``, and those values' whole lengths.
+        self, name: Any, ranges: Sequence[tuple[int, int, int]]
+    ) -> tuple[list[np.ndarray], list[int]]:
+        """``self[index][name][start:stop]`` for each range, and those values' whole lengths.
 
         The arrays may be narrower than the field's dtype, and are only to be copied from.
         """

@@ -82,11 +82,18 @@ class Pages:
         self._sums = self._mapped(sums, size // PAGE * 8).view("<u8")
         self._checked = np.zeros(min(_REMEMBERED, size // PAGE), np.int64)
         """One more than the number of the page that was last checked, in each of some slots."""
+        self._checked_view, self._view = self._checked.data, self.data.data
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A checked view."""
-        self._check_pages(range(start // PAGE, -(-stop // PAGE)))
+        self.check_one(start, stop)
         return self.data[start:stop]
+
+    def check_one(self, start: int, stop: int) -> None:
+        checked, slots = self._checked_view, len(self._checked)
+        for page in range(start // PAGE, -(-stop // PAGE)):
+            if checked[page % slots] != page + 1:
+                self._check_pages((page,))
 
     def check(self, starts: np.ndarray, stops: np.ndarray) -> None:
         pages = starts // PAGE
@@ -107,7 +114,7 @@ class Pages:
         )
 
     def _check_pages(self, pages: Iterable[int]) -> None:
-        checked, view, sum_of = self._checked.data, self.data.data, self._sums.item
+        checked, view, sum_of = self._checked_view, self._view, self._sums.item
         slots = len(checked)
         for page in pages:
             if checked[page % slots] != page + 1:

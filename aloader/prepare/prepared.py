@@ -93,11 +93,9 @@ class Prepared(Indexed):
         return {name: _flat_dtype(field.kind) for name, field in self.table.fields.items()}
 
     def read_ranges(
-        self, name: Any, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray
-    ) -> tuple[list[np.ndarray], np.ndarray]:
-        table = self.table
-        spans = table.spans(table.fields[name], *table.locate(indices))
-        return table.views(table.within(spans, starts, stops)), spans.lengths
+        self, name: Any, ranges: Sequence[tuple[int, int, int]]
+    ) -> tuple[list[np.ndarray], list[int]]:
+        return self.table.parts(name, ranges)
 
     def blocks(self) -> Blocks | None:
         """As in any plain local file, one sample is as near as another."""

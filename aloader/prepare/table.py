@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,12 +54,12 @@ class Table:
             raise self._pages.damage("it isn't what this dataset was opened on")
         self._cells = data.view("<i8").reshape(rows, columns)
         self.firsts = np.append(0, self._cells[:, 0])
+        self._firsts = self.firsts.data
         self.kinds = [*map(Kind.from_json, manifest.kinds)]
         self._words = self._pages.data.view("<i8")
         self._typed = [self._pages.data.view(kind.stored) for kind in self.kinds]
         self._sizes = [np.dtype(kind.stored).itemsize * kind.items for kind in self.kinds]
         self._size_array = np.array(self._sizes, np.int64)
-        self._item_sizes = np.array([typed.itemsize for typed in self._typed], np.int64)
 
     @functools.cached_property
     def fields(self) -> dict[str | None, FieldPlaces]:
@@ -74,10 +75,8 @@ class Table:
         return fields
 
     def sample(self, index: int, copy: bool = True) -> Any:
-        if (order := self._manifest.order) is not None:
-            index = self._integers(order + 8 * index, 1)[0]
-        block = bisect.bisect_right(self.firsts.data, index) - 1
-        row, cells, sample = index - self.firsts.item(block), self._cells[block].tolist(), {}
+        block, row = self._locate_one(index)
+        cells, sample = self._cells[block].tolist(), {}
         for at, name in enumerate(self._manifest.keys[cells[1]]):
             kind, start, offsets, length = cells[2 + 4 * at : 6 + 4 * at]
             first, stop = row * length, (row + 1) * length
@@ -87,6 +86,38 @@ class Table:
             data = self._pages.read(start + first * size, start + stop * size)
             sample[name] = _value(self.kinds[kind], data, stop - first, copy)
         return sample.get(None, sample)
+
+    def parts(
+        self, name: str | None, ranges: Iterable[tuple[int, int, int]]
+    ) -> tuple[list[np.ndarray], list[int]]:
+        """Views of parts of flat lists of numbers, as they are stored, and the lists' lengths.
+
+        A batch has few, so plain Python beats NumPy.
+        """
+        kinds, starts, offsets, all_lengths = (cells.item for cells in self.fields[name][:4])
+        words, check = self._words.item, self._pages.check_one
+        parts, lengths = [], []
+        for index, start, stop in ranges:
+            block, row = self._locate_one(index)
+            if (length := all_lengths(block)) == RAGGED:
+                check(at := offsets(block) + 8 * row, at + 16)
+                first = words(at // 8)
+                length = words(at // 8 + 1) - first
+            else:
+                first = row * length
+            size = self._sizes[kind := kinds(block)]
+            first += starts(block) // size
+            start, stop = first + start, first + (stop if stop < length else length)
+            check(start * size, stop * size)
+            parts.append(self._typed[kind][start:stop])
+            lengths.append(length)
+        return parts, lengths
+
+    def _locate_one(self, index: int) -> tuple[int, int]:
+        if (order := self._manifest.order) is not None:
+            index = self._integers(order + 8 * index, 1)[0]
+        block = bisect.bisect_right(self._firsts, index) - 1
+        return block, index - self._firsts[block]
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The block of each sample, and its row there."""
@@ -105,12 +136,6 @@ class Table:
             firsts[ragged] = starts = self._words[at // 8]
             lengths[ragged] = self._words[at // 8 + 1] - starts
         return Spans(kinds, field.starts[blocks] + firsts * self._size_array[kinds], lengths)
-
-    def within(self, spans: Spans, starts: np.ndarray, stops: np.ndarray) -> Spans:
-        stops = np.minimum(stops, spans.lengths)
-        starts = np.minimum(starts, stops)
-        skipped = starts * self._size_array[spans.kinds]
-        return Spans(spans.kinds, spans.starts + skipped, stops - starts)
 
     def lengths(self, field: FieldPlaces, blocks: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """What ``len`` gives for each value, or -1."""
@@ -136,16 +161,10 @@ class Table:
         if len(out) == len(stops) and (spans.lengths == 1).all() and (spans.kinds == first).all():
             out[:] = self._typed[first][spans.starts // self._sizes[first]]
             return
-        np.concatenate(self._views(spans, stops), out=out, casting="unsafe")
-
-    def views(self, spans: Spans) -> list[np.ndarray]:
-        """Of numeric spans, each flat and in the dtype that it is stored in."""
-        return self._views(spans, self._checked_stops(spans))
-
-    def _views(self, spans: Spans, stops: np.ndarray) -> list[np.ndarray]:
-        typed, sizes = self._typed, self._item_sizes[spans.kinds]
+        typed, sizes = self._typed, self._size_array[spans.kinds] // self.kinds[first].items
         rows = spans.kinds.tolist(), (spans.starts // sizes).tolist(), (stops // sizes).tolist()
-        return [typed[kind][start:stop] for kind, start, stop in zip(*rows, strict=True)]
+        pieces = [typed[kind][start:stop] for kind, start, stop in zip(*rows, strict=True)]
+        np.concatenate(pieces, out=out, casting="unsafe")
 
     def _checked_stops(self, spans: Spans) -> np.ndarray:
         stops: np.ndarray = spans.starts + spans.lengths * self._size_array[spans.kinds]

@@ -205,12 +205,10 @@ def test_every_other_operation_works_on_it():
 def test_ranges_of_a_ragged_field_are_copied_end_to_end():
     samples = [{"ids": [n * 100 + k for k in range(n % 7)], "text": ""} for n in range(1000)]
     prepared = stored(samples)._beneath("pack")
-    indices, starts, stops = np.array([[999, 1, 7, 6], [2, 0, 0, 1], [5, 1, 0, 6]])
-    pieces, lengths = prepared.read_ranges("ids", indices, starts, stops)
-    assert np.concatenate(pieces).tolist() == [99902, 99903, 99904, 100, 601, 602, 603, 604, 605]
-    assert lengths.tolist() == [5, 1, 0, 6]
-    further, _ = prepared.read_ranges("ids", indices, starts, stops + 1)
-    assert [*map(list, further)] == [*map(list, pieces)]
+    ranges = (999, 2, 5), (1, 0, 1), (7, 0, 0), (6, 1, 9), (6, 8, 9)
+    parts, lengths = prepared.read_ranges("ids", ranges)
+    assert [part.tolist() for part in parts] == [samples[n]["ids"][a:b] for n, a, b in ranges]
+    assert lengths == [5, 1, 0, 6, 6]
     assert prepared.ranged_fields() == {"ids": np.int64, "text": None}
 
 

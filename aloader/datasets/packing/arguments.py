@@ -15,7 +15,7 @@ from aloader.datasets.dataset import Dataset
 from aloader.datasets.packing import saved
 from aloader.datasets.packing.documents import PackedField, as_sequence, places_of
 from aloader.datasets.packing.packed import Packed
-from aloader.datasets.packing.plan import DOCUMENT, PLAN_VERSION, PackPlan, plan_words
+from aloader.datasets.packing.plan import PLAN_VERSION, PackPlan, plan_words
 from aloader.datasets.packing.rows import LABELS, POSITIONS, SEGMENTS, TOKENS
 from aloader.datasets.protocol import Indexed, digest, version_of, within
 from aloader.datasets.reading import awaits, lengths_of
@@ -58,7 +58,8 @@ def pack(
     plan = _plan(inner, names[0], length, whole)
     if not plan.count:
         raise ValueError(f"the documents of {inner!r} are all empty")
-    first = inner[plan.pieces(0)[0][DOCUMENT]]
+    _, _, _, document, _ = plan.pieces(0)[0]
+    first = inner[document]
     names = sorted(_names(first, fields), key=lambda name: name != names[0])
     packed = [_field(name, first, length, pads) for name in names]
     return Packed(inner, plan, whole, packed, fields is not None, pads[LABELS])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,15 +12,14 @@ import numpy as np
 
 from aloader.datasets.columns import Columns
 from aloader.datasets.dataset import Dataset
-from aloader.datasets.packing.plan import DOCUMENT, LENGTH, PLACE, START, STOP
+from aloader.datasets.packing.plan import Portion
 from aloader.datasets.protocol import Indexed, Out, reads_as_stored
 from aloader.datasets.reading import read_samples
 from aloader.datasets.views.concat import Concat
 from aloader.datasets.views.selection import Selection
 from aloader.errors import DataError
 
-ROW = 5
-"""The column after those that the plan gives for a piece: its row in the batch."""
+_Parts = Sequence[np.ndarray]
 
 
 class PackedField(NamedTuple):
@@ -66,39 +67,39 @@ class Documents:
     def __init__(self, dataset: Indexed, fields: Sequence[PackedField], chosen: bool) -> None:
         """``chosen`` is whether the user named the fields, so that any others are left out."""
         self._leaves, self._fields, self._chosen = leaves_of(dataset), fields, chosen
-        self._firsts = np.array([0, *itertools.accumulate(map(len, self._leaves))])
+        self._firsts = [0, *itertools.accumulate(map(len, self._leaves))]
         self._by_range = [*map(self._has_ranges, self._leaves)]
 
-    def read(self, pieces: np.ndarray, out: Out) -> list[list[np.ndarray]]:
-        """For each field, its part of each piece. They may be views of the stored data."""
+    def read(self, pieces: list[Portion], rows: list[int], out: Out) -> list[_Parts]:
+        """Each piece's part of each field, which may be a view of stored data."""
         if len(self._leaves) == 1:
-            return self._from_leaf(0, pieces, pieces[:, PLACE], out)
-        numbers = self._firsts.searchsorted(pieces[:, PLACE], "right") - 1
-        found: list[list[Any]] = [[None] * len(pieces) for _ in self._fields]
-        for number in sorted(set(numbers.tolist())):
-            mine = np.flatnonzero(numbers == number)
-            indices = pieces[mine, PLACE] - self._firsts[number]
-            read = self._from_leaf(number, pieces[mine], indices, out)
-            for column, values in zip(found, read, strict=True):
-                for at, value in zip(mine.tolist(), values, strict=True):
-                    column[at] = value
+            return self._from_leaf(0, pieces, rows, out)
+        by_leaf = defaultdict(list)
+        for at, (*_, place) in enumerate(pieces):
+            by_leaf[bisect.bisect_right(self._firsts, place) - 1].append(at)
+        found: list[_Parts] = [()] * len(pieces)
+        for number, mine in sorted(by_leaf.items()):
+            read = self._from_leaf(number, [pieces[n] for n in mine], [rows[n] for n in mine], out)
+            for at, parts in zip(mine, read, strict=True):
+                found[at] = parts
         return found
 
     def _from_leaf(
-        self, number: int, pieces: np.ndarray, indices: np.ndarray, out: Out
-    ) -> list[list[np.ndarray]]:
-        leaf, found = self._leaves[number], []
+        self, number: int, pieces: list[Portion], rows: list[int], out: Out
+    ) -> list[_Parts]:
+        leaf, first = self._leaves[number], self._firsts[number]
+        ranges = [(place - first, start, stop) for start, stop, _, _, place in pieces]
         if not self._by_range[number]:
-            return self._from_samples(leaf, pieces, indices, out)
+            indices = np.array([index for index, _, _ in ranges], np.int64)
+            return self._from_samples(read_samples(leaf, indices, out._apart(rows)), pieces)
+        columns, planned = [], [length for _, _, length, _, _ in pieces]
         for field in self._fields:
-            ranges, lengths = leaf.read_ranges(
-                field.name, indices, pieces[:, START], pieces[:, STOP]
-            )
-            if lengths.tolist() != pieces[:, LENGTH].tolist():
-                at = (lengths != pieces[:, LENGTH]).argmax()
+            parts, lengths = leaf.read_ranges(field.name, ranges)
+            if lengths != planned:
+                at = next(at for at, length in enumerate(lengths) if length != planned[at])
                 raise self._other_length(field, pieces[at], lengths[at])
-            found.append(ranges)
-        return found
+            columns.append(parts)
+        return [*zip(*columns, strict=True)]
 
     def _has_ranges(self, leaf: Indexed) -> bool:
         """If its fields don't fit, reading its samples tells how."""
@@ -112,20 +113,17 @@ class Documents:
         has, wanted = set(names), {field.name for field in self._fields}
         return has == wanted or (self._chosen and has > wanted)
 
-    def _from_samples(
-        self, leaf: Indexed, pieces: np.ndarray, indices: np.ndarray, out: Out
-    ) -> list[list[np.ndarray]]:
-        samples = read_samples(leaf, indices.copy(), out._apart(pieces[:, ROW].tolist()))
+    def _from_samples(self, samples: Sequence[Any], pieces: list[Portion]) -> list[_Parts]:
         if type(samples) is Columns:  # Their values stay arrays.
             names, rows = samples.columns.keys(), zip(*samples.columns.values(), strict=True)
             samples = [dict(zip(names, row, strict=True)) for row in rows]
-        found: list[list[np.ndarray]] = [[] for _ in self._fields]
-        for piece, sample in zip(pieces.tolist(), samples, strict=True):
-            self._check_names(sample, piece[DOCUMENT])
-            for field, column in zip(self._fields, found, strict=True):
-                value = sample if field.name is None else sample[field.name]
-                part = self._sequence(field, value, piece)[piece[START] : piece[STOP]]
-                column.append(part.copy())  # The dataset may fill the same array again.
+        found: list[_Parts] = []
+        for piece, sample in zip(pieces, samples, strict=True):
+            start, stop, _, document, _ = piece
+            self._check_names(sample, document)
+            values = ((f, sample if f.name is None else sample[f.name]) for f in self._fields)
+            # Copies, since the dataset may fill the same arrays again.
+            found.append([self._sequence(*each, piece)[start:stop].copy() for each in values])
         return found
 
     def _check_names(self, sample: Any, document: int) -> None:
@@ -137,9 +135,10 @@ class Documents:
                 f"{_having(names)}. Give all documents the same fields, or choose some with fields="
             )
 
-    def _sequence(self, field: PackedField, value: Any, piece: Any) -> np.ndarray:
+    def _sequence(self, field: PackedField, value: Any, piece: Portion) -> np.ndarray:
+        _, _, planned, document, _ = piece
         like, array = field.padding, as_sequence(value)
-        if array is not None and len(array) != piece[LENGTH]:
+        if array is not None and len(array) != planned:
             raise self._other_length(field, piece, len(array))
         if array is None:
             found = f"is a {type(value).__name__}, not a list of numbers"
@@ -150,16 +149,17 @@ class Documents:
             )
         else:
             return array
-        raise DataError(f"can't pack document {piece[DOCUMENT]:,}: {_its(field)} {found}")
+        raise DataError(f"can't pack document {document:,}: {_its(field)} {found}")
 
-    def _other_length(self, field: PackedField, piece: Any, length: int) -> DataError:
+    def _other_length(self, field: PackedField, piece: Portion, length: int) -> DataError:
+        _, _, planned, document, _ = piece
         if field is self._fields[0]:
             cause = "when the rows were planned. Its length must be the same whenever it is read"
         else:
             cause = f"in {_its(self._fields[0])}. Choose fields of one length with fields="
         return DataError(
-            f"can't pack document {piece[DOCUMENT]:,}: {_its(field)} has {length:,} values, but it "
-            f"had {piece[LENGTH]:,} {cause}"
+            f"can't pack document {document:,}: {_its(field)} has {length:,} values, but it "
+            f"had {planned:,} {cause}"
         )
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ import numpy as np
 from aloader.datasets.columns import Columns
 from aloader.datasets.dataset import Dataset
 from aloader.datasets.packing.documents import Documents, PackedField
-from aloader.datasets.packing.plan import START, STOP, PackPlan
-from aloader.datasets.packing.rows import TOKENS, Row, filled
+from aloader.datasets.packing.plan import PackPlan
+from aloader.datasets.packing.rows import TOKENS, PackedBatch
 from aloader.datasets.protocol import (
     Blocks,
     Fingerprint,
@@ -58,19 +59,19 @@ class Packed(Dataset):
         return {name: column[0] for name, column in columns.items()}
 
     def read_batch(self, indices: np.ndarray, out: Out) -> Columns:
-        return filled(self._rows(indices, out), self._paddings, out)
+        batch = PackedBatch(len(indices), self._paddings, out)
+        self._fill(batch, range(len(indices)), indices.tolist(), out)
+        return Columns(batch.columns)
 
     def _read_with(
         self, parts: Sequence[Any], places: Sequence[np.ndarray], indices: np.ndarray, out: Out
     ) -> Columns | None:
         if any(type(part) is not Packed or part._form != self._form for part in parts):
             return None
-        rows: list[Any] = [None] * len(indices)
-        for part, mine in zip(parts, places, strict=True):
-            chosen = mine.tolist()
-            for at, row in zip(chosen, part._rows(indices[mine], out._apart(chosen)), strict=True):
-                rows[at] = row
-        return filled(rows, self._paddings, out)
+        batch, numbers = PackedBatch(len(indices), self._paddings, out), indices.tolist()
+        for part, mine in zip(parts, map(np.ndarray.tolist, places), strict=True):
+            part._fill(batch, mine, [numbers[at] for at in mine], out._apart(mine))
+        return Columns(batch.columns)
 
     def read_lengths(self, name: str) -> np.ndarray | None:
         return np.full(len(self), self._length, np.int64) if name in self._paddings else None
@@ -98,18 +99,12 @@ class Packed(Dataset):
     def _by_first(self) -> Selection:
         return Selection(self._inner, self._plan)
 
-    def _rows(self, indices: np.ndarray, out: Out) -> list[Row]:
-        by_row = [*map(self._plan.pieces, indices.tolist())]
-        pieces = np.array(
-            [(*piece, at) for at, own in enumerate(by_row) for piece in own], np.int64
-        )
-        values, length = self._documents.read(pieces, out), self._length
-        sizes = ([piece[STOP] - piece[START] for piece in own] for own in by_row)
-        rows, first = [], 0
-        for own in sizes:
-            room, stop, fields = length - sum(own), first + len(own), {}
-            for (name, padding), column in zip(self._paddings.items(), values, strict=True):
-                fields[name] = [*column[first:stop], padding[:room]] if room else column[first:stop]
-            rows.append(Row(own, room, fields, self._ignored))
-            first = stop
-        return rows
+    def _fill(
+        self, batch: PackedBatch, places: Iterable[int], indices: list[int], out: Out
+    ) -> None:
+        rows = [*map(self._plan.pieces, indices)]
+        numbers = [number for number, pieces in enumerate(rows) for _ in pieces]
+        parts, first = self._documents.read([*itertools.chain(*rows)], numbers, out), 0
+        for place, pieces in zip(places, rows, strict=True):
+            own, first = parts[first : first + len(pieces)], first + len(pieces)
+            batch.put(place, own, self._paddings, self._ignored)

@@ -21,10 +21,11 @@ from aloader.datasets.views.picks import Picks
 from aloader.errors import DataError
 
 PLAN_VERSION = 1
-START, STOP, LENGTH, DOCUMENT, PLACE = range(5)
-"""Of a piece: its range in its document, and that one's length, index, and index beneath views."""
 _STEP = 1 << 16
 _GROUP_ROWS = 1024
+
+Portion = tuple[int, int, int, int, int]
+"""A piece of a row: its start and stop in its document, and that one's length, index and place."""
 
 
 def plan_words(
@@ -105,7 +106,7 @@ class PackPlan(Picks):
     """As picks, it gives each row's first document.
 
     Its ``int64`` words are an entry for each document, in the order of their starts: the start,
-    length, index, index beneath the views, and a check. Then come each row's first entry, and the
+    length, index, place beneath the views, and a check. Then come each row's first entry, and the
     numbers of entries, rows and tokens, a row's length, and a check.
     """
 
@@ -124,7 +125,7 @@ class PackPlan(Picks):
     def facts(self) -> list[int]:
         return [PLAN_VERSION, len(self._entries), self.count, self.tokens, self.length]
 
-    def pieces(self, row: int) -> list[tuple[int, int, int, int, int]]:
+    def pieces(self, row: int) -> list[Portion]:
         first, following = self._firsts[row : row + 2].tolist()
         pieces, taken, end = [], row * self.length, (row + 1) * self.length
         for start, size, document, place, check in self._entries[first : following + 1].tolist():

@@ -4,59 +4,59 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from aloader.datasets.columns import Column, Columns
 from aloader.datasets.protocol import Out
 
 TOKENS, LABELS, POSITIONS, SEGMENTS = "input_ids", "labels", "position_ids", "segment_ids"
 
 
-class Row(NamedTuple):
-    sizes: list[int]
-    """Of each piece."""
-    room: int
-    """What is left for padding."""
-    fields: Mapping[Any, list[np.ndarray]]
-    """Each field's pieces, and then its padding if there is room."""
-    ignored: Any
-    """The label for padding and for first tokens."""
+class PackedBatch:
+    """Its rows may be put in any order, and by several datasets."""
 
+    def __init__(self, count: int, paddings: Mapping[Any, np.ndarray], out: Out) -> None:
+        """``paddings`` have the shape and dtype of a row of each field."""
+        likes = dict(paddings)
+        self._copies_labels = LABELS not in likes and TOKENS in likes
+        if self._copies_labels:
+            likes[LABELS] = likes[TOKENS]
+        likes[POSITIONS] = likes[SEGMENTS] = self._ramp = _ramp(len(next(iter(likes.values()))))
+        self.columns: dict[Any, Any] = {
+            name: out.empty((count, *like.shape), like.dtype) for name, like in likes.items()
+        }
 
-def filled(rows: Sequence[Row], paddings: Mapping[Any, np.ndarray], out: Out) -> Columns:
-    """``paddings`` have the shape and dtype of a row of each field."""
-    count, length = len(rows), len(next(iter(paddings.values())))
-    columns: dict[Any, Column] = {}
-
-    def flat(name: Any, shape: tuple[int, ...] = (), dtype: Any = np.int64) -> np.ndarray:
-        column = columns[name] = out.empty((count, length, *shape), dtype)
-        return column.reshape(count * length, *shape)
-
-    flats = {}
-    for name, like in paddings.items():
-        pieces = [piece for row in rows for piece in row.fields[name]]
-        flats[name] = flat(name, like.shape[1:], like.dtype)
-        np.concatenate(pieces, out=flats[name], casting="unsafe")
-    labels = flats.get(LABELS)
-    if labels is None and TOKENS in flats:
-        (labels := flat(LABELS, flats[TOKENS].shape[1:], flats[TOKENS].dtype))[:] = flats[TOKENS]
-    positions, segments, ramp, at = flat(POSITIONS), flat(SEGMENTS), _ramp(length), 0
-    for sizes, room, _, ignored in rows:
-        for number, size in enumerate(sizes, 1):
-            stop = at + size
-            positions[at:stop], segments[at:stop] = ramp[:size], number
-            if labels is not None:
-                labels[at] = ignored
-            at = stop
-        if room:
-            positions[at : at + room] = segments[at : at + room] = 0
-            if labels is not None:
-                labels[at : at + room] = ignored
-            at += room
-    return Columns(columns)
+    def put(
+        self,
+        row: int,
+        pieces: Iterable[Sequence[np.ndarray]],
+        paddings: Mapping[Any, np.ndarray],
+        ignored: Any,
+    ) -> None:
+        """Each piece has a part for each of ``paddings``. ``ignored`` is the label that is none."""
+        columns, ramp, starts, at = self.columns, self._ramp, [], 0
+        targets = [columns[name][row] for name in paddings]
+        positions, segments = columns[POSITIONS][row], columns[SEGMENTS][row]
+        for parts in pieces:
+            starts.append(at)
+            span = slice(at, at := at + len(parts[0]))
+            for target, part in zip(targets, parts):  # noqa: B905
+                target[span] = part
+            positions[span], segments[span] = ramp[: len(parts[0])], len(starts)
+        if is_padded := at < len(ramp):
+            positions[at:] = segments[at:] = 0
+            for target, padding in zip(targets, paddings.values(), strict=True):
+                target[at:] = padding[at:]
+        if LABELS in columns:
+            labels = columns[LABELS][row]
+            if self._copies_labels:
+                labels[:] = columns[TOKENS][row]
+            for start in starts:
+                labels[start] = ignored
+            if is_padded:
+                labels[at:] = ignored
 
 
 @functools.lru_cache(8)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
+import bisect
 import os
-from collections.abc import Iterator
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -47,24 +49,40 @@ class Megatron(IndexedFiles):
             check_size(data, index, summary.size)
         self._dtypes = [np.dtype(summary.facts["dtype"]) for summary in self._index.summaries]
         self._dtype = np.result_type(*set(self._dtypes))
-        self._bounds, self._starts = self._index.arrays["bounds"], np.array(self._firsts)
+        self._bounds = self._index.arrays["bounds"]
 
     def _sample(self, number: int, row: int) -> Any:
-        start, stop = self._index.of(number, "bounds")[row : row + 2].tolist()
-        [tokens] = self._tokens(number, [start], [stop - start])
-        return {_FIELD: tokens.astype(self._dtype)}
+        return {_FIELD: self._whole([self._firsts[number] + row])[0].astype(self._dtype)}
 
     def read_batch(self, indices: np.ndarray, out: Out) -> Columns:
-        documents, _ = self._ranges(indices, 0, None)
+        documents = self._whole(indices.tolist())
         return Columns({_FIELD: Ragged.of(documents, np.empty(0, self._dtype), out)}, iter)
 
     def ranged_fields(self) -> dict[Any, np.dtype[Any] | None]:
         return {_FIELD: self._dtype}
 
     def read_ranges(
-        self, name: Any, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray
-    ) -> tuple[list[np.ndarray], np.ndarray]:
-        return self._ranges(indices, starts, stops)
+        self, name: Any, ranges: Sequence[tuple[int, int, int]]
+    ) -> tuple[list[np.ndarray], list[int]]:
+        found: list[Any] = [None] * len(ranges)
+        lengths, bound, by_file = [], self._bounds.item, defaultdict(list)
+        for at, (index, start, stop) in enumerate(ranges):
+            number = bisect.bisect_right(self._firsts, index) - 1
+            first = bound(index + number)  # Each file has one more bound than documents.
+            lengths.append(length := bound(index + number + 1) - first)
+            stop, size = stop if stop < length else length, self._dtypes[number].itemsize
+            start = start if start < stop else stop
+            by_file[number].append((at, (first + start) * size, (stop - start) * size))
+        for number, reads in by_file.items():
+            (places, offsets, sizes), file = zip(*reads, strict=True), self._data[number]
+            if max(sizes) > limits.MAX_RECORD_BYTES:
+                raise DataError(
+                    f"a document of {file.name!r} has {max(sizes):,} bytes, over the limit of "
+                    f"{limits.MAX_RECORD_BYTES:,}. Read the file in windows, with length="
+                )
+            for at, data in zip(places, file.read_many(offsets, sizes), strict=True):
+                found[at] = np.frombuffer(data, self._dtypes[number])
+        return found, lengths
 
     def read_lengths(self, name: str) -> np.ndarray:
         check_known("name", [name], [_FIELD])
@@ -75,32 +93,8 @@ class Megatron(IndexedFiles):
         sizes = [(each.samples, each.size) for each in self._index.summaries]
         return files_fingerprint(self._data, sizes)
 
-    def _ranges(
-        self, indices: np.ndarray, starts: Any, stops: np.ndarray | None
-    ) -> tuple[list[np.ndarray], np.ndarray]:
-        numbers = self._starts.searchsorted(indices, "right") - 1
-        places = indices + numbers  # Each file has one more bound than documents.
-        firsts = self._bounds[places]
-        lengths = self._bounds[places + 1] - firsts
-        ends = lengths if stops is None else np.minimum(stops, lengths)
-        starts = np.minimum(starts, ends)
-        offsets, counts = (firsts + starts).tolist(), (ends - starts).tolist()
-        found: list[np.ndarray] = []
-        for number, run in itertools.groupby(numbers.tolist()):
-            span = slice(len(found), len(found) + len([*run]))
-            found += self._tokens(number, offsets[span], counts[span])
-        return found, lengths
-
-    def _tokens(self, number: int, starts: list[int], counts: list[int]) -> list[np.ndarray]:
-        file, dtype = self._data[number], self._dtypes[number]
-        size = dtype.itemsize
-        if max(counts) * size > limits.MAX_RECORD_BYTES:
-            raise DataError(
-                f"a document of {file.name!r} has {max(counts) * size:,} bytes, over the limit of "
-                f"{limits.MAX_RECORD_BYTES:,}. Read the file in windows, with length="
-            )
-        read = file.read_many([n * size for n in starts], [n * size for n in counts])
-        return [np.frombuffer(data, dtype) for data in read]
+    def _whole(self, indices: list[int]) -> list[np.ndarray]:
+        return self.read_ranges(_FIELD, [(index, 0, sys.maxsize) for index in indices])[0]
 
     def _offset(self, number: int, row: int) -> int:
         return int(self._index.of(number, "bounds").item(row)) * self._dtypes[number].itemsize
