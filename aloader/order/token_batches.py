@@ -5,6 +5,8 @@ of a pool's batches have the size that its longest sample allows, so any of its 
 a batch. An epoch permutes the samples in each pool, and then the batches. So every epoch has the
 same number of batches, and any one of them can be computed without a plan of the others.
 
+Lengths that aren't integers are seconds, and are rounded to whole microseconds first.
+
 Step ``k`` is batches ``[k * world_size, (k + 1) * world_size)`` of that order, one for each rank.
 A point's detail counts the batches delivered. A sample's slot is its position for ``rng()``.
 """
@@ -12,6 +14,7 @@ A point's detail counts the batches delivered. A sample's slot is its position f
 from __future__ import annotations
 
 import heapq
+import numbers
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -32,6 +35,8 @@ from aloader.order.ranks import Placement, Ranks
 _FEWEST_BATCHES_IN_POOL = 2
 # Batches are located up to this many at a time, to spread NumPy's cost per call.
 _CHUNK = 1024
+_MICROSECONDS = 10**6
+_MOST_SECONDS = 10**12
 
 
 class TokenBatches(SplitSampler):
@@ -41,7 +46,9 @@ class TokenBatches(SplitSampler):
     number of ranks, and gives the batches that were not yet delivered.
 
     Args:
-        lengths: Each sample's number of tokens.
+        lengths: Each sample's number of tokens, or its seconds as a float.
+        max_tokens: The budget, in the unit of ``lengths``.
+        max_rows: The most samples in a batch, however short they are.
         shuffle: New batches, in a new order, in each epoch. Otherwise the longest come first.
         distributed: With ``rank`` and ``world_size``, as for ``Loader``.
         even: Give every rank the same number of steps, by splitting the last step's batches. Only
@@ -52,9 +59,10 @@ class TokenBatches(SplitSampler):
 
     def __init__(
         self,
-        lengths: Sequence[int] | np.ndarray,
-        max_tokens: int,
+        lengths: Sequence[float] | np.ndarray,
+        max_tokens: float,
         *,
+        max_rows: int | None = None,
         shuffle: bool = False,
         seed: int = 0,
         distributed: bool | None = None,
@@ -62,8 +70,9 @@ class TokenBatches(SplitSampler):
         world_size: int | None = None,
         even: bool = True,
     ) -> None:
-        self._max_tokens = checks.integer("max_tokens", max_tokens, 1, checks.MAX_COUNT)
-        lengths = _check_lengths(lengths, self._max_tokens)
+        self._max_tokens = _check_budget(max_tokens)
+        self._max_rows = None if max_rows is None else checks.integer("max_rows", max_rows, 1)
+        lengths, budget = _in_whole_units(lengths, self._max_tokens)
         placement = Placement(distributed, rank, world_size)
         super().__init__(len(lengths), placement, shuffle=shuffle, seed=seed, even=even)
         self._lengths_checksum = zlib.crc32(lengths.data)
@@ -71,7 +80,7 @@ class TokenBatches(SplitSampler):
         # NumPy sorts narrow integers in linear time.
         shortfalls = (longest - lengths).astype(np.min_scalar_type(longest))
         self._by_length = np.argsort(shortfalls, kind="stable")
-        pools = _cut_into_pools(shortfalls[self._by_length], longest, self._max_tokens)
+        pools = _cut_into_pools(shortfalls[self._by_length], longest, budget, self._max_rows)
         self._pool_starts, self._pool_stops, self._batch_sizes = (
             np.array(pools, np.int64).reshape(-1, 3).T
         )
@@ -126,7 +135,8 @@ class TokenBatches(SplitSampler):
             yield Step(job(*last[rank % len(last)]), Point(epoch + 1))
 
     def _describe(self, point: Point) -> dict[str, Any]:
-        return {"length": self._length, "batches": point.detail or 0, **self._settings()}
+        given = {key: value for key, value in self._settings().items() if value is not None}
+        return {"length": self._length, "batches": point.detail or 0, **given}
 
     def _restore(self, state: Mapping[str, Any]) -> Point:
         states.require_same(state, {"length": self._length})
@@ -140,40 +150,61 @@ class TokenBatches(SplitSampler):
         return {
             "shuffle": self._shuffle,
             "max_tokens": self._max_tokens,
+            "max_rows": self._max_rows,
             "lengths_checksum": self._lengths_checksum,
         }
 
 
-def _check_lengths(lengths: Any, max_tokens: int) -> np.ndarray:
-    wanted = "lengths must be a flat sequence of integers, one for each sample"
+def _check_budget(max_tokens: Any) -> float:
+    if isinstance(max_tokens, numbers.Integral) or not isinstance(max_tokens, numbers.Real):
+        return checks.integer("max_tokens", max_tokens, 1, checks.MAX_COUNT)
+    if not 1 / _MICROSECONDS <= float(max_tokens) <= _MOST_SECONDS:
+        raise ValueError(f"max_tokens must be positive and finite, not {max_tokens!r}")
+    return float(max_tokens)
+
+
+def _in_whole_units(lengths: Any, max_tokens: float) -> tuple[np.ndarray, int]:
+    """The lengths and the budget, in tokens or in microseconds."""
+    wanted = "lengths must be a flat sequence of numbers, one for each sample"
     try:
         array = np.asarray(lengths)
     except ValueError:
         raise TypeError(wanted) from None
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iuf"):
         raise TypeError(f"{wanted}, not {array.dtype} of shape {array.shape}")
     if array.size and array.min() < 0:
         raise ValueError(f"lengths can't be negative, but lengths[{array.argmin()}] is")
-    if array.size and int(array.max()) > max_tokens:
+    whole, budget, unit = array, int(max_tokens), "tokens"
+    if array.size and array.dtype.kind == "f":
+        if np.isnan(array).any():
+            raise ValueError(f"lengths[{np.isnan(array).argmax()}] is NaN. Leave that sample out")
+        whole, unit = np.rint(array.astype(np.float64) * _MICROSECONDS), "seconds"
+        budget = round(min(max_tokens, _MOST_SECONDS) * _MICROSECONDS)
+    if array.size and budget < 1:
+        raise ValueError(f"max_tokens must be at least 1 for integer lengths, not {max_tokens}")
+    if array.size and whole.max().item() > budget:
         raise ValueError(
-            f"sample {array.argmax()} has {array.max()} tokens, which is more than "
+            f"sample {array.argmax()} has {array.max()} {unit}, which is more than "
             f"max_tokens={max_tokens}. Raise max_tokens, or shorten or leave out such samples."
         )
-    return np.ascontiguousarray(array, "<i8")
+    return np.ascontiguousarray(whole, "<i8"), budget
 
 
 def _cut_into_pools(
-    shortfalls: np.ndarray, longest: int, max_tokens: int
+    shortfalls: np.ndarray, longest: int, max_tokens: int, max_rows: int | None
 ) -> list[tuple[int, int, int]]:
     """Each pool's first slot, stop and batch size, given how far each slot is from ``longest``.
 
     A pool takes all the samples that allow no larger batch than its first does, and then as many
-    more as fill its last batch.
+    more as fill its last batch. Where ``max_rows`` binds, the pool's budget is what that many of
+    its first sample take, so that its lengths are still alike.
     """
     pools, start, count = [], 0, len(shortfalls)
     while start < count:
-        size = max_tokens // max(1, longest - int(shortfalls[start]))
-        fits_more = max_tokens // (size + 1)
+        length = max(1, longest - int(shortfalls[start]))
+        budget = max_tokens if max_rows is None else min(max_tokens, max_rows * length)
+        size = budget // length
+        fits_more = budget // (size + 1)
         # With a Python integer to look for, NumPy would convert the whole array.
         bound = shortfalls.dtype.type(longest - fits_more)
         alike = (int(np.searchsorted(shortfalls, bound)) if fits_more else count) - start

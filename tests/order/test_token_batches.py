@@ -141,6 +141,45 @@ def test_the_order_is_the_same_in_every_release():
     assert (len(large), zlib.crc32(repr(list(large)).encode())) == (11215, 1368795262)
 
 
+def test_the_order_by_seconds_and_rows_is_the_same_in_every_release():
+    seconds = (np.arange(60_000) ** 2 % 1009 + 1) / 50
+    large = TokenBatches(seconds, 90.5, max_rows=24, shuffle=True, seed=7)
+    assert (len(large), zlib.crc32(repr(list(large)).encode())) == (7565, 1766034776)
+
+
+@given(problems, st.integers(1, 9), st.integers(1, 3))
+def test_seconds_and_rows_keep_both_limits_and_every_sample(problem, rows, world):
+    lengths, budget = problem
+    seconds = np.array(lengths) / 100
+    samplers = ranks_of(seconds, budget / 100, world, max_rows=rows, shuffle=True, even=False)
+    batches = [batch for sampler in samplers for batch in sampler]
+    assert all(len(batch) <= rows and padded(lengths, batch) <= budget for batch in batches)
+    assert sorted(itertools.chain(*batches)) == list(range(len(lengths)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_floats_rounding_costs_no_row(dtype):
+    assert list(map(len, TokenBatches(np.full(20, 0.1, dtype), 1))) == [10, 10]
+    assert list(TokenBatches(np.array([30.1], dtype), 30.1)) == [[0]]
+
+
+def test_batches_that_max_rows_limits_are_full_and_still_of_like_lengths():
+    seconds = np.random.default_rng(0).uniform(1, 20, 16_000)
+    batches = list(TokenBatches(seconds, 1e6, max_rows=16, shuffle=True))
+    assert {len(batch) for batch in batches} == {16}
+    assert seconds.sum() / sum(padded(seconds, batch) for batch in batches) > 0.96
+
+
+def test_a_state_saved_under_max_rows_needs_it():
+    saver = TokenBatches(LENGTHS, 12.0, max_rows=2)
+    next(batches := iter(saver))
+    with pytest.raises(StateError, match="max_rows=2"):
+        TokenBatches(LENGTHS, 12).load_state_dict(saver.state_dict())
+    other = TokenBatches(LENGTHS, 12, max_rows=2)
+    other.load_state_dict(saver.state_dict())
+    assert list(other) == list(batches)
+
+
 @pytest.mark.parametrize(
     "convert",
     [tuple, with_torch(lambda x: torch.tensor(x)), np.uint8, lambda x: np.array(x, ">i2")],
@@ -156,6 +195,7 @@ def test_the_type_of_the_lengths_changes_nothing(convert):
     [
         ({"lengths": LENGTHS[::-1]}, "lengths"),
         ({"max_tokens": 13}, "max_tokens=12"),
+        ({"max_rows": 2}, "max_rows"),
         ({"shuffle": True}, "shuffle"),
     ],
 )
@@ -175,7 +215,12 @@ def test_what_decides_the_batches_can_change_only_between_epochs(change, named):
     [
         ([3, 11, 2], 10, ValueError, "sample 1 has 11 tokens.*max_tokens=10"),
         ([3, -1], 10, ValueError, r"lengths\[1\]"),
-        ([1.5], 10, TypeError, "lengths"),
+        (["1"], 10, TypeError, "lengths"),
+        ([1.5, 10.25], 10, ValueError, "sample 1 has 10.25 seconds.*max_tokens=10"),
+        ([1.5, np.inf], 10, ValueError, "sample 1 has inf"),
+        ([1.5, np.nan], 10, ValueError, r"lengths\[1\] is NaN"),
+        ([1.5], np.nan, ValueError, "max_tokens"),
+        ([0], 0.5, ValueError, "max_tokens"),
         ([[1], [1, 2]], 10, TypeError, "lengths"),
         (iter([1]), 10, TypeError, "lengths"),
         (5, 10, TypeError, "lengths"),
