@@ -43,7 +43,7 @@ install-check: .venv/.lint
 
 bench: .venv-bench/.bench
 	.venv-bench/bin/python -m benchmarks.throughput --chart docs/throughput.svg $(ARGS)
-	for name in latency overlap resume serving files photos dali views preparing packing stats_cost on_ray; do \
+	for name in latency overlap resume serving mixed_lengths files photos dali views preparing packing speech stats_cost on_ray; do \
 		.venv-bench/bin/python -m benchmarks.$$name || exit; \
 	done
 

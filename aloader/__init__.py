@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from aloader.batch.collation import collate as collate, pad_collate as pad_collate
     from aloader.batcher import Batcher as Batcher
+    from aloader.batcher_stats import BatcherStats as BatcherStats
     from aloader.checkpoint import load_state as load_state, save_state as save_state
     from aloader.compat.data_loader import DataLoader as DataLoader
     from aloader.context import rng as rng, worker_info as worker_info
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
 _NAMES = {
     "batch.collation": "collate pad_collate",
     "batcher": "Batcher",
+    "batcher_stats": "BatcherStats",
     "checkpoint": "load_state save_state",
     "compat.data_loader": "DataLoader",
     "context": "rng worker_info",

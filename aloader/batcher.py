@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import os
+import time
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,12 +13,13 @@ from aloader._util import checks
 from aloader._util.threads import PATIENCE, ThreadPool, outlast
 from aloader.batch.copying import snapshot
 from aloader.batch.rows import split_rows
+from aloader.batcher_stats import BatcherStats, RequestTotals
 from aloader.config import assemble, check_config
 from aloader.datasets.sources import SourceKind, is_async
 from aloader.devices.choice import choose_device
 from aloader.engine.engine import Engine
-from aloader.engine.feeds.requests import Request, RequestFeed
-from aloader.engine.metrics import Metrics
+from aloader.engine.feeds.requests import RequestFeed
+from aloader.engine.feeds.waiting import Request
 from aloader.engine.outbox import Outbox
 from aloader.errors import LoaderError, Overloaded, deliverable, is_interruption
 from aloader.executors.base import Outcome
@@ -35,6 +37,9 @@ class Batcher:
         handler: Takes a batch, and returns a list, an array or a container of those, with one row
             for each item. It gets one batch at a time. A sync one runs on a thread.
         batch_size: The most items in a batch.
+        length: Gives an item's number of tokens, so that items of like lengths share a batch. It
+            runs in ``submit``, before the transform.
+        max_tokens: The most that a batch's size times its longest length may be.
         max_wait: Seconds that a request waits for others while the handler is idle.
         max_pending: The most requests that may be unanswered. Past it, ``submit`` raises.
         timeout: Seconds that the transform may take for an item.
@@ -47,6 +52,8 @@ class Batcher:
         handler: Callable[[Any], Any],
         *,
         batch_size: int,
+        length: Callable[[Any], int] | None = None,
+        max_tokens: int | None = None,
         max_wait: float = 0.005,
         max_pending: int = 1024,
         transform: Callable[[Any], Any] | None = None,
@@ -60,6 +67,14 @@ class Batcher:
             raise TypeError(f"handler must be callable, not {handler!r}")
         self._handler = handler
         self._batch_size = checks.integer("batch_size", batch_size, 1)
+        checks.function("length", length)
+        if is_async(length):
+            raise TypeError("length must be a sync function, and a quick one")
+        if max_tokens is not None:
+            max_tokens = checks.integer("max_tokens", max_tokens, 1)
+            if length is None:
+                raise ValueError("max_tokens needs length, a function of an item, such as len")
+        self._length, self._max_tokens = length, max_tokens
         self._max_wait = checks.seconds("max_wait", max_wait)
         self._max_pending = checks.integer("max_pending", max_pending, 1)
         self._config = check_config(
@@ -75,6 +90,7 @@ class Batcher:
         )
         self._device = None if device is None else choose_device(device)
         self._pending: set[Request] = set()
+        self._totals = RequestTotals()
         self._refusal: Exception | None = LoaderError("use the batcher inside `async with`")
         self._engine: Engine | None = None
         self._thread: ThreadPool | None = None
@@ -90,10 +106,10 @@ class Batcher:
         device = None if self._device is None else self._device._settled()
         # Requests come from strangers, who mustn't be able to choose keys that collide.
         engine = self._engine = assemble(
-            config, local, device, {"PYTHONHASHSEED": "random"}, Metrics()
+            config, local, device, {"PYTHONHASHSEED": "random"}, self._totals.metrics
         )
         seed = int.from_bytes(os.urandom(8))
-        self._feed = RequestFeed(engine, self._batch_size, self._max_wait, seed)
+        self._feed = RequestFeed(engine, self._batch_size, self._max_tokens, self._max_wait, seed)
         try:
             engine.start()
             outbox = engine.begin(self._feed)
@@ -106,7 +122,7 @@ class Batcher:
         except BaseException:
             await self.aclose()
             raise
-        self._refusal = None
+        self._refusal, self._totals.opened = None, time.monotonic()
         self._dispatcher = asyncio.create_task(self._dispatch(engine, outbox))
         return self
 
@@ -120,17 +136,46 @@ class Batcher:
         if asyncio.get_running_loop() is not self._loop:
             raise LoaderError("submit must be called on the loop that entered the batcher")
         if len(self._pending) >= self._max_pending:
+            self._totals.overloaded += 1
             raise Overloaded(f"{self._max_pending} requests are waiting already (max_pending)")
-        request = Request(snapshot(item), self._loop.create_future())
+        try:
+            return await self._ask(item)
+        except asyncio.CancelledError:
+            self._totals.cancelled += 1
+            raise
+        except Exception:
+            self._totals.failed += 1
+            raise
+
+    def stats(self) -> BatcherStats:
+        """Totals so far. Any thread may call it, also after closing."""
+        return self._totals.summarise(len(self._pending))
+
+    async def _ask(self, item: Any) -> Any:
+        length = self._length_of(item)
+        request = Request(snapshot(item), self._loop.create_future(), length)
         self._pending.add(request)
         self._feed.add(request)
         try:
-            return await request.answer
+            row = await request.answer
+            self._totals.answered(request)
+            return row
         finally:
             self._pending.discard(request)
             if request.answer.cancelled():
                 self._feed.withdraw(request)
             del request  # An error's traceback holds this frame, and the request holds the error.
+
+    def _length_of(self, item: Any) -> int:
+        if self._length is None:
+            return 0
+        length = checks.integer("length(item)", self._length(item), 0)
+        if self._max_tokens is not None and length > self._max_tokens:
+            raise ValueError(
+                f"the item has {length} tokens, which is more than max_tokens={self._max_tokens}. "
+                "Shorten it, or raise max_tokens."
+            )
+        return length
 
     async def aclose(self) -> None:
         """Refuse new requests, answer the accepted ones, and stop the workers.
@@ -146,6 +191,7 @@ class Batcher:
             if self._pending:
                 await asyncio.wait([request.answer for request in self._pending])
         finally:
+            self._totals.closed = self._totals.closed or time.monotonic()
             self._refuse(self._refusal)
             await outlast(self._release(self._engine))
         self._engine.issue_warnings()
@@ -192,6 +238,8 @@ class Batcher:
             group = [requests[place] for place in places]
             if all(request.answer.done() for request in group):
                 continue
+            self._totals.batched(group)
+            began = time.perf_counter()
             try:
                 rows = await self._handle(engine, batch, len(group))
             except BaseException as error:
@@ -203,6 +251,7 @@ class Batcher:
                 for request, row in zip(group, rows, strict=True):
                     if not request.answer.done():
                         request.answer.set_result(row)
+            self._totals.handler_seconds += time.perf_counter() - began
 
     async def _handle(self, engine: Engine, batch: Any, count: int) -> list[Any]:
         def call() -> Any:

@@ -412,3 +412,79 @@ async def test_conversations_of_any_length_share_a_batch(workers):
     items = [{"chat": chat, "views": pair} for chat, pair in zip(chats, views, strict=True)]
     async with Batcher(handler, batch_size=4, max_wait=60, workers=workers) as batcher:
         assert as_lists(await answers(batcher, items)) == as_lists(items)
+
+
+class Lengths(Handler):
+    """For texts: it notes their lengths."""
+
+    async def __call__(self, batch):
+        await super().__call__(np.array([len(text) if text else 0 for text in batch]))
+        return batch
+
+
+async def test_like_is_batched_with_like_within_the_budget(workers):
+    handler, texts = Lengths(), ["x" * (400 + n if n % 10 == 0 else 1 + n % 30) for n in range(100)]
+    options = {"length": len, "max_tokens": 1500, "max_wait": 1000, "workers": workers}
+    async with Batcher(handler, batch_size=16, **options) as batcher:
+        rows = answers(batcher, texts)
+        await soon(lambda: len(handler.batches) == 8)  # Those that are full don't wait.
+    assert await rows == texts
+    assert sorted(len(batch) for batch in handler.batches if min(batch) >= 400) == [1, 3, 3, 3]
+    assert sorted(len(batch) for batch in handler.batches if max(batch) <= 30) == [10] + [16] * 5
+    stats = batcher.stats()
+    assert (stats.batches, stats.mean_batch_size) == (10, 10)
+    assert stats.tokens == sum(map(len, texts))
+    assert stats.padded_tokens == sum(len(batch) * max(batch) for batch in handler.batches)
+    assert f"{stats.tokens / stats.padded_tokens:.0%} real tokens" in str(stats)
+
+
+async def test_a_rare_length_is_not_starved_by_full_batches():
+    handler = Lengths()
+    options = {"length": lambda text: len(text or ""), "max_wait": 0, "workers": 0}
+    async with Batcher(handler, batch_size=2, **options) as batcher:
+        held = await handler.hold(batcher)
+        rows = answers(batcher, ["x"] * 40 + ["x" * 500] + ["x"] * 40)
+        await soon(lambda: batcher.stats().pending == 82)
+        handler.free.set()
+        await asyncio.gather(held, rows)
+    assert handler.batches.index([500]) == 21  # After those that came before it, and no others.
+
+
+async def test_an_item_with_a_bad_length_fails_alone():
+    lengths = {"fine": 3, "long": 11, "half": 1.5, "negative": -1}
+    options = {"length": lengths.__getitem__, "max_tokens": 10, "workers": 0}
+    async with Batcher(list, batch_size=4, **options) as batcher:
+        fine, long, half, negative, unknown = await answers(batcher, [*lengths, "unknown"])
+    assert fine == "fine" and type(unknown) is KeyError
+    assert "11 tokens, which is more than max_tokens=10" in str(long)
+    assert all("length(item) must be" in str(error) for error in (half, negative))
+    assert batcher.stats().failed == 4
+
+
+@pytest.mark.parametrize("options", [{"max_tokens": 8}, {"length": 8}, {"length": asyncio.sleep}])
+def test_length_must_be_a_sync_function(options):
+    with pytest.raises((TypeError, ValueError), match="length"):
+        Batcher(list, batch_size=4, **options)
+
+
+async def test_stats_count_every_request_once(handler, workers):
+    def transform(item):
+        time.sleep(0.02)
+        return 60 // (item + 1)
+
+    options = {"transform": transform, "max_pending": 3, "workers": workers}
+    batcher = Batcher(handler, batch_size=4, **options)
+    assert (batcher.stats().answered, batcher.stats().seconds) == (0, 0)
+    async with batcher:
+        held = await handler.hold(batcher)
+        bad, dropped, refused = (asyncio.create_task(batcher.submit(n)) for n in (-1, 1, 2))
+        await asyncio.sleep(0.05)
+        assert batcher.stats().pending == 3
+        dropped.cancel()
+        handler.free.set()
+        await asyncio.gather(held, bad, dropped, refused, return_exceptions=True)
+    stats = batcher.stats()
+    counts = stats.answered, stats.failed, stats.overloaded, stats.cancelled, stats.pending
+    assert counts == (1, 1, 1, 1, 0) and stats == batcher.stats()
+    assert stats.seconds > stats.latency_p50 > stats.handler_seconds > 0.03
+    assert stats.transform_seconds > 0.01 and "1 answered" in str(stats)
