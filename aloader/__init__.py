@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     )
     from aloader.executors.ray.settings import RayWorkers as RayWorkers
     from aloader.loader import Loader as Loader
-    from aloader.media.specs import Image as Image, Mask as Mask
+    from aloader.media.specs import Audio as Audio, Image as Image, Mask as Mask
     from aloader.order.batch_sampler import BatchSampler as BatchSampler
     from aloader.order.token_batches import TokenBatches as TokenBatches
     from aloader.stats import Stats as Stats
@@ -82,7 +82,7 @@ _NAMES = {
     "WorkerTimeout",
     "executors.ray.settings": "RayWorkers",
     "loader": "Loader",
-    "media.specs": "Image Mask",
+    "media.specs": "Audio Image Mask",
     "order.batch_sampler": "BatchSampler",
     "order.token_batches": "TokenBatches",
     "stats": "Stats",

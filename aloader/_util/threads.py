@@ -11,11 +11,12 @@ import contextlib
 import contextvars
 import functools
 import queue
+import signal
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
@@ -53,6 +54,23 @@ def holding(lock: Any, function: Callable[..., T], *args: Any) -> T:
             lock.release()
         except RuntimeError:  # The Ctrl-C came while waiting for the lock.
             pass
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Keep a Ctrl-C until the end, where C code calls back into Python and would swallow it."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (is_main and callable(handler := signal.getsignal(signal.SIGINT))):
+        yield
+        return
+    heard: list[Any] = []
+    try:
+        signal.signal(signal.SIGINT, lambda *arguments: heard.append(arguments))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if heard:
+            handler(*heard[0])
 
 
 async def wait_out(

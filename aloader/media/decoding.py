@@ -1,9 +1,10 @@
-"""``Decoding``: a checked ``decode=`` argument, which decodes the pictures of samples.
+"""``Decoding``: a checked ``decode=`` argument, which decodes the pictures and clips of samples.
 
 A field's source is a file's bytes, or pixels that were decoded before. A sample takes three steps:
 ``frames`` chooses boxes from the headers, a ``Picture`` gives the bytes of its box, and
 ``finishing`` writes them. ``sample`` and ``batch`` take the same steps and make the same draws.
-For a loader whose device takes the last steps, images come out as ``Unfinished``.
+For a loader whose device takes the last steps, images come out as ``Unfinished``. A clip is
+decoded by itself, in ``audio/``.
 """
 
 from __future__ import annotations
@@ -22,13 +23,15 @@ from aloader.datasets.columns import Columns
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError
 from aloader.media import finishing
+from aloader.media.audio import clips, containers
 from aloader.media.device.unfinished import Stacked, Unfinished, undecoded
 from aloader.media.framing import Frame, choose_frame, cover, draw, in_proportion
 from aloader.media.images import EXTENSIONS, quoted
 from aloader.media.pictures import Picture, open_picture
-from aloader.media.specs import Image, Mask
+from aloader.media.specs import Audio, Image, Mask
 
-Decode: TypeAlias = bool | Image | Mask | Mapping[str, Image | Mask]
+Spec: TypeAlias = Image | Mask | Audio
+Decode: TypeAlias = bool | Spec | Mapping[str, Spec]
 Namer: TypeAlias = Callable[[str], str]
 """From a field to what errors call it, such as its file's name."""
 Chooser: TypeAlias = Callable[[str], bool]
@@ -42,18 +45,18 @@ HOLDS_VALUES = re.compile(
 
 
 class Decoding:
-    """One spec for every picture of a sample, or a spec for each of some fields."""
+    """One spec for every picture or every clip of a sample, or a spec for each of some fields."""
 
-    def __init__(self, spec: Image | Mask | Mapping[str, Image | Mask], said: bool = True) -> None:
+    def __init__(self, spec: Spec | Mapping[str, Spec], said: bool = True) -> None:
         """``said`` is False where the user hasn't said that the files are pictures."""
         self.spec = dict(spec) if isinstance(spec, Mapping) else spec
         specs = [*self.spec.values()] if isinstance(self.spec, dict) else [self.spec]
         fields = self.spec if isinstance(self.spec, dict) else ()
-        are_specs = specs and all(isinstance(each, Image | Mask) for each in specs)
+        are_specs = specs and all(isinstance(each, Image | Mask | Audio) for each in specs)
         if not are_specs or not all(isinstance(field, str) for field in fields):
             raise TypeError(
-                "decode must be True, False, an aloader.Image(...), an aloader.Mask(...), or a "
-                f"dict of those two by field, not {spec!r}"
+                "decode must be True, False, an aloader.Image(...), an aloader.Mask(...), an "
+                f"aloader.Audio(...), or a dict of those by field, not {spec!r}"
             )
         images = [each for each in specs if isinstance(each, Image)]
         if len({(i.crop == "random", i.scale, i.ratio, i.flip) for i in images}) > 1:
@@ -64,9 +67,12 @@ class Decoding:
         self._said, self._output = said, images[0].output if images else "numpy"
         self.images, self._defers = images, False
         self.is_random = any(image.crop == "random" or image.flip for image in images)
-        self.fills_rows = all(
-            isinstance(image.size, tuple) and image.output == "numpy" for image in images
-        ) and bool(images or all(mask.size for mask in specs))
+        pictures = [each for each in specs if not isinstance(each, Audio)]
+        self.fills_rows = (
+            len(pictures) == len(specs)
+            and all(isinstance(image.size, tuple) and image.output == "numpy" for image in images)
+            and bool(images or all(mask.size for mask in pictures))
+        )
         """Whether all samples give arrays of one size, which ``batch`` writes into ``out``."""
 
     @staticmethod
@@ -101,7 +107,7 @@ class Decoding:
     def form(self) -> Any:
         """Equal for decoders whose images a device can finish as one batch."""
 
-        def form(spec: Image | Mask) -> Any:
+        def form(spec: Spec) -> Any:
             names = "on", "size", "mean", "std", "dtype", "layout", "mode", "output"
             return tuple(getattr(spec, name, None) for name in names)
 
@@ -116,25 +122,32 @@ class Decoding:
         return other
 
     def specs_for(
-        self, sample: Mapping[str, Any], is_picture: Chooser | None = None
-    ) -> Mapping[str, Image | Mask]:
-        """The fields to decode. A single spec is for those that ``is_picture`` chooses.
+        self, sample: Mapping[str, Any], is_media: Chooser | None = None
+    ) -> Mapping[str, Spec]:
+        """The fields to decode. A single spec is for those that ``is_media`` chooses.
 
         By default those are ``uint8`` arrays with 1, 3 or 4 channels last, and bytes in a field
-        that is named as an image file is, such as ``jpg`` or ``left.png``.
+        that is named as an image file is, such as ``jpg`` or ``left.png``. For ``Audio``, they
+        are bytes in a field that is named ``audio``, or as an audio file is.
         """
         if isinstance(self.spec, dict):
             return self.spec
-        chosen = filter(is_picture or (lambda field: _looks_like_one(field, sample[field])), sample)
+        looks_right = _looks_like_clip if isinstance(self.spec, Audio) else _looks_like_picture
+        chosen = filter(is_media or (lambda field: looks_right(field, sample[field])), sample)
         return dict.fromkeys(chosen, self.spec)
 
     def sample(
-        self, sample: Mapping[str, Any], name: Namer = str, is_picture: Chooser | None = None
+        self, sample: Mapping[str, Any], name: Namer = str, is_media: Chooser | None = None
     ) -> dict[str, Any]:
-        """A copy of ``sample`` whose pictures are decoded, with draws from ``aloader.rng()``."""
-        specs = self.specs_for(sample, is_picture)
+        """A copy of ``sample`` whose media are decoded, with draws from ``aloader.rng()``."""
+        specs = self.specs_for(sample, is_media)
         made = self._decode(sample, specs, name, lambda _, shape, dtype: np.empty(shape, dtype))
         for field, spec in specs.items():
+            if isinstance(spec, Audio):
+                made[field], rate = clips.decode(sample[field], spec, name(field))
+                if spec.rate is None:
+                    made.setdefault(f"{field}_rate", rate)
+                continue
             output = spec.output if isinstance(spec, Image) else self._output
             made[field] = finishing.as_output(made[field], output, isinstance(spec, Mask))
         return made
@@ -144,7 +157,7 @@ class Decoding:
         samples: Iterable[Mapping[str, Any]],
         count: int,
         out: Out,
-        is_picture: Chooser | None = None,
+        is_media: Chooser | None = None,
     ) -> Columns | list[dict[str, Any]]:
         """``sample`` for each of ``count`` samples, which are taken one at a time.
 
@@ -167,9 +180,9 @@ class Decoding:
         for at, sample in enumerate(samples):
             out.turn_to(at)
             if self.fills_rows:
-                made.append(self._decode(sample, self.specs_for(sample, is_picture), str, row))
+                made.append(self._decode(sample, self.specs_for(sample, is_media), str, row))
             else:
-                made.append(self.sample(sample, str, is_picture))
+                made.append(self.sample(sample, str, is_media))
         if (
             not blocks
             or rows < count * len(blocks)
@@ -198,11 +211,13 @@ class Decoding:
     def _decode(
         self,
         sample: Mapping[str, Any],
-        specs: Mapping[str, Image | Mask],
+        named: Mapping[str, Spec],
         name: Namer,
         allocate: _Allocate,
     ) -> dict[str, Any]:
-        for field in specs.keys() - sample.keys():
+        """A copy of ``sample`` whose pictures are decoded."""
+        specs = {field: spec for field, spec in named.items() if not isinstance(spec, Audio)}
+        for field in named.keys() - sample.keys():
             raise DataError(
                 f"can't decode {quoted(name(field))}: decode names {field!r}, but the sample has "
                 f"only {', '.join(map(repr, sample))}"
@@ -267,7 +282,12 @@ def _column(values: list[Any], block: np.ndarray | None) -> Any:
     return rows
 
 
-def _looks_like_one(field: str, value: Any) -> bool:
+def _looks_like_clip(field: str, value: Any) -> bool:
+    is_named = field == "audio" or f".{field.rpartition('.')[2]}" in containers.EXTENSIONS
+    return is_named and (isinstance(value, bytes) or getattr(value, "dtype", None) == np.uint8)
+
+
+def _looks_like_picture(field: str, value: Any) -> bool:
     if isinstance(value, np.ndarray) and value.ndim != 1:
         return value.dtype == np.uint8 and value.shape[2:] in ((1,), (3,), (4,))
     return isinstance(value, bytes | np.ndarray) and is_named_as_image(field)

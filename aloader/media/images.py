@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from aloader.errors import DataError, require
+from aloader.media.file_parts import FileParts
 
 # Pillow knows dozens more, some through little-used parsers or, for EPS, an outside program.
 # The formats that it loads without importing all its other plug-ins come first.
@@ -41,7 +42,7 @@ def check_header(read: Callable[[int, int], bytes], length: int, name: str) -> N
     """
     if length > LONG_FILE:
         with blamed_on(name, read(0, 32)):
-            _open(io.BufferedReader(_Parts(read, length)))
+            _open(io.BufferedReader(FileParts(read, length)))
 
 
 def open_image(data: bytes) -> Any:
@@ -70,29 +71,6 @@ def blamed_on(name: str, start: bytes) -> Iterator[None]:
         raise  # They say nothing about this image, so it must not be skipped as bad data.
     except Exception as error:  # Pillow's parsers raise many types on damaged input.
         raise DataError(f"can't decode {quoted(name)}: {_cause(error, start)}") from error
-
-
-class _Parts(io.RawIOBase):
-    """A file whose parts are read only when they are asked for."""
-
-    def __init__(self, read: Callable[[int, int], bytes], length: int) -> None:
-        self._read, self._length, self._at = read, length, 0
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = (0, self._at, self._length)[whence] + offset
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), self._length - self._at)
-        data = self._read(self._at, count) if count > 0 else b""
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)
 
 
 def quoted(name: str) -> str:

@@ -1,4 +1,4 @@
-"""``Image`` and ``Mask``: what a field should be decoded to, as checked and frozen options."""
+"""``Image``, ``Mask`` and ``Audio``: what a field is decoded to, as checked and frozen options."""
 
 from __future__ import annotations
 
@@ -146,6 +146,33 @@ class Mask:
 
     def __post_init__(self) -> None:
         vars(self).update(size=_size(self.size))
+
+
+@dataclass(frozen=True)
+class Audio:
+    """How to decode a WAV, FLAC, MP3 or Ogg file, to float32 samples whose full scale is 1.
+
+    Args:
+        rate: Samples a second to resample to. Without it, a clip keeps its file's rate, and the
+            sample has that in another field: ``audio_rate`` beside ``audio``.
+        mono: Average the channels, for a flat array. Otherwise it is (samples, channels).
+        seconds: Make every clip this long, by cutting off its end or adding silence there.
+    """
+
+    rate: int | None = None
+    _: KW_ONLY
+    mono: bool = True
+    seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        rate, seconds = self.rate, self.seconds
+        if isinstance(rate, float) and rate.is_integer():
+            rate = int(rate)
+        # The least catches a rate in kHz.
+        rate = None if rate is None else checks.integer("rate, in Hz,", rate, 100, 1_000_000)
+        if seconds is not None and not (seconds := checks.seconds("seconds", seconds)):
+            raise ValueError("seconds must be more than 0, or None for each clip's own length")
+        vars(self).update(rate=rate, mono=checks.boolean("mono", self.mono), seconds=seconds)
 
 
 def _size(size: Any) -> int | tuple[int, int] | None:
