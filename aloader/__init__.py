@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from aloader.datasets.formats.arrays.dataset import Arrays as Arrays
     from aloader.datasets.formats.arrays.tokens import Tokens as Tokens
     from aloader.datasets.formats.arrow.dataset import Arrow as Arrow
+    from aloader.datasets.formats.audio.dataset import AudioFolder as AudioFolder
     from aloader.datasets.formats.csv.dataset import Csv as Csv
     from aloader.datasets.formats.folder.texts import TextFolder as TextFolder
     from aloader.datasets.formats.images.dataset import ImageFolder as ImageFolder
@@ -65,6 +66,7 @@ _NAMES = {
     "datasets.formats.arrays.dataset": "Arrays",
     "datasets.formats.arrays.tokens": "Tokens",
     "datasets.formats.arrow.dataset": "Arrow",
+    "datasets.formats.audio.dataset": "AudioFolder",
     "datasets.formats.csv.dataset": "Csv",
     "datasets.formats.folder.texts": "TextFolder",
     "datasets.formats.images.dataset": "ImageFolder",

@@ -111,8 +111,8 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
 
 def _add_dataset_options(command: _Parser) -> None:
     add = command.add_argument_group("dataset options").add_argument
-    formats = "tar, jsonl, csv, parquet, arrow, text, arrays, tokens, images or documents"
-    add("--format", metavar="NAME", help=f"{formats} (by the files' extensions)")
+    formats = "tar, jsonl, csv, parquet, arrow, text, arrays, tokens, megatron, images, audio"
+    add("--format", metavar="NAME", help=f"{formats} or documents (by the files' extensions)")
     add("--split", metavar="NAME", help="such as train, validation, test or all")
     add("--size", type=_size, metavar="N|HxW", help="scale and crop images to this size")
     add(
@@ -160,7 +160,7 @@ def _option(text: str) -> tuple[str, Any]:
         return name, value  # These may look like numbers.
     if name in _LISTS and not value.startswith(("[", "(")):
         return name, value.split(",")
-    if name.partition(".")[0] == "decode" and re.search(r"\b(Image|Mask)\(", value):
+    if name.partition(".")[0] == "decode" and re.search(r"\b(Image|Mask|Audio)\(", value):
         return name, _decoder(value)
     if value == r"\t":
         return name, "\t"
@@ -171,10 +171,10 @@ def _option(text: str) -> tuple[str, Any]:
 
 
 def _decoder(text: str) -> Any:
-    """``Image(...)``, ``Mask(...)`` or a dict of them, as in Python. Nothing in it is run."""
-    from aloader.media.specs import Image, Mask
+    """``Image(...)``, ``Mask(...)``, ``Audio(...)`` or a dict of them. Nothing in it is run."""
+    from aloader.media.specs import Audio, Image, Mask
 
-    kinds: dict[str, Any] = {"Image": Image, "Mask": Mask}
+    kinds: dict[str, Any] = {"Image": Image, "Mask": Mask, "Audio": Audio}
 
     def value(node: Any) -> Any:
         if isinstance(node, ast.Dict):
@@ -184,7 +184,7 @@ def _decoder(text: str) -> Any:
         if not isinstance(node, ast.Call):
             return ast.literal_eval(node)
         if (kind := kinds.get(ast.unparse(node.func).removeprefix("aloader."))) is None:
-            raise ValueError(f"{ast.unparse(node.func)} is neither Image nor Mask")
+            raise ValueError(f"{ast.unparse(node.func)} is none of Image, Mask and Audio")
         return kind(*map(value, node.args), **{str(k.arg): value(k.value) for k in node.keywords})
 
     try:

@@ -131,7 +131,7 @@ def _notes(
 def _remedy(dataset: Any, cause: str, padded: bool) -> str:
     remedies = []
     decoding = dataset.decoding if isinstance(dataset, ImageFolder | TarShards) else None
-    if "shape" in cause and decoding and not decoding.fills_rows:
+    if "shape" in cause and decoding and decoding.images and not decoding.fills_rows:
         remedies.append("give images one size with --size 224")
     if "shape" in cause and not padded:
         remedies.append("pad the arrays with --pad")

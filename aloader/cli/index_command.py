@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from aloader.cli import source
 from aloader.cli.output import CommandError, Report, counted, in_units, printable
 from aloader.datasets.formats.base import IndexedFiles
+from aloader.datasets.formats.megatron.dataset import Megatron
 from aloader.errors import summary
 
 _INSTEAD = "The data opens without it, by a scan that is kept in the cache folder"
@@ -17,6 +18,8 @@ _INSTEAD = "The data opens without it, by a scan that is kept in the cache folde
 def run(arguments: argparse.Namespace) -> Report:
     _refuse_web(arguments.sources)
     dataset = source.open_source(arguments.sources, arguments.options).dataset
+    if isinstance(dataset, Megatron):
+        raise CommandError("Megatron's files need no index: their .idx files are that already")
     if not isinstance(dataset, IndexedFiles) or not (files := source.files_of(dataset)):
         raise CommandError(
             "this dataset has no index to store. Only files that each hold many samples have one"

@@ -64,7 +64,7 @@ def python_for(sources: Sequence[str], options: dict[str, Any]) -> str:
 def files_of(dataset: Any) -> Files | None:
     """None unless it is one of aloader's own datasets of files."""
     if isinstance(dataset, IndexedFiles):
-        sizes = [file.size for file in dataset._files]
+        sizes = [file.size for file in dataset._every_file()]
     elif isinstance(dataset, SampleFolder):
         files = dataset._files  # Several rows of a table may share one.
         sizes = [*{files.path(n): files.size(n) for n in range(len(files))}.values()]

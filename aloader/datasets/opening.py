@@ -15,8 +15,10 @@ from aloader.datasets.formats.folder import label_tables
 from aloader.datasets.formats.folder.class_folders import ClassFolders
 from aloader.datasets.formats.folder.contents import samples_among
 from aloader.datasets.formats.folder.dataset import FolderOptions, SampleFolder
+from aloader.datasets.formats.megatron import finding
 from aloader.errors import DataError
 from aloader.media import images
+from aloader.media.audio import containers
 from aloader.storage.entries import Entry
 from aloader.storage.listing import FILES, EntryKind
 
@@ -39,10 +41,13 @@ _FORMATS = {
     "text": _Format("text.dataset", "TextLines"),
     "arrays": _Format("arrays.dataset", "Arrays"),
     "tokens": _Format("arrays.tokens", "Tokens"),
+    "megatron": _Format("megatron.dataset", "Megatron"),
     "images": _Format("images.dataset", "ImageFolder"),
+    "audio": _Format("audio.dataset", "AudioFolder"),
     "documents": _Format("folder.texts", "TextFolder"),
 }
-_FOLDERS = ("images", "documents")
+_MEDIA = {"images": images.EXTENSIONS, "audio": containers.EXTENSIONS}
+_FOLDERS = (*_MEDIA, "documents")
 _CHOICES = f"format= (one of {', '.join(_FORMATS)})"
 _DOCUMENT_BYTES = 256 << 10  # A larger text may as well be a corpus with a sample on each line.
 _PROBES = 16
@@ -56,8 +61,9 @@ def open_dataset(source: Source, *, format: str | None = None, **options: Any) -
 
     Args:
         source: A path, folder, zip archive, glob, brace range or URL, or a list of them.
-        format: "tar", "jsonl", "csv", "parquet", "arrow", "text", "arrays", "tokens", "images" or
-            "documents", to read the files as that, and to take only that format's from a folder.
+        format: "tar", "jsonl", "csv", "parquet", "arrow", "text", "arrays", "tokens", "megatron",
+            "images", "audio" or "documents", to read the files as that, and to take only that
+            format's from a folder.
         **options: For the format's class. All take ``split``, ``skip`` and ``include``.
     """
     return open_surveyed(source, format=format, **options)[0]
@@ -69,12 +75,12 @@ def open_surveyed(source: Source, *, format: Any = None, **options: Any) -> tupl
         if not isinstance(format, str) or format not in _FORMATS:
             raise ValueError(f"format must be one of {', '.join(_FORMATS)}, not {format!r}")
         _check_options(format, options)
-    survey = Survey(source, options, folders=format in _FOLDERS)
+    survey = Survey(finding.with_suffixes(source), options, folders=format in _FOLDERS)
     if format is None:
         survey.has_format = False
         _check_options(format := _choose(survey, options), options)
     kind = _FORMATS[format].load()
-    if issubclass(kind, SampleFolder):
+    if issubclass(kind, SampleFolder) or format == "megatron":
         return kind(survey, **options), survey
     dataset = kind(Found(survey.files(kind._suffixes), survey.storage), **options)
     read = {file.name for file in dataset._files}
@@ -102,9 +108,11 @@ def _choose(survey: Survey, options: Mapping[str, Any]) -> str:
     groups = companions.by_suffix(entries) if survey.include else everything
     # A file that is named singly is never passed over.
     gone = {id(e): e for e in companions.certain_companions(groups) if not e.root.is_file}
+    halves = finding.SUFFIXES if "length" not in options and finding.holds_pairs(survey) else ()
+    gone = {key: e for key, e in gone.items() if companions.suffix_of(e) not in halves}
     groups = _without(groups, gone)
-    formats = {suffix: _format_of(suffix, options) for suffix in groups}
-    likely = [s for s in companions.likely_companions(groups) if formats[s] != "images"]
+    formats = {s: "megatron" if s in halves else _format_of(s, options) for s in groups}
+    likely = [s for s in companions.likely_companions(groups) if formats[s] not in _MEDIA]
     data = {formats[suffix] for suffix in groups if suffix not in likely} or {*formats.values()}
     for suffix in likely:
         if formats[suffix] is None or formats[suffix] not in data:
@@ -120,8 +128,9 @@ def _choose(survey: Survey, options: Mapping[str, Any]) -> str:
     tables = (
         {_format_of(suffix, options) for suffix in label_tables.SUFFIXES} if known[1:] else set()
     )
-    if "images" in known and {*known} <= {"images", "text", *tables}:
-        return "images"
+    for name in _MEDIA:
+        if name in known and {*known} <= {name, "text", *tables}:
+            return name
     if (
         "text" in known
         and {*known} <= {"text", *tables}
@@ -154,8 +163,9 @@ def _without(groups: dict[str, list[Entry]], gone: Mapping[int, Entry]) -> dict[
 
 
 def _format_of(suffix: str, options: Mapping[str, Any]) -> str | None:
-    if suffix in images.EXTENSIONS:
-        return "images"
+    for name, suffixes in _MEDIA.items():
+        if suffix in suffixes:
+            return name
     if suffix == ".npy" and "length" in options:
         return "tokens"
     shards = (name for name in _FORMATS if name not in _FOLDERS)

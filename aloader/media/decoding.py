@@ -38,6 +38,8 @@ Chooser: TypeAlias = Callable[[str], bool]
 _Allocate: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], np.ndarray]
 
 _PIXELS_VERSION = 1  # It goes up whenever the same options come to give other pixels.
+RATE = "_rate"
+"""After a clip's name, it names the field that has the rate of its file."""
 HOLDS_VALUES = re.compile(
     r"(?<![a-z])(seg(m|mentation|map)?|mask|label|annotation|instance|semantic|panoptic|trimap"
     r"|depth|disp(arity)?)s?(?![a-z])"
@@ -64,7 +66,7 @@ class Decoding:
                 "the images of a sample share one random crop and flip, so give each Image in "
                 "decode the same crop, scale, ratio and flip"
             )
-        self._said, self._output = said, images[0].output if images else "numpy"
+        self.is_said, self._output = said, images[0].output if images else "numpy"
         self.images, self._defers = images, False
         self.is_random = any(image.crop == "random" or image.flip for image in images)
         pictures = [each for each in specs if not isinstance(each, Audio)]
@@ -136,6 +138,11 @@ class Decoding:
         chosen = filter(is_media or (lambda field: looks_right(field, sample[field])), sample)
         return dict.fromkeys(chosen, self.spec)
 
+    def clip_spec(self, field: str, is_clip: bool = True) -> Audio | None:
+        """How ``field`` is decoded, if as a clip. A single spec is for it only if ``is_clip``."""
+        spec = self.spec.get(field) if isinstance(self.spec, dict) else is_clip and self.spec
+        return spec if isinstance(spec, Audio) else None
+
     def sample(
         self, sample: Mapping[str, Any], name: Namer = str, is_media: Chooser | None = None
     ) -> dict[str, Any]:
@@ -146,7 +153,7 @@ class Decoding:
             if isinstance(spec, Audio):
                 made[field], rate = clips.decode(sample[field], spec, name(field))
                 if spec.rate is None:
-                    made.setdefault(f"{field}_rate", rate)
+                    made.setdefault(field + RATE, rate)
                 continue
             output = spec.output if isinstance(spec, Image) else self._output
             made[field] = finishing.as_output(made[field], output, isinstance(spec, Mask))
@@ -259,7 +266,7 @@ class Decoding:
     ) -> None:
         """Refuse to change what may be ids or depths, unless the user has said what it is."""
         mode, alone = picture.stored_mode, len(fields) == 1
-        if mode is None or (alone and self._said):
+        if mode is None or (alone and self.is_said):
             return
         is_deep, is_scaled = mode.startswith(("I", "F")), frame.size != picture.shape
         is_kept = mode in ("1", "L", "RGB") or (spec.mode == "raw" and mode != "P")
@@ -283,8 +290,12 @@ def _column(values: list[Any], block: np.ndarray | None) -> Any:
 
 
 def _looks_like_clip(field: str, value: Any) -> bool:
-    is_named = field == "audio" or f".{field.rpartition('.')[2]}" in containers.EXTENSIONS
-    return is_named and (isinstance(value, bytes) or getattr(value, "dtype", None) == np.uint8)
+    is_bytes = isinstance(value, bytes) or getattr(value, "dtype", None) == np.uint8
+    return is_bytes and is_named_as_clip(field)
+
+
+def is_named_as_clip(field: str) -> bool:
+    return field == "audio" or f".{field.rpartition('.')[2]}" in containers.EXTENSIONS
 
 
 def _looks_like_picture(field: str, value: Any) -> bool:

@@ -6,10 +6,12 @@ A ``File`` for each of a million pictures would take a gigabyte in every worker.
 from __future__ import annotations
 
 import bisect
+import contextlib
+import io
 import itertools
 import os
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,7 +24,9 @@ from aloader.storage.strings import PackedStrings
 from aloader.storage.system import change_time
 from aloader.storage.transport import Meta
 
-Check: TypeAlias = Callable[[Callable[[int, int], bytes] | None, int, str], None]
+T = TypeVar("T")
+_Read: TypeAlias = Callable[[int, int], bytes]
+Check: TypeAlias = Callable[[_Read | None, int, str], None]
 """Refuses a file before it is read. It gets any reader of its parts, its size and its name."""
 _SHORT = 1 << 14
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
@@ -76,6 +80,12 @@ class ManyFiles:
         shelf, row, path = self._find(index)
         return shelf.read(row, path, check)
 
+    def peek(self, index: int, check: Check, look: Callable[[_Read, int, str], T]) -> T:
+        """What ``look`` makes of a reader of the file's parts, its size and its name."""
+        shelf, row, path = self._find(index)
+        with shelf.parts(row, path, check) as (read, size):
+            return look(read, size, path)
+
     def _find(self, index: int) -> tuple[_OnDisk, int, str]:
         number = bisect.bisect_right(self._starts, index) - 1
         shelf = self._shelves[number]
@@ -113,6 +123,18 @@ class _OnDisk:
         return b"%d %d %d" % (stat.st_size, stat.st_mtime_ns, change_time(stat))
 
     def read(self, row: int, path: str, check: Check) -> bytes:
+        with self._open(path) as (file, read):
+            check(read, os.fstat(file.fileno()).st_size, path)
+            file.seek(0)
+            return file.read()
+
+    @contextlib.contextmanager
+    def parts(self, row: int, path: str, check: Check) -> Iterator[tuple[_Read, int]]:
+        with self._open(path) as (file, read):
+            yield read, os.fstat(file.fileno()).st_size
+
+    @contextlib.contextmanager
+    def _open(self, path: str) -> Iterator[tuple[io.FileIO, _Read]]:
         try:
             with open(path, "rb", buffering=0) as file:
 
@@ -120,9 +142,7 @@ class _OnDisk:
                     file.seek(offset)
                     return file.read(length)
 
-                check(read, os.fstat(file.fileno()).st_size, path)
-                file.seek(0)
-                return file.read()
+                yield file, read
         except OSError as error:
             raise DataError(f"can't read {path!r}: {error.strerror}") from error
 
@@ -148,10 +168,18 @@ class _InBucket(_InUnicode):
         return b"%d %s" % (self._sizes[row], self._tags[row])
 
     def read(self, row: int, path: str, check: Check) -> bytes:
-        meta = Meta(int(self._sizes[row]), self._tags[row].decode())
-        file = RemoteFile(self._url.at(path.split("/", 3)[3]), meta, self._storage)
+        file = self._file(row, path)
         check(file.read, file.size, file.name)
         return b"".join(map(file.chunk, file.numbers(0, file.size)))
+
+    @contextlib.contextmanager
+    def parts(self, row: int, path: str, check: Check) -> Iterator[tuple[_Read, int]]:
+        file = self._file(row, path)
+        yield file.read, file.size
+
+    def _file(self, row: int, path: str) -> RemoteFile:
+        meta = Meta(int(self._sizes[row]), self._tags[row].decode())
+        return RemoteFile(self._url.at(path.split("/", 3)[3]), meta, self._storage)
 
 
 class _InArchive(_InUnicode):
@@ -174,3 +202,9 @@ class _InArchive(_InUnicode):
         packed = zips.Packed(*self._members[row].tolist())
         check(None, max(packed.size, packed.length), path)
         return zips.content_of(self._archive, path, packed)
+
+    @contextlib.contextmanager
+    def parts(self, row: int, path: str, check: Check) -> Iterator[tuple[_Read, int]]:
+        """A member may be compressed, so it is read whole."""
+        data = self.read(row, path, check)
+        yield (lambda offset, length: data[offset : offset + length]), len(data)

@@ -237,7 +237,7 @@ def test_decoders_are_written_as_in_python_and_never_run():
     expected = {"jpg": aloader.Image(8, crop=None), "seg.png": aloader.Mask()}
     assert decode("decode={'jpg': aloader.Image(8, crop=None), 'seg.png': Mask()}") == expected
     assert decode("decode.jpg=Image(8, crop=None)", "decode.seg.png=Mask()") == expected
-    for text, cause in ("Image(print(1))", "neither Image nor Mask"), ("Image(0)", "positive int"):
+    for text, cause in ("Image(print(1))", "none of Image, Mask and"), ("Image(0)", "positive int"):
         with pytest.raises(UsageError, match=cause):
             decode(f"decode={text}")
 

@@ -21,6 +21,8 @@ _WELL_KNOWN = re.compile(
     r"(\.txt)?|authors|version|makefile|dockerfile"
     r"|_(success|metadata|common_metadata|committed_.*|started_.*)"
     r"|(dataset_(dict|infos?)|dataset-metadata|croissant)\.json|sample_?submission\.csv"
+    # The orders of past runs, which Megatron keeps beside its data.
+    r"|[0-9a-f]{32}-\w+dataset-[\w-]+\.(npy|txt)|.*_indexmap_.*\.npy"
 )
 _DESCRIBES = re.compile(
     r"(readme|licen[cs]e|notice|citation|changelog|notes)(\..*)?"
@@ -70,7 +72,7 @@ def certain_companions(groups: dict[str, list[Entry]]) -> list[Entry]:
             found += entries
         elif suffix in _DOCUMENTS:
             found += filter(describes, entries)
-        elif suffix in ("", ".txt", ".json", ".csv"):
+        elif suffix in ("", ".txt", ".json", ".csv", ".npy"):
             found += [
                 entry
                 for entry in entries

@@ -227,7 +227,10 @@ class Survey:
         before = self.entries
         self.leave_out([e for e in self.entries if e.kind not in FILES], "not a file")
         free = [e for e in self.entries if not (e.named or self.include.cover(e.parts))]
-        self.leave_out(companions.certain_companions(companions.by_suffix(free)), COMPANION)
+        groups = companions.by_suffix(free)
+        if ".idx" in suffixes:  # Megatron's data, and not some other format's index.
+            groups.pop(".idx", None)
+        self.leave_out(companions.certain_companions(groups), COMPANION)
         free = [e for e in self.entries if not (e.named or self.include.cover(e.parts))]
         groups = companions.by_suffix(free)
         for suffix in companions.likely_companions(groups):

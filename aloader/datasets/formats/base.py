@@ -134,6 +134,9 @@ class IndexedFiles(Dataset):
         """Store the index beside the data, which reads all of it. Returns the names written."""
         return save_index(self._files, self._scanner, self._storage, self._progress)
 
+    def _every_file(self) -> list[File]:
+        return self._files
+
     def _why_empty(self) -> str:
         return ""
 

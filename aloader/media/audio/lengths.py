@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,13 +11,13 @@ from aloader.errors import warn
 from aloader.media.audio.clips import BadClip, Header
 from aloader.media.specs import Audio
 
-_STEP = 1024
+T = TypeVar("T")
 
 
 def clip_lengths(
     spec: Audio,
-    count: int,
-    header_of: Callable[[int], Header | None],
+    clips: Iterable[T],
+    header_of: Callable[[T], Header | None],
     each: Callable[..., Iterable[Any]] = map,
 ) -> np.ndarray:
     """0 where there is no clip, or none that could be decoded. ``each`` may map side by side.
@@ -26,21 +26,18 @@ def clip_lengths(
     """
     faults: dict[int, str] = {}
 
-    def length_of(index: int) -> int:
+    def length_of(numbered: tuple[int, T]) -> int:
         try:
-            header = header_of(index)
+            header = header_of(numbered[1])
         except BadClip as error:
-            faults[index] = str(error)
+            faults[numbered[0]] = str(error)
             return 0
         return 0 if header is None else header.length(spec)
 
-    lengths = np.empty(count, np.int64)
-    for start in range(0, count, _STEP):
-        indices = range(start, min(start + _STEP, count))
-        lengths[start : indices.stop] = [*each(length_of, indices)]
+    lengths = np.fromiter(each(length_of, enumerate(clips)), np.int64)
     if faults:
         warn(
-            f"{len(faults):,} of {count:,} audio files can't be read, and have the length 0. "
-            f"Leave them out with select(lengths > 0). The first: {faults[min(faults)]}"
+            f"{len(faults):,} of {len(lengths):,} audio files can't be read, and have the length "
+            f"0. Leave them out with select(lengths > 0). The first: {faults[min(faults)]}"
         )
     return lengths

@@ -1,6 +1,7 @@
 """Megatron's pairs of files, llm.c's header, and windows that overlap."""
 
 import gzip
+import json
 import pickle
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import aloader
 from aloader import DataError, Megatron, Tokens
+from aloader.cli import main
 from aloader.datasets.formats import base, limits
 from aloader.datasets.formats.megatron import scan
 from tests.datasets.formats.megatron import llm_c, write_megatron
@@ -40,7 +42,8 @@ def test_documents_have_the_dtype_that_the_idx_states(tmp_path, dtype):
     assert dataset[0]["input_ids"].dtype == dtype and dataset[0]["input_ids"].flags.writeable
 
 
-def test_a_pair_is_named_in_any_way(tmp_path, web):
+@pytest.mark.parametrize("opening", [Megatron, aloader.open_dataset])
+def test_a_pair_is_named_in_any_way(tmp_path, web, opening):
     write_megatron(tmp_path / "a.v1", DOCUMENTS)
     write_megatron(tmp_path / "b", [], "int32")
     write_megatron(tmp_path / "c", [[70_000]], "int32")
@@ -51,9 +54,50 @@ def test_a_pair_is_named_in_any_way(tmp_path, web):
         *(tmp_path / pattern for pattern in ("*.bin", "*.idx", "*.[bi][id][nx]")),
         web.url + "/{a.v1,b,c}.bin",
     ):
-        dataset = pickle.loads(pickle.dumps(Megatron(source)))
+        dataset = pickle.loads(pickle.dumps(opening(source, allow_empty=True)))
         assert documents(dataset) == [*DOCUMENTS, [70_000]]
         assert dataset[0]["input_ids"].dtype == np.int32
+
+
+def test_what_training_left_beside_a_pair_is_passed_over(tmp_path):
+    write_megatron(tmp_path / "a", DOCUMENTS, "int32")
+    (cache := tmp_path / "a/cache/GPTDataset_indices").mkdir(parents=True)
+    run = "0f" * 16 + "-GPTDataset-train"
+    (cache / f"{run}-description.txt").write_text("{}")
+    for path in cache / f"{run}-sample_index.npy", tmp_path / "a_train_indexmap_8ns_doc_idx.npy":
+        np.save(path, np.arange(9, dtype="i4"))
+    for source in tmp_path, tmp_path / "a", tmp_path / "a.idx", tmp_path / "a.bin":
+        assert documents(aloader.open_dataset(source)) == DOCUMENTS
+    for source in tmp_path, tmp_path / "a":
+        assert windows(aloader.open_dataset(source, length=4)) == [[1, 2, 3, 4], [5, 6, 7, 8]]
+    assert len(Tokens(tmp_path, 4)) == 2
+
+
+@pytest.mark.parametrize("skip", ["b.bin", "b.idx", "b.*"])
+def test_skipping_half_of_a_pair_skips_both(tmp_path, skip):
+    write_megatron(tmp_path / "a", [[1]])
+    write_megatron(tmp_path / "b", [[2]])
+    assert documents(aloader.open_dataset(tmp_path, skip=skip)) == [[1]]
+
+
+@pytest.mark.parametrize("lost", ["b.bin", "b.idx"])
+def test_half_of_a_pair_is_never_passed_over(tmp_path, lost):
+    write_megatron(tmp_path / "a", [[1]])
+    write_megatron(tmp_path / "b", [[2]])
+    (tmp_path / lost).unlink()
+    with pytest.raises(DataError, match=f"has no .*{lost}' beside it"):
+        aloader.open_dataset(tmp_path)
+
+
+def test_inspect_shows_the_pairs_of_one_split(tmp_path, capfd):
+    write_megatron(tmp_path / "train", DOCUMENTS, "int32")
+    write_megatron(tmp_path / "val", [[1]], "int32")
+    assert main(["inspect", str(tmp_path), "--json"]) == 0
+    facts = json.loads(capfd.readouterr().out)
+    found = [facts[name] for name in ("format", "files", "bytes", "samples", "split")]
+    assert found == ["megatron", 2, 44 + 142, 5, ["train"]]
+    assert {each["why"] for each in facts["left_out"]} == {"in another split"}
+    assert main(["index", str(tmp_path / "val")]) and "need no index" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("step", [1, 2, 100])
@@ -100,7 +144,7 @@ def put(offset, data):
     ("suffix", "change", "cause"),
     [
         (".idx", put(0, b"TNTIDX\0\0"), "isn't a Megatron index in the mmap format"),
-        (".idx", lambda old: b"", "isn't a Megatron index"),
+        (".idx", lambda old: b"\0", "isn't a Megatron index"),
         (".idx", lambda old: old[:20], "ends inside its header"),
         (".idx", lambda old: old[:-1], "calls for 142 bytes, but it has 141"),
         (".idx", lambda old: old + bytes(5), "a mode"),

@@ -9,11 +9,11 @@ import numpy as np
 from aloader._util import checks
 from aloader.datasets.formats.arrays.rows import ArrayRows
 from aloader.datasets.formats.arrays.scan import TokenScanner
-from aloader.datasets.formats.base import FileOptions, Found, Source, storage_for
+from aloader.datasets.formats.base import FileOptions, Found, Source, found_in
 from aloader.datasets.formats.megatron.header import stated_dtype
 from aloader.datasets.protocol import Fingerprint
 from aloader.errors import DataError
-from aloader.storage import File, find_files
+from aloader.storage import File
 from aloader.storage.thread_pools import thread_map
 
 if TYPE_CHECKING:
@@ -54,9 +54,7 @@ class Tokens(ArrayRows):
             raise TypeError(expected) from None
         if kind is not None and kind.kind not in "iu":
             raise ValueError(expected)
-        if not isinstance(path, Found):
-            storage = storage_for(options)
-            path = Found(find_files(path, storage, self._suffixes.__contains__), storage)
+        path = found_in(path, self._suffixes, options)
         kind = _agreed_dtype(path.files, kind)
         scanner = TokenScanner(self._length, None if kind is None else kind.str, self._stride)
         super().__init__(path, scanner, options)

@@ -32,7 +32,7 @@ from aloader.datasets.formats.columnar import row_groups
 from aloader.datasets.formats.columnar.arrow_values import pyarrow
 from aloader.datasets.formats.columnar.features import class_names, main_classes, media_kinds
 from aloader.datasets.formats.columnar.gathering import BatchRows, Reading, Values
-from aloader.datasets.formats.columnar.media import MediaColumns
+from aloader.datasets.formats.columnar.media import MediaColumns, lengths_of_clips
 from aloader.datasets.formats.columnar.row_groups import MappedGroup
 from aloader.datasets.formats.columnar.schema import agree
 from aloader.datasets.formats.columns import check_known, check_names, choose, repeated
@@ -40,8 +40,8 @@ from aloader.datasets.formats.numbers import Nulls, Numbers, check_nulls, plan_f
 from aloader.datasets.index.scanner import Scanner
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError, summary
-from aloader.media.decoding import Decode, Decoding
-from aloader.media.specs import Image, Mask
+from aloader.media.decoding import RATE, Decode, Decoding
+from aloader.media.specs import Audio, Image, Mask
 from aloader.storage import File
 
 # A mapping keeps its disk space even after the cache has evicted the file.
@@ -89,7 +89,7 @@ class ColumnarFiles(IndexedFiles):
         if (classes := main_classes(self.class_names)) is not None:
             self.classes = classes
         self._media = MediaColumns(media_kinds(features, self._columns), self._columns)
-        is_asked = size is not None or isinstance(decode, Image | Mask)
+        is_asked = size is not None or isinstance(decode, Image | Mask | Audio)
         self.decoding = self._media.checked(decoding, is_asked, ValueError)
 
     def _table_files(self, files: list[File]) -> list[File]:
@@ -156,9 +156,13 @@ class ColumnarFiles(IndexedFiles):
 
     def read_column(self, name: str) -> np.ndarray | None:
         is_decoded = name in self._media.decoded_by(self.decoding)
+        if name not in self._columns and isinstance(name, str):
+            is_decoded = bool(self._media.clip_spec(self.decoding, name.removesuffix(RATE)))
         return None if is_decoded else whole_column(self._pieces(name), len(self))
 
     def read_lengths(self, name: str) -> np.ndarray | None:
+        if spec := self._media.clip_spec(self.decoding, name):
+            return lengths_of_clips(spec, name, self._pieces(name))
         is_decoded = name in self._media.decoded_by(self.decoding)
         return None if is_decoded else whole_lengths(name, self._pieces(name), len(self))
 

@@ -6,14 +6,20 @@ only the bytes. The other columns of a batch stay as they were read.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from aloader.datasets.columns import Column, Columns
 from aloader.datasets.formats.columns import check_known
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError
-from aloader.media.decoding import Decoding
+from aloader.media.audio.clips import Header, read_header, reader_of
+from aloader.media.audio.lengths import clip_lengths
+from aloader.media.decoding import Decoding, is_named_as_clip
+from aloader.media.specs import Audio
 
 
 class MediaColumns(NamedTuple):
@@ -29,9 +35,12 @@ class MediaColumns(NamedTuple):
             check_known("decode", names, self.columns)
             return decoding
         if is_asked:
+            what, example = "images", "'image': aloader.Image(224)"
+            if decoding and isinstance(decoding.spec, Audio):
+                what, example = "audio", "'speech': aloader.Audio(16000)"
             raise error(
-                "no column is marked as holding images. Name the one that has their files' bytes, "
-                "as in decode={'image': aloader.Image(224)}"
+                f"no column is marked as holding {what}. Name the one that has their files' bytes, "
+                f"as in decode={{{example}}}"
             )
         return None
 
@@ -40,12 +49,24 @@ class MediaColumns(NamedTuple):
             return []
         if isinstance(decoding.spec, dict):
             return [*decoding.spec]
+        if isinstance(decoding.spec, Audio):
+            marked = [name for name, kind in self.kinds.items() if kind == "Audio"]
+            return marked or [*filter(is_named_as_clip, self.columns)]
         return [name for name, kind in self.kinds.items() if kind == "Image"]
+
+    def clip_spec(self, decoding: Decoding | None, name: str) -> Audio | None:
+        return decoding.clip_spec(name, name in self.decoded_by(decoding)) if decoding else None
 
     def sample(self, decoding: Decoding, sample: dict[str, Any]) -> dict[str, Any]:
         """A null stays None, unless ``decoding`` names its column."""
         files = {name: _file(name, sample[name]) for name in self.decoded_by(decoding)}
-        return sample | decoding.sample(files, str, lambda name: files[name] is not None)
+
+        def shown(name: str) -> str:
+            return _path_of(name, sample[name]) if decoding.clip_spec(name) else name
+
+        made = decoding.sample(files, shown, lambda name: files[name] is not None)
+        # A column that is named as a clip's rate would be stays as it is.
+        return sample | {name: v for name, v in made.items() if name in files or name not in sample}
 
     def batch(self, decoding: Decoding, stored: Columns, out: Out) -> Sequence[Any] | None:
         """None if the samples must be decoded singly."""
@@ -62,6 +83,20 @@ class MediaColumns(NamedTuple):
             return values_of.get(id(column), stored.values_of)(column)
 
         return Columns(stored.columns | decoded.columns, values)
+
+
+def lengths_of_clips(spec: Audio, name: str, pieces: Iterable[Iterable[Any]]) -> np.ndarray:
+    def header_of(value: Any) -> Header | None:
+        if (file := _file(name, value)) is None:
+            return None
+        return read_header(*reader_of(file, shown := _path_of(name, value)), shown)
+
+    return clip_lengths(spec, itertools.chain.from_iterable(pieces), header_of)
+
+
+def _path_of(name: str, value: Any) -> str:
+    path = value.get("path") if isinstance(value, dict) else None
+    return path if path and isinstance(path, str) else name
 
 
 def _file(name: str, value: Any) -> Any:

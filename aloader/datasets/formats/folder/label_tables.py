@@ -31,7 +31,7 @@ _READERS = {
 SUFFIXES = frozenset(_READERS)
 MISSING, AMBIGUOUS = -1, -2
 _PROBES = 64
-_NAMES_FILES = re.compile(r"(.*[ _-])?(id|(file|image|img)?(name|path|id)?)", re.IGNORECASE)
+_NAMES_FILES = re.compile(r"(.*[ _-])?(id|(file|image|img|audio)?(name|path|id)?)", re.IGNORECASE)
 
 
 class Join(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,15 +11,17 @@ from typing import Any, Unpack
 import numpy as np
 
 from aloader.datasets.columns import Columns, Ragged
+from aloader.datasets.folders.survey import Survey
 from aloader.datasets.formats import limits
-from aloader.datasets.formats.base import FileOptions, Found, IndexedFiles, Source, storage_for
+from aloader.datasets.formats.base import FileOptions, Found, IndexedFiles, Source
 from aloader.datasets.formats.columns import check_known
 from aloader.datasets.formats.fingerprint import files_fingerprint
-from aloader.datasets.formats.megatron.header import beside, check_size, stem_of
+from aloader.datasets.formats.megatron.finding import pairs_in, with_suffixes
+from aloader.datasets.formats.megatron.header import check_size
 from aloader.datasets.formats.megatron.scan import MegatronScanner
 from aloader.datasets.protocol import Fingerprint, Out
 from aloader.errors import DataError
-from aloader.storage import File, find_files
+from aloader.storage import File
 
 _FIELD = "input_ids"
 
@@ -34,13 +35,12 @@ class Megatron(IndexedFiles):
         **options: ``window``, ``progress``, ``cache_dir``, ``cache_size``, ``storage_options``.
     """
 
-    _suffixes = frozenset({".bin", ".idx"})
+    _suffixes = frozenset()  # No extension alone makes a file one of a pair.
 
-    def __init__(self, source: Source | Found, **options: Unpack[FileOptions]) -> None:
-        if not isinstance(source, Found):
-            storage, wanted = storage_for(options), self._suffixes.__contains__
-            source = Found(find_files(with_suffixes(source), storage, wanted), storage)
-        pairs = [*_pairs(source.files)]
+    def __init__(self, source: Source | Survey, **options: Unpack[FileOptions]) -> None:
+        if not isinstance(source, Survey):
+            source = Survey(with_suffixes(source), options)
+        pairs = [*pairs_in(source)]
         # The index is made from the .idx files, which are ``_files``. Samples are read from these.
         self._data = [data for data, _ in pairs]
         indexes = Found([index for _, index in pairs], source.storage)
@@ -93,6 +93,9 @@ class Megatron(IndexedFiles):
         sizes = [(each.samples, each.size) for each in self._index.summaries]
         return files_fingerprint(self._data, sizes)
 
+    def _every_file(self) -> list[File]:
+        return [*self._data, *self._files]
+
     def _whole(self, indices: list[int]) -> list[np.ndarray]:
         return self.read_ranges(_FIELD, [(index, 0, sys.maxsize) for index in indices])[0]
 
@@ -112,36 +115,3 @@ class Megatron(IndexedFiles):
 
     def _fetch(self, number: int, offset: int, length: int) -> None:
         self._data[number].read_ahead(offset, length)
-
-    def _save_index(self) -> list[str]:
-        """The ``.idx`` files are that already."""
-        return []
-
-
-def with_suffixes(source: Any) -> Any:
-    """Megatron's own arguments name a pair by its prefix."""
-    if isinstance(source, (list, tuple)):
-        return [*map(with_suffixes, source)]
-    if isinstance(source, (str, os.PathLike)):
-        path = os.path.expanduser(os.fsdecode(source))
-        if not os.path.lexists(path) and os.path.isfile(path + ".idx"):
-            return path + ".idx"
-    return source
-
-
-def _pairs(files: list[File]) -> Iterator[tuple[File, File]]:
-    """Each ``.bin`` with its ``.idx``, of which one or both were named."""
-    indexes = {stem_of(file): file for file in files if file.suffix == ".idx"}
-    named = {stem_of(file) for file in files if file.suffix != ".idx"}
-    for file in files:
-        if file.suffix != ".idx":
-            yield file, indexes.get(stem_of(file)) or _other(file, ".idx")
-        elif stem_of(file) not in named:
-            yield _other(file, ".bin"), file
-
-
-def _other(file: File, suffix: str) -> File:
-    if (found := beside(file, suffix)) is None:
-        advice = ". Read a flat file of tokens with length=, as Tokens" * (suffix == ".idx")
-        raise DataError(f"{file.name!r} has no {stem_of(file) + suffix!r} beside it{advice}")
-    return found

@@ -76,10 +76,17 @@ def beside(file: File, suffix: str) -> File | None:
     return file.sibling(os.path.basename(stem_of(file)) + suffix)
 
 
+def is_index(file: File | None) -> bool:
+    if file is None or not file.compression:
+        return file is not None and file.read(0, min(len(_MAGIC), file.size)) == _MAGIC
+    with file.open() as stream:
+        return stream.read(len(_MAGIC)) == _MAGIC
+
+
 def stated_dtype(data: File) -> np.dtype[np.integer] | None:
     """That of a ``.bin`` file's tokens, if Megatron's ``.idx`` lies beside it."""
     index = beside(data, ".idx")
-    if index is None or index.read(0, min(len(_MAGIC), index.size)) != _MAGIC:
+    if index is None or not is_index(index):
         return None
     header, size = IdxHeader.of(index), 0
     if count := header.sequences:

@@ -20,7 +20,11 @@ from aloader.datasets.formats.text.lines import check_encoding
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError
 from aloader.media import images
-from aloader.media.decoding import Decode, Decoding
+from aloader.media.audio.clips import BadClip, Header, read_header
+from aloader.media.audio.containers import FORMAT_NAMES
+from aloader.media.audio.lengths import clip_lengths
+from aloader.media.decoding import RATE, Decode, Decoding, is_named_as_clip
+from aloader.media.specs import Audio
 from aloader.storage import File
 
 _MAX_GAP = 64 << 10
@@ -49,8 +53,8 @@ class TarShards(IndexedFiles):
         columns: The fields to keep, in this order. ``"jpg;png"`` is the first of those that a
             sample has, as ``jpg``. A sample that lacks one is bad, but ``"txt?"`` is then None.
         decode: Decode images, ``.npy``, ``.npz``, ``.json``, ``.txt`` and ``.cls``, compressed or
-            not. All else stays ``bytes``. An ``aloader.Image`` says how for every image, and a
-            dict of those and ``aloader.Mask`` for the fields that it names.
+            not. All else stays ``bytes``. An ``aloader.Image`` says how for every image, an
+            ``aloader.Audio`` for every clip, and a dict of decoders for the fields that it names.
         size: An int or (height, width), to scale and crop images to, as ``ImageFolder`` does.
         encoding: Such as ``"cp1252"``, for ``.txt`` and ``.cls`` members that aren't UTF-8.
         **options: ``window``, ``progress``, ``cache_dir``, ``cache_size``, ``storage_options``.
@@ -79,33 +83,58 @@ class TarShards(IndexedFiles):
         spread = (step * (2**61 - 1) % count for step in range(min(count, _PROBED)))
         probed = [self._listed(*self._locate(index)).members for index in spread]
         self._usual = fields.usual_fields(probed)
-        self._check_choices(dict.fromkeys(field for members in probed for field in members))
+        self._known = dict.fromkeys(field for members in probed for field in members)
+        self._check_choices(self._choices or {})
+        self._check_has_clips()
 
     def _has_litter(self, number: int) -> bool:
         if "tidy" in self._index.summaries[number].facts:
             return False
         return may_list_litter(self._index.of(number, "names").tobytes())
 
-    def _check_choices(self, known: dict[str, None]) -> None:
-        """``known`` are some samples' fields. Any other is looked for among all the names."""
-        for name, choice in (self._choices or {}).items():
-            if known.keys().isdisjoint(choice.extensions) and not any(
+    def _check_choices(self, choices: dict[str, fields.Choice]) -> None:
+        """``_known`` are some samples' fields. Any other is looked for among all the names."""
+        for name, choice in choices.items():
+            if self._known.keys().isdisjoint(choice.extensions) and not any(
                 lists_field(
                     self._index.of(number, "names"), self._index.of(number, "samples"), each
                 )
                 for number in range(len(self._files))
                 for each in choice.extensions
             ):
-                check_known("columns", [name], known)
+                check_known("columns", [name], self._known)
 
-    def _is_picture(self, field: str) -> bool:
+    def _is_media(self, field: str) -> bool:
+        """Whether a single decoder is for it."""
+        is_audio = self.decoding and isinstance(self.decoding.spec, Audio)
+        return any(map(is_named_as_clip if is_audio else is_picture, self._extensions(field)))
+
+    def _extensions(self, field: str) -> Sequence[str]:
         choice = self._choices and self._choices.get(field)
-        return any(map(is_picture, choice.extensions)) if choice else is_picture(field)
+        return choice.extensions if choice else [field]
+
+    def _clip_spec(self, field: Any) -> Audio | None:
+        is_field = isinstance(field, str) and (not self._choices or field in self._choices)
+        return (
+            self.decoding.clip_spec(field, self._is_media(field))
+            if self.decoding and is_field
+            else None
+        )
+
+    def _check_has_clips(self) -> None:
+        fields = self._choices or self._known
+        is_audio = self.decoding and isinstance(self.decoding.spec, Audio)
+        if is_audio and not any(map(self._is_media, fields)):
+            raise ValueError(
+                f"no field of {self._where()} is named as a file in {FORMAT_NAMES} is: there are "
+                f"{[*fields]}. If one holds such files, name it, as in decode={{name: Audio()}}"
+            )
 
     def with_decode(self, spec: Decode) -> Self:
         """The same samples under another ``decode``."""
         other = copy.copy(self)
         other.decoding = Decoding.of(spec)
+        other._check_has_clips()
         return other
 
     def read_batch(self, indices: np.ndarray, out: Out) -> Sequence[dict[str, Any]] | None:
@@ -114,10 +143,12 @@ class TarShards(IndexedFiles):
         if any(choice.is_optional for choice in (self._choices or {}).values()):
             return None
         samples = (self._stored(self._entry(*self._locate(index))) for index in indices.tolist())
-        return self.decoding.batch(samples, len(indices), out, self._is_picture)
+        return self.decoding.batch(samples, len(indices), out, self._is_media)
 
     def read_column(self, name: str) -> np.ndarray | None:
         """``__key__`` comes from the index, and a member is read and decoded without the others."""
+        if isinstance(name, str) and self._clip_spec(name.removesuffix(RATE)):
+            return None
         values: list[Any] = []
         choice = self._choices and self._choices.get(name)
         if self._choices and name not in ("__key__", "path"):
@@ -135,10 +166,28 @@ class TarShards(IndexedFiles):
                 what = f"has no {name!r}, only {', '.join(map(repr, entry.members))}"
                 raise self._error(entry, None, f"the sample {entry.key!r} {what}")
             decoding = self.decoding
-            if decoding and name in decoding.specs_for(entry.members, self._is_picture):
+            if decoding and name in decoding.specs_for(entry.members, self._is_media):
                 return None  # Its crop can depend on the sample's other pictures.
             values.append(self._stored(entry._replace(members={name: entry.members[name]}))[name])
         return _column(values)
+
+    def read_lengths(self, name: str) -> np.ndarray | None:
+        if (spec := self._clip_spec(name)) is None:
+            return None
+        if not self._choices:
+            self._check_choices({name: fields.Choice((name,), False)})
+        return clip_lengths(spec, range(len(self)), functools.partial(self._header, name))
+
+    def _header(self, field: str, index: int) -> Header | None:
+        entry = self._listed(*self._locate(index))
+        for stored in filter(entry.members.__contains__, self._extensions(field)):
+            start, size = entry.members[stored]
+            try:
+                read = functools.partial(_read_from, self._files[entry.number], start)
+                return read_header(read, size, entry.name_of(stored))
+            except BadClip as error:
+                raise BadClip(str(self._error(entry, stored, str(error)))) from None
+        return None
 
     def _settings(self) -> Any:
         key = self.decoding and self.decoding.key
@@ -149,13 +198,13 @@ class TarShards(IndexedFiles):
         sample = self._stored(entry)
         try:
             if self.decoding is not None:
-                sample = self.decoding.sample(sample, entry.name_of, self._is_picture)
+                sample = self.decoding.sample(sample, entry.name_of, self._is_media)
         except DataError as error:
             named = (f for f in entry.members if images.quoted(entry.name_of(f)) in str(error))
             raise self._error(entry, next(named, None), str(error)) from error.__cause__
         if self._choices is None:
             return sample
-        return {name: sample.get(name) for name in ("__key__", *self._choices)}
+        return dict.fromkeys(("__key__", *self._choices)) | sample
 
     def _entry(self, number: int, row: int) -> _Entry:
         return self._chosen(self._listed(number, row), self._choices)
@@ -217,10 +266,11 @@ class TarShards(IndexedFiles):
             what = f"has {total:,} bytes, over the limit of {limits.MAX_RECORD_BYTES:,}"
             raise self._error(entry, None, f"the sample {entry.key!r} {what}")
         file, decoding = self._files[entry.number], self.decoding
-        pictures = decoding.specs_for(entry.members, self._is_picture) if decoding else ()
+        pictures = decoding.specs_for(entry.members, self._is_media) if decoding else ()
         for field, (offset, size) in entry.members.items():
             stored = entry.extensions.get(field, field)
-            if field in pictures and not stored.endswith("npy") and not is_packed(stored):
+            is_file = not stored.endswith("npy") and not is_packed(stored)
+            if field in pictures and is_file and not self._clip_spec(field):
                 try:
                     read = functools.partial(_read_from, file, offset)
                     images.check_header(read, size, entry.name_of(field))

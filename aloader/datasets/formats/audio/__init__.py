@@ -1,0 +1,1 @@
+"""Folders with an audio file for each sample."""
