@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from aloader.datasets.columns import Columns
 from aloader.datasets.dataset import Dataset
 from aloader.datasets.packing.documents import Documents, PackedField
 from aloader.datasets.packing.plan import PackPlan
-from aloader.datasets.packing.rows import TOKENS, PackedBatch
+from aloader.datasets.packing.rows import TOKENS, Row, columns_of
 from aloader.datasets.protocol import (
     Blocks,
     Fingerprint,
@@ -59,19 +59,19 @@ class Packed(Dataset):
         return {name: column[0] for name, column in columns.items()}
 
     def read_batch(self, indices: np.ndarray, out: Out) -> Columns:
-        batch = PackedBatch(len(indices), self._paddings, out)
-        self._fill(batch, range(len(indices)), indices.tolist(), out)
-        return Columns(batch.columns)
+        return Columns(columns_of(self._rows(indices.tolist(), out), out))
 
     def _read_with(
         self, parts: Sequence[Any], places: Sequence[np.ndarray], indices: np.ndarray, out: Out
     ) -> Columns | None:
         if any(type(part) is not Packed or part._form != self._form for part in parts):
             return None
-        batch, numbers = PackedBatch(len(indices), self._paddings, out), indices.tolist()
+        rows: list[Any] = indices.tolist()
         for part, mine in zip(parts, map(np.ndarray.tolist, places), strict=True):
-            part._fill(batch, mine, [numbers[at] for at in mine], out._apart(mine))
-        return Columns(batch.columns)
+            read = part._rows([rows[at] for at in mine], out._apart(mine))
+            for at, row in zip(mine, read, strict=True):
+                rows[at] = row
+        return Columns(columns_of(rows, out))
 
     def read_lengths(self, name: str) -> np.ndarray | None:
         return np.full(len(self), self._length, np.int64) if name in self._paddings else None
@@ -99,12 +99,9 @@ class Packed(Dataset):
     def _by_first(self) -> Selection:
         return Selection(self._inner, self._plan)
 
-    def _fill(
-        self, batch: PackedBatch, places: Iterable[int], indices: list[int], out: Out
-    ) -> None:
-        rows = [*map(self._plan.pieces, indices)]
-        numbers = [number for number, pieces in enumerate(rows) for _ in pieces]
-        parts, first = self._documents.read([*itertools.chain(*rows)], numbers, out), 0
-        for place, pieces in zip(places, rows, strict=True):
-            own, first = parts[first : first + len(pieces)], first + len(pieces)
-            batch.put(place, own, self._paddings, self._ignored)
+    def _rows(self, indices: list[int], out: Out) -> list[Row]:
+        planned = [*map(self._plan.pieces, indices)]
+        numbers = [number for number, pieces in enumerate(planned) for _ in pieces]
+        parts = self._documents.read([*itertools.chain(*planned)], numbers, out)
+        bounds = itertools.pairwise(itertools.accumulate(map(len, planned), initial=0))
+        return [(parts[first:stop], self._paddings, self._ignored) for first, stop in bounds]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,54 +14,54 @@ from aloader.datasets.protocol import Out
 TOKENS, LABELS, POSITIONS, SEGMENTS = "input_ids", "labels", "position_ids", "segment_ids"
 
 
-class PackedBatch:
-    """Its rows may be put in any order, and by several datasets."""
+Row = tuple[Sequence[Sequence[np.ndarray]], Mapping[Any, np.ndarray], Any]
+"""Its pieces, each with a part for each field; a row of each field's padding; the label of none."""
 
-    def __init__(self, count: int, paddings: Mapping[Any, np.ndarray], out: Out) -> None:
-        """``paddings`` have the shape and dtype of a row of each field."""
-        likes = dict(paddings)
-        self._copies_labels = LABELS not in likes and TOKENS in likes
-        if self._copies_labels:
-            likes[LABELS] = likes[TOKENS]
-        likes[POSITIONS] = likes[SEGMENTS] = self._ramp = _ramp(len(next(iter(likes.values()))))
-        self.columns: dict[Any, Any] = {
-            name: out.empty((count, *like.shape), like.dtype) for name, like in likes.items()
-        }
 
-    def put(
-        self,
-        row: int,
-        pieces: Iterable[Sequence[np.ndarray]],
-        paddings: Mapping[Any, np.ndarray],
-        ignored: Any,
-    ) -> None:
-        """Each piece has a part for each of ``paddings``. ``ignored`` is the label that is none."""
-        columns, ramp, starts, at = self.columns, self._ramp, [], 0
-        targets = [columns[name][row] for name in paddings]
-        positions, segments = columns[POSITIONS][row], columns[SEGMENTS][row]
-        for parts in pieces:
-            starts.append(at)
-            span = slice(at, at := at + len(parts[0]))
-            for target, part in zip(targets, parts):  # noqa: B905
-                target[span] = part
-            positions[span], segments[span] = ramp[: len(parts[0])], len(starts)
-        if is_padded := at < len(ramp):
-            positions[at:] = segments[at:] = 0
-            for target, padding in zip(targets, paddings.values(), strict=True):
-                target[at:] = padding[at:]
-        if LABELS in columns:
-            labels = columns[LABELS][row]
-            if self._copies_labels:
-                labels[:] = columns[TOKENS][row]
-            for start in starts:
-                labels[start] = ignored
-            if is_padded:
-                labels[at:] = ignored
+def columns_of(rows: Sequence[Row], out: Out) -> dict[Any, Any]:
+    """A batch. The rows are laid end to end, so that one call fills each field."""
+    likes = rows[0][1]
+    length = len(next(iter(likes.values())))
+    ramp, zeros = _ramp_and_zeros(length)
+    parts, positions, pieces_at, padded, at = list[Sequence[np.ndarray]](), [], [], [], 0
+    for pieces, paddings, ignored in rows:
+        end = at + length
+        parts += pieces
+        for number, piece in enumerate(pieces, 1):
+            positions.append(ramp[: (size := len(piece[0]))])
+            pieces_at.append((at, at := at + size, number, ignored))
+        if at < end:
+            parts.append([padding[: end - at] for padding in paddings.values()])
+            positions.append(zeros[: end - at])
+            padded.append((at, at := end, ignored))
+
+    def column(name: Any, like: np.ndarray) -> np.ndarray:
+        columns[name] = block = out.empty((len(rows), *like.shape), like.dtype)
+        return block.reshape(at, *like.shape[1:])
+
+    columns: dict[Any, Any] = {}
+    flat = {name: column(name, like) for name, like in likes.items()}
+    for target, own in zip(flat.values(), zip(*parts, strict=True), strict=True):
+        np.concatenate(own, out=target, casting="unsafe")
+    if LABELS not in flat and TOKENS in flat:
+        flat[LABELS] = column(LABELS, likes[TOKENS])
+        flat[LABELS][:] = flat[TOKENS]
+    np.concatenate(positions, out=column(POSITIONS, ramp))
+    segments, labels = column(SEGMENTS, ramp), flat.get(LABELS)
+    for start, stop, number, ignored in pieces_at:
+        segments[start:stop].fill(number)
+        if labels is not None:
+            labels[start] = ignored
+    for start, stop, ignored in padded:
+        segments[start:stop] = 0
+        if labels is not None:
+            labels[start:stop] = ignored
+    return columns
 
 
 @functools.lru_cache(8)
-def _ramp(length: int) -> np.ndarray:
-    return np.arange(length, dtype=np.int64)
+def _ramp_and_zeros(length: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.arange(length, dtype=np.int64), np.zeros(length, np.int64)
 
 
 def cu_seqlens(batch: Any) -> Any:
