@@ -18,8 +18,8 @@ import soundfile
 import soxr
 
 import aloader
-from benchmarks.racing import Result, print_results, rate_of
-from benchmarks.report import Check, run_parts
+from benchmarks.racing import Result, rate_of
+from benchmarks.report import Check, print_table, run_parts
 
 STORED_RATE, RATE, BUDGET, WORKERS = 48_000, 16_000, 200.0, 2
 DISTINCT, EPOCH = 64, 4096
@@ -44,16 +44,18 @@ def _read(path: Path) -> np.ndarray:
 
 
 def _rate(loader: Any, seconds: float, padded: Any) -> float:
+    """Seconds of sound a second, without the padding."""
+
     def take(batch: Any) -> int:
-        samples = np.asarray(padded(batch))
+        samples, lengths = map(np.asarray, padded(batch))
         if samples.dtype != np.float32 or not 0.02 < samples.reshape(-1)[::1021].std() < 0.2:
             raise ValueError("a batch is silent, or isn't float32")  # This touches every page.
-        return len(samples)
+        return int(lengths.sum())
 
     # Two workers finish at about the same time, so only whole pairs of batches are timed.
     batches: Iterable[Any] = itertools.chain.from_iterable(itertools.repeat(loader))
     pairs = map(sum, zip(*[map(take, batches)] * WORKERS, strict=False))
-    return rate_of(pairs, int, seconds, EPOCH)
+    return rate_of(pairs, int, seconds, EPOCH * RATE * 8) / RATE
 
 
 def _opened(folder: str) -> tuple[aloader.Dataset, aloader.TokenBatches]:
@@ -65,7 +67,7 @@ def with_aloader(folder: str, seconds: float) -> float:
     clips, batches = _opened(folder)
     collate = aloader.pad_collate(lengths=True)
     with aloader.Loader(clips, batch_sampler=batches, collate=collate, workers=WORKERS) as loader:
-        return _rate(loader, seconds, lambda batch: batch["audio"].values)
+        return _rate(loader, seconds, lambda batch: batch["audio"])
 
 
 def with_torch(folder: str, seconds: float) -> float:
@@ -83,28 +85,27 @@ def with_torch(folder: str, seconds: float) -> float:
 
     options = {"collate_fn": collate, "num_workers": WORKERS, "in_order": False}
     loader = torch.utils.data.DataLoader(Clips(), batch_sampler=[*_opened(folder)[1]], **options)
-    return _rate(loader, seconds, lambda batch: batch[0])
+    return _rate(loader, seconds, tuple)
 
 
 def with_lhotse(folder: str, seconds: float) -> float:
     import lhotse
     import torch
-    from lhotse.dataset import DynamicBucketingSampler, UnsupervisedWaveformDataset
+    from lhotse.dataset import BucketingSampler, UnsupervisedWaveformDataset
 
     paths = sorted(Path(folder).iterdir())
     cuts = lhotse.CutSet(lhotse.Recording.from_file(path).to_cut() for path in paths)
     cuts = cuts.resample(RATE).to_eager()
-    sampler = DynamicBucketingSampler(cuts, max_duration=BUDGET, num_buckets=30, shuffle=True)
+    sampler = BucketingSampler(cuts, max_duration=BUDGET, num_buckets=30, shuffle=True)
     options = {"batch_size": None, "num_workers": WORKERS, "in_order": False}
     loader = torch.utils.data.DataLoader(UnsupervisedWaveformDataset(), sampler=sampler, **options)
-    return _rate(loader, seconds, lambda batch: batch["audio"])
+    return _rate(loader, seconds, lambda batch: (batch["audio"], batch["audio_lens"]))
 
 
 def limit(folder: str, seconds: float) -> float:
     began = time.process_time()
-    for path in sorted(Path(folder).iterdir())[:DISTINCT]:
-        _read(path)
-    return WORKERS * DISTINCT / (time.process_time() - began)
+    samples = sum(len(_read(path)) for path in sorted(Path(folder).iterdir())[:DISTINCT])
+    return WORKERS * samples / RATE / (time.process_time() - began)
 
 
 def compare(repeats: int, seconds: float) -> Iterator[Check]:
@@ -118,7 +119,11 @@ def compare(repeats: int, seconds: float) -> Iterator[Check]:
                 results[name].runs.append(runs[name](folder, seconds))
         clips, began = _opened(folder)[0], time.perf_counter()
         headers = len(clips.lengths("audio")) / (time.perf_counter() - began)
-    print_results(f"FLAC at {STORED_RATE:,} Hz, to {RATE:,} Hz", results)
+    rows = (
+        [name, *(f"{rate:,.0f}" for rate in (r.rate, min(r.runs), max(r.runs)))]
+        for name, r in results.items()
+    )
+    print_table(["Contender", "Seconds of sound a second", "Least", "Most"], rows)
     rate = results["aloader"].rate
     yield from (Check(f"Against {name}", rate / results[name].rate, 1.3) for name in peers)
     yield Check("Of the limit", rate / results["limit"].rate, template="{:.0%}")
@@ -126,4 +131,4 @@ def compare(repeats: int, seconds: float) -> Iterator[Check]:
 
 
 if __name__ == "__main__":
-    run_parts("speech", __doc__, {"compare": compare}, repeats=3, seconds=2.0)
+    run_parts("speech", __doc__, {"compare": compare}, repeats=3, seconds=3.0)

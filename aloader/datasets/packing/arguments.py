@@ -137,8 +137,10 @@ def _plan(inner: Indexed, name: Any, length: int, whole: bool) -> PackPlan:
         return plan_words(lengths, length, whole, functools.partial(places_of, inner))
 
     # A mapped function may change in ways that its version doesn't show.
-    is_stored = len(inner) >= _WORTH_SAVING and not any(type(d) is Mapped for d in within(inner))
-    if not is_stored or (version := version_of(inner)) is None:
+    is_mapped = any(type(each) is Mapped for each in within(inner))
+    # A selection's lengths take reading those of all that it selects from.
+    is_small = max(map(len, within(inner))) < _WORTH_SAVING
+    if is_mapped or is_small or (version := version_of(inner)) is None:
         return saved.in_memory(words)
     key = digest([PLAN_VERSION, version, repr(name), length, whole])[:32]
     return saved.in_file(root_for(inner, None) / "plans" / f"{key}.plan", words)

@@ -70,6 +70,12 @@ def test_a_saved_plan_is_reused_without_reading_lengths(large, tmp_path, monkeyp
     assert len(plans(tmp_path)) == 1
 
 
+def test_the_plan_of_a_few_documents_among_many_is_saved_too(large, monkeypatch):
+    pack(large()[3:], 4)
+    monkeypatch.setattr(Megatron, "read_lengths", None)
+    assert tokens(pack(large()[3:], 4)) == [7, 8, 9, 10]
+
+
 def test_other_documents_or_arguments_get_another_plan(large, tmp_path):
     assert tokens(pack(large(), 4)) == tokens(pack(large(), 3)) == list(range(1, 11))
     assert tokens(pack(large(), 5, whole=True)) == [1, 2, 3, 5, 6, 4, 7, 8, 9, 10]
