@@ -15,7 +15,9 @@ import pytest
 from PIL import Image
 
 import aloader
+from tests.datasets.formats.megatron import write_megatron
 from tests.executors.ray.isolation import run_isolated
+from tests.media.sounds import sound
 from tests.scripts import ROOT, in_own_group
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -69,6 +71,10 @@ def files(tmp_path):
     pyarrow.parquet.write_table(reviews, folder / "reviews.parquet")
     np.savez(folder / "digits.npz", x_train=np.zeros((9, 8, 8)), y_train=np.arange(9))
     np.arange(5000, dtype="uint16").tofile(folder / "train.bin")
+    write_megatron(folder / "corpus", [[1, 2, 3], [4, 5]])
+    (folder / "speech/clips").mkdir(parents=True)
+    (folder / "speech/clips/0.flac").write_bytes(sound())
+    (folder / "speech/metadata.csv").write_text("file_name,text\nclips/0.flac,Good morning\n")
     return folder
 
 
