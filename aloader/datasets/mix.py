@@ -140,7 +140,8 @@ class Mix(Dataset, Mixing):
         first, last = min(wanted) // _TABLE, max(wanted) // _TABLE
         is_near = last - first < _TABLES // 4 and len(indices) > 1
         if is_near and len(indices) < 4 * (last - first + 1):
-            found = np.array([self._table(i // _TABLE, start)[:, i % _TABLE] for i in wanted]).T
+            items = [(self._table(i // _TABLE, start).item, i % _TABLE) for i in wanted]
+            found = np.array([[item(row, at) for item, at in items] for row in (0, 1)])
         elif is_near:
             found, tables = np.empty((2, len(indices)), np.int64), indices // _TABLE
             for table in range(first, last + 1):
@@ -220,6 +221,8 @@ class Mix(Dataset, Mixing):
         return value
 
     def _table(self, table: int, start: MixStart) -> Any:
+        if (known := self._recent.get((table, start))) is not None:
+            return known
         first, stop = table * _TABLE, min(table * _TABLE + _TABLE, len(self))
         return self._kept((table, start), lambda: self._locate(np.arange(first, stop), start))
 

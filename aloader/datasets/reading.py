@@ -44,7 +44,7 @@ def read_from_parts(
     used = sorted(set(numbers.tolist()))
     if len(used) == 1:
         return read_samples(parts[used[0]], indices, out)
-    places = [np.flatnonzero(numbers == number) for number in used]
+    places = [(numbers == number).nonzero()[0] for number in used]
     together = parts[used[0]]._read_with([parts[n] for n in used], places, indices, out)
     if together is not None:
         return together

@@ -83,6 +83,7 @@ class Pages:
         self._checked = np.zeros(min(_REMEMBERED, size // PAGE), np.int64)
         """One more than the number of the page that was last checked, in each of some slots."""
         self._checked_view, self._view = self._checked.data, self.data.data
+        self._slots = len(self._checked)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A checked view."""
@@ -90,10 +91,11 @@ class Pages:
         return self.data[start:stop]
 
     def check_one(self, start: int, stop: int) -> None:
-        checked, slots = self._checked_view, len(self._checked)
-        for page in range(start // PAGE, -(-stop // PAGE)):
-            if checked[page % slots] != page + 1:
+        page = start // PAGE
+        while page * PAGE < stop:
+            if self._checked_view[page % self._slots] != page + 1:
                 self._check_pages((page,))
+            page += 1
 
     def check(self, starts: np.ndarray, stops: np.ndarray) -> None:
         pages = starts // PAGE
@@ -115,7 +117,7 @@ class Pages:
 
     def _check_pages(self, pages: Iterable[int]) -> None:
         checked, view, sum_of = self._checked_view, self._view, self._sums.item
-        slots = len(checked)
+        slots = self._slots
         for page in pages:
             if checked[page % slots] != page + 1:
                 if hash_of(view[page * PAGE : page * PAGE + PAGE], page) != sum_of(page):

@@ -74,6 +74,11 @@ class Table:
             fields[name] = FieldPlaces(cells[0], cells[1], cells[2], cells[3], kind, length)
         return fields
 
+    @functools.cached_property
+    def _viewed(self) -> dict[str | None, list[memoryview]]:
+        """Each field's arrays, as what Python indexes soonest."""
+        return {name: [cells.data for cells in field[:4]] for name, field in self.fields.items()}
+
     def sample(self, index: int, copy: bool = True) -> Any:
         block, row = self._locate_one(index)
         cells, sample = self._cells[block].tolist(), {}
@@ -94,19 +99,19 @@ class Table:
 
         A batch has few, so plain Python beats NumPy.
         """
-        kinds, starts, offsets, all_lengths = (cells.item for cells in self.fields[name][:4])
+        kinds, starts, offsets, all_lengths = self._viewed[name]
         words, check = self._words.item, self._pages.check_one
         parts, lengths = [], []
         for index, start, stop in ranges:
             block, row = self._locate_one(index)
-            if (length := all_lengths(block)) == RAGGED:
-                check(at := offsets(block) + 8 * row, at + 16)
+            if (length := all_lengths[block]) == RAGGED:
+                check(at := offsets[block] + 8 * row, at + 16)
                 first = words(at // 8)
                 length = words(at // 8 + 1) - first
             else:
                 first = row * length
-            size = self._sizes[kind := kinds(block)]
-            first += starts(block) // size
+            size = self._sizes[kind := kinds[block]]
+            first += starts[block] // size
             start, stop = first + start, first + (stop if stop < length else length)
             check(start * size, stop * size)
             parts.append(self._typed[kind][start:stop])

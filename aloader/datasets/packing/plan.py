@@ -133,7 +133,7 @@ class PackPlan(Picks):
                 raise self._damage()
             if start >= end:
                 break
-            skipped, stop = taken - start, min(size, end - start)
+            skipped, stop = taken - start, size if start + size < end else end - start
             if not 0 <= skipped < stop:
                 raise self._damage()
             pieces.append((skipped, stop, size, document, place))
