@@ -14,7 +14,7 @@ from aloader.batch.padding import IGNORED, held_in
 from aloader.datasets.dataset import Dataset
 from aloader.datasets.packing import saved
 from aloader.datasets.packing.documents import PackedField, as_sequence, places_of
-from aloader.datasets.packing.packed import Packed
+from aloader.datasets.packing.packed import PackedRows
 from aloader.datasets.packing.plan import PLAN_VERSION, PackPlan, plan_words
 from aloader.datasets.packing.rows import LABELS, POSITIONS, SEGMENTS, TOKENS
 from aloader.datasets.protocol import Indexed, digest, version_of, within
@@ -62,7 +62,7 @@ def pack(
     first = inner[document]
     names = sorted(_names(first, fields), key=lambda name: name != names[0])
     packed = [_field(name, first, length, pads) for name in names]
-    return Packed(inner, plan, whole, packed, fields is not None, pads[LABELS])
+    return PackedRows(inner, plan, whole, packed, fields is not None, pads[LABELS])
 
 
 def _names(sample: Any, fields: Iterable[str] | None) -> list[Any]:

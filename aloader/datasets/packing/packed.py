@@ -26,7 +26,7 @@ from aloader.datasets.protocol import (
 from aloader.datasets.views.selection import Selection
 
 
-class Packed(Dataset):
+class PackedRows(Dataset):
     _changes_labels = True
 
     def __init__(
@@ -64,7 +64,7 @@ class Packed(Dataset):
     def _read_with(
         self, parts: Sequence[Any], places: Sequence[np.ndarray], indices: np.ndarray, out: Out
     ) -> Columns | None:
-        if any(type(part) is not Packed or part._form != self._form for part in parts):
+        if any(type(part) is not PackedRows or part._form != self._form for part in parts):
             return None
         rows: list[Any] = indices.tolist()
         for part, mine in zip(parts, map(np.ndarray.tolist, places), strict=True):

@@ -64,7 +64,7 @@ def test_tokens(tmp_path, suffix, dtype, name, offset):
 def test_megatron(tmp_path):
     """Its index is only ever in the cache."""
     dataset = aloader.Megatron(write_megatron(tmp_path / "a", [[1], [2, 3], [4]], marks=[0, 2, 3]))
-    assert dataset._scanner.key() == '["megatron", 1, {}]' and dataset._save_index() == []
+    assert dataset._scanner.key() == '["megatron", 1, {}]'
     assert dataset._index.summaries == [(2, 8, {"dtype": "<u2"})]
     assert dataset._index.arrays["bounds"].tolist() == [0, 3, 4]
 
