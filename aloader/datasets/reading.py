@@ -45,7 +45,8 @@ def read_from_parts(
     if len(used) == 1:
         return read_samples(parts[used[0]], indices, out)
     places = [(numbers == number).nonzero()[0] for number in used]
-    together = parts[used[0]]._read_with([parts[n] for n in used], places, indices, out)
+    first: Indexed = parts[used[0]]
+    together = first._read_with([parts[n] for n in used], places, indices, out)
     if together is not None:
         return together
     read: list[Any] = [

@@ -120,7 +120,7 @@ class PackPlan(Picks):
         self._firsts = words[5 * entries : -4]
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
-        return self._entries[self._firsts[places].clip(0, len(self._entries) - 1), 2]
+        return np.asarray(self._entries[self._firsts[places].clip(0, len(self._entries) - 1), 2])
 
     def facts(self) -> list[int]:
         return [PLAN_VERSION, len(self._entries), self.count, self.tokens, self.length]

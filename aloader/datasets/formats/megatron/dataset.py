@@ -47,7 +47,9 @@ class Megatron(IndexedFiles):
         super().__init__(indexes, MegatronScanner(), options)
         for (data, index), summary in zip(pairs, self._index.summaries, strict=True):
             check_size(data, index, summary.size)
-        self._dtypes = [np.dtype(summary.facts["dtype"]) for summary in self._index.summaries]
+        self._dtypes: list[np.dtype[Any]] = [
+            np.dtype(summary.facts["dtype"]) for summary in self._index.summaries
+        ]
         self._dtype = np.result_type(*set(self._dtypes))
         self._bounds = self._index.arrays["bounds"]
 
@@ -100,7 +102,7 @@ class Megatron(IndexedFiles):
         return self.read_ranges(_FIELD, [(index, 0, sys.maxsize) for index in indices])[0]
 
     def _offset(self, number: int, row: int) -> int:
-        return int(self._index.of(number, "bounds").item(row)) * self._dtypes[number].itemsize
+        return int(self._index.of(number, "bounds").item(row) * self._dtypes[number].itemsize)
 
     def _spans(self, number: int) -> Iterator[Any]:
         *spans, last = super()._spans(number)

@@ -175,7 +175,7 @@ class TarShards(IndexedFiles):
         if (spec := self._clip_spec(name)) is None:
             return None
         if not self._choices:
-            self._check_choices({name: fields.Choice((name,), False)})
+            self._check_choices({name: fields.Choice([name], False)})
         return clip_lengths(spec, range(len(self)), functools.partial(self._header, name))
 
     def _header(self, field: str, index: int) -> Header | None:
