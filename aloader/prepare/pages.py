@@ -82,11 +82,20 @@ class Pages:
         self._sums = self._mapped(sums, size // PAGE * 8).view("<u8")
         self._checked = np.zeros(min(_REMEMBERED, size // PAGE), np.int64)
         """One more than the number of the page that was last checked, in each of some slots."""
+        self._checked_view, self._view = self._checked.data, self.data.data
+        self._slots = len(self._checked)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A checked view."""
-        self._check_pages(range(start // PAGE, -(-stop // PAGE)))
+        self.check_one(start, stop)
         return self.data[start:stop]
+
+    def check_one(self, start: int, stop: int) -> None:
+        page = start // PAGE
+        while page * PAGE < stop:
+            if self._checked_view[page % self._slots] != page + 1:
+                self._check_pages((page,))
+            page += 1
 
     def check(self, starts: np.ndarray, stops: np.ndarray) -> None:
         pages = starts // PAGE
@@ -107,8 +116,8 @@ class Pages:
         )
 
     def _check_pages(self, pages: Iterable[int]) -> None:
-        checked, view, sum_of = self._checked.data, self.data.data, self._sums.item
-        slots = len(checked)
+        checked, view, sum_of = self._checked_view, self._view, self._sums.item
+        slots = self._slots
         for page in pages:
             if checked[page % slots] != page + 1:
                 if hash_of(view[page * PAGE : page * PAGE + PAGE], page) != sum_of(page):

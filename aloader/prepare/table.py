@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,6 +54,7 @@ class Table:
             raise self._pages.damage("it isn't what this dataset was opened on")
         self._cells = data.view("<i8").reshape(rows, columns)
         self.firsts = np.append(0, self._cells[:, 0])
+        self._firsts = self.firsts.data
         self.kinds = [*map(Kind.from_json, manifest.kinds)]
         self._words = self._pages.data.view("<i8")
         self._typed = [self._pages.data.view(kind.stored) for kind in self.kinds]
@@ -72,11 +74,14 @@ class Table:
             fields[name] = FieldPlaces(cells[0], cells[1], cells[2], cells[3], kind, length)
         return fields
 
+    @functools.cached_property
+    def _viewed(self) -> dict[str | None, list[memoryview]]:
+        """Each field's arrays, as what Python indexes soonest."""
+        return {name: [cells.data for cells in field[:4]] for name, field in self.fields.items()}
+
     def sample(self, index: int, copy: bool = True) -> Any:
-        if (order := self._manifest.order) is not None:
-            index = self._integers(order + 8 * index, 1)[0]
-        block = bisect.bisect_right(self.firsts.data, index) - 1
-        row, cells, sample = index - self.firsts.item(block), self._cells[block].tolist(), {}
+        block, row = self._locate_one(index)
+        cells, sample = self._cells[block].tolist(), {}
         for at, name in enumerate(self._manifest.keys[cells[1]]):
             kind, start, offsets, length = cells[2 + 4 * at : 6 + 4 * at]
             first, stop = row * length, (row + 1) * length
@@ -86,6 +91,38 @@ class Table:
             data = self._pages.read(start + first * size, start + stop * size)
             sample[name] = _value(self.kinds[kind], data, stop - first, copy)
         return sample.get(None, sample)
+
+    def parts(
+        self, name: str | None, ranges: Iterable[tuple[int, int, int]]
+    ) -> tuple[list[np.ndarray], list[int]]:
+        """Views of parts of flat lists of numbers, as they are stored, and the lists' lengths.
+
+        A batch has few, so plain Python beats NumPy.
+        """
+        kinds, starts, offsets, all_lengths = self._viewed[name]
+        words, check = self._words.item, self._pages.check_one
+        parts, lengths = [], []
+        for index, start, stop in ranges:
+            block, row = self._locate_one(index)
+            if (length := all_lengths[block]) == RAGGED:
+                check(at := offsets[block] + 8 * row, at + 16)
+                first = words(at // 8)
+                length = words(at // 8 + 1) - first
+            else:
+                first = row * length
+            size = self._sizes[kind := kinds[block]]
+            first += starts[block] // size
+            start, stop = first + start, first + (stop if stop < length else length)
+            check(start * size, stop * size)
+            parts.append(self._typed[kind][start:stop])
+            lengths.append(length)
+        return parts, lengths
+
+    def _locate_one(self, index: int) -> tuple[int, int]:
+        if (order := self._manifest.order) is not None:
+            index = self._integers(order + 8 * index, 1)[0]
+        block = bisect.bisect_right(self._firsts, index) - 1
+        return block, index - self._firsts[block]
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The block of each sample, and its row there."""
@@ -104,10 +141,6 @@ class Table:
             firsts[ragged] = starts = self._words[at // 8]
             lengths[ragged] = self._words[at // 8 + 1] - starts
         return Spans(kinds, field.starts[blocks] + firsts * self._size_array[kinds], lengths)
-
-    def within(self, spans: Spans, starts: np.ndarray, stops: np.ndarray) -> Spans:
-        skipped = starts * self._size_array[spans.kinds]
-        return Spans(spans.kinds, spans.starts + skipped, stops - starts)
 
     def lengths(self, field: FieldPlaces, blocks: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """What ``len`` gives for each value, or -1."""

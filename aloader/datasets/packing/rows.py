@@ -1,0 +1,88 @@
+"""Filling a batch's rows from their pieces, and finding the pieces' bounds in a batch."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from aloader.datasets.protocol import Out
+
+TOKENS, LABELS, POSITIONS, SEGMENTS = "input_ids", "labels", "position_ids", "segment_ids"
+
+
+Row = tuple[Sequence[Sequence[np.ndarray]], Mapping[Any, np.ndarray], Any]
+"""Its pieces, each with a part for each field; a row of each field's padding; the label of none."""
+
+
+def columns_of(rows: Sequence[Row], out: Out) -> dict[Any, Any]:
+    """A batch. The rows are laid end to end, so that one call fills each field."""
+    likes = rows[0][1]
+    length = len(next(iter(likes.values())))
+    ramp, zeros = _ramp_and_zeros(length)
+    parts, positions, pieces_at, padded, at = list[Sequence[np.ndarray]](), [], [], [], 0
+    for pieces, paddings, ignored in rows:
+        end = at + length
+        parts += pieces
+        for number, piece in enumerate(pieces, 1):
+            positions.append(ramp[: (size := len(piece[0]))])
+            pieces_at.append((at, at := at + size, number, ignored))
+        if at < end:
+            parts.append([padding[: end - at] for padding in paddings.values()])
+            positions.append(zeros[: end - at])
+            padded.append((at, at := end, ignored))
+
+    def column(name: Any, like: np.ndarray) -> np.ndarray:
+        columns[name] = block = out.empty((len(rows), *like.shape), like.dtype)
+        return block.reshape(at, *like.shape[1:])
+
+    columns: dict[Any, Any] = {}
+    flat = {name: column(name, like) for name, like in likes.items()}
+    for target, own in zip(flat.values(), zip(*parts, strict=True), strict=True):
+        np.concatenate(own, out=target, casting="unsafe")
+    if LABELS not in flat and TOKENS in flat:
+        flat[LABELS] = column(LABELS, likes[TOKENS])
+        flat[LABELS][:] = flat[TOKENS]
+    np.concatenate(positions, out=column(POSITIONS, ramp))
+    segments, labels = column(SEGMENTS, ramp), flat.get(LABELS)
+    for start, stop, number, ignored in pieces_at:
+        segments[start:stop].fill(number)
+        if labels is not None:
+            labels[start] = ignored
+    for start, stop, ignored in padded:
+        segments[start:stop] = 0
+        if labels is not None:
+            labels[start:stop] = ignored
+    return columns
+
+
+@functools.lru_cache(8)
+def _ramp_and_zeros(length: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.arange(length, dtype=np.int64), np.zeros(length, np.int64)
+
+
+def cu_seqlens(batch: Any) -> Any:
+    """The bounds of the sequences in a packed batch whose rows are laid end to end, as ``int32``.
+
+    This is what attention kernels for variable lengths take. A row's padding is a sequence too.
+    For tensors the result is a tensor on their device, which has to be waited for.
+
+    Args:
+        batch: A batch or a row of ``pack``, or its ``segment_ids``.
+    """
+    segments = batch[SEGMENTS] if isinstance(batch, Mapping) else batch
+    torch = sys.modules.get("torch")
+    is_tensor = torch is not None and isinstance(segments, torch.Tensor)
+    ids = np.asarray(segments.cpu() if is_tensor else segments)
+    if not 1 <= ids.ndim <= 2 or ids.dtype.kind not in "iu" or ids.size >= 1 << 31:
+        raise ValueError(
+            f"segment_ids must be a row or a batch of under 2**31 integers, not {ids.dtype} of "
+            f"shape {ids.shape}"
+        )
+    begins = np.ones(ids.shape, bool)
+    np.not_equal(ids[..., 1:], ids[..., :-1], out=begins[..., 1:])
+    bounds = np.append(np.flatnonzero(begins), ids.size).astype(np.int32)
+    return torch.from_numpy(bounds).to(segments.device) if torch and is_tensor else bounds
