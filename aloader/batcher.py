@@ -31,20 +31,27 @@ from aloader.order.feed import Step
 class Batcher:
     """Gathers single requests into batches for a handler, and gives each caller its own row.
 
-    Use it as ``async with Batcher(...) as batcher``, and ``await batcher.submit(item)``.
+    Use it as ``async with Batcher(...) as batcher``, and ``await batcher.submit(item)``. Entering
+    starts the workers and waits for them.
 
     Args:
         handler: Takes a batch, and returns a list, an array or a container of those, with one row
-            for each item. It gets one batch at a time. A sync one runs on a thread.
+            for each item. It gets one batch at a time. An async one runs on your loop, and a sync
+            one on a thread of its own.
         batch_size: The most items in a batch.
         length: Gives an item's number of tokens, so that items of like lengths share a batch. It
             runs in ``submit``, before the transform.
-        max_tokens: The most that a batch's size times its longest length may be.
-        max_wait: Seconds that a request waits for others while the handler is idle.
-        max_pending: The most requests that may be unanswered. Past it, ``submit`` raises.
-        timeout: Seconds that the transform may take for an item.
-
-    ``transform``, ``collate``, ``workers``, ``concurrency`` and ``device`` are as for ``Loader``.
+        max_tokens: With ``length``, the most that a batch's size times its longest length may be.
+        max_wait: The most seconds that a request waits for others. Timers tick in milliseconds, so
+            it can be one less. While the handler or every worker is busy, batches go on filling.
+        max_pending: With this many requests unanswered, ``submit`` raises ``Overloaded`` at once.
+        transform: From an item to a sample, sync or async. It runs in the worker.
+        collate: From a list of samples to a batch.
+        workers: Processes, as for ``Loader``, but not tuned. By default this rank's CPUs, up to 8.
+        concurrency: Items in flight in each worker, as for ``Loader``.
+        device: Where the handler gets its batches, as for ``Loader``.
+        timeout: Seconds that the transform may take for an item, before its request gets
+            ``WorkerTimeout``. A sync transform gets up to a quarter more, and is tried twice.
     """
 
     def __init__(
@@ -130,7 +137,14 @@ class Batcher:
         await self.aclose()
 
     async def submit(self, item: Any) -> Any:
-        """The handler's row for ``item``. An error of this item's own is raised here alone."""
+        """The handler's row for ``item``. An error of this item's own is raised here alone.
+
+        Await it on the loop that entered the batcher.
+
+        Args:
+            item: One request. Its values are taken when this starts to run, so you may refill its
+                arrays while it waits.
+        """
         if self._refusal is not None:
             raise LoaderError(str(self._refusal)) from self._refusal.__cause__
         if asyncio.get_running_loop() is not self._loop:

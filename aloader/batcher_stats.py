@@ -17,18 +17,23 @@ class BatcherStats:
     """Totals over a batcher's life. Print it for a summary."""
 
     answered: int
+    """Requests that got their row. Each request counts in one of the first five fields."""
     failed: int
     """Requests that got an error, other than ``Overloaded``."""
     overloaded: int
+    """Requests that were refused with ``Overloaded``."""
     cancelled: int
+    """Requests that their callers cancelled."""
     pending: int
     """Requests that are unanswered now."""
     latency_p50: float
-    """This and the next are seconds from ``submit`` to its answer, over the latest 10,000."""
+    """The median seconds from ``submit`` to its answer, over the latest 10,000 answers."""
     latency_p99: float
+    """The 99th percentile of the same times."""
     batches: int
     """Calls of the handler."""
     mean_batch_size: float
+    """The mean number of items in those batches."""
     tokens: int
     """The sum of ``length`` over the items of those batches."""
     padded_tokens: int
@@ -38,10 +43,13 @@ class BatcherStats:
     seconds: float
     """For which the batcher has been open."""
     handler_seconds: float
+    """For which the handler has been busy."""
     transform_seconds: float
-    """This and the next are summed over the workers."""
+    """Spent in the transform, summed over the workers."""
     collate_seconds: float
+    """Spent collating, summed over the workers."""
     copy_seconds: float
+    """In which any copy to the device was under way."""
 
     def __str__(self) -> str:
         stages = ("handler", "transform", "collate", "copy")

@@ -36,12 +36,14 @@ _PAUSES = tuple(0.01 * 2**n for n in range(9)) if sys.platform == "win32" else (
 async def save_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write ``state`` to ``path``, which holds either the old state or the new one at all times.
 
-    ``state`` is a loader's, or a dict of your own around it. It may hold what JSON does, and
-    tuples, bytes, keys that aren't strings, and NumPy arrays and CPU tensors of numbers. Anything
-    else raises ``StateError``.
-
     Cancelling this doesn't interrupt the write: the cancellation is raised once it has finished.
     Saves to one path land in the order in which they began.
+
+    Args:
+        state: A loader's state, or a dict of your own around it. It may hold what JSON does, and
+            tuples, bytes, keys that aren't strings, and NumPy arrays and CPU tensors of numbers
+            that NumPy can hold. Anything else is a ``StateError`` that names the field.
+        path: The file to write. It is JSON, with a checksum.
     """
     text = _as_text(state)
     # One call on one thread, since nothing can cancel a thread between two of its steps.
@@ -105,7 +107,12 @@ class _Writer(Executor):
 
 
 async def load_state(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """What ``save_state`` wrote. A damaged file is a ``StateError``, and a missing one is not."""
+    """What ``save_state`` wrote.
+
+    Args:
+        path: The file. A damaged one is a ``StateError``, and a missing one a
+            ``FileNotFoundError``.
+    """
     state: dict[str, Any] = await aiofiles.os.wrap(read_state)(os.fsdecode(path))
     return state
 

@@ -9,7 +9,10 @@ from types import FrameType, ModuleType
 
 
 class LoaderError(Exception):
-    """The base of aloader's own errors."""
+    """The base of aloader's own errors.
+
+    By itself it means a closed loader, a dataset that can't be pickled, or too little memory.
+    """
 
 
 class CollateError(LoaderError):
@@ -37,7 +40,7 @@ class StateError(LoaderError):
 
 
 class DataError(LoaderError):
-    """A file or folder doesn't hold the data that it should."""
+    """A file or folder is damaged, is ambiguous, is over a limit or can't be fetched."""
 
 
 def can_be_raised(error: BaseException) -> bool:

@@ -45,7 +45,9 @@ class Loader:
     Args:
         dataset: Indexed, with ``__len__`` and a sync or async ``__getitem__``; or ``Shards``; or a
             torch ``IterableDataset``; or a live source, which is any other sync or async iterable.
-        batch_size: Samples in a batch, for each rank. None if each sample is already a batch.
+            ``__getitems__`` is used where there is one.
+        batch_size: Samples in a batch, for each rank. None if each sample is already a batch:
+            ``collate``, if given, then gets that one sample.
         shuffle: A new order in each epoch, which depends only on the seed and the epoch.
         seed: For the order, ``aloader.rng()`` and the workers' global generators.
         drop_last: Leave out an epoch's last batch if it is short.
@@ -56,10 +58,11 @@ class Loader:
         balance: Draw equally from each value of this column, or of this array.
         distributed: Split the data among the ranks of ``torch.distributed``, or else those of
             the launcher. Under several ranks, it must be given as True or False.
-        rank: With ``world_size``, split the data among ranks that you name.
+        rank: With ``world_size``, split the data among ranks that you name. This one's number.
+        world_size: The number of those ranks.
         even: Give every rank the same number of steps. With False, each sample exactly once.
         transform: From sample to sample, sync or async. It runs in the worker.
-        collate: From a list of samples to a batch. By default, ``aloader.collate``.
+        collate: A sync function from a list of samples to a batch. By default, ``aloader.collate``.
         workers: Processes. By default as many as help, up to this rank's CPUs. With 0, this
             process. With ``RayWorkers``, processes on a Ray cluster.
         concurrency: Samples in flight in each worker: tasks for async code (64 by default), or
@@ -77,7 +80,7 @@ class Loader:
             ``"skip"`` it for a shorter batch, or ``"replace"`` it by one chosen from the seed.
         max_errors: Past this many bad samples in one pass, raise.
         timeout: Seconds that a worker may spend on one batch, before it is replaced.
-        worker_init: Called with the worker's number when it starts.
+        worker_init: Sync or async. Called with the worker's number when it starts.
         trace: A file to write a timeline to, which Perfetto opens.
     """
 
@@ -166,10 +169,12 @@ class Loader:
 
     @property
     def dataset(self) -> Any:
+        """The dataset that was given."""
         return self._dataset
 
     @property
     def batch_size(self) -> int | None:
+        """The ``batch_size`` that was given."""
         return self._batch_size
 
     @property
@@ -183,7 +188,11 @@ class Loader:
         return self._sampler.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass."""
+        """Choose the epoch of the next pass.
+
+        Args:
+            epoch: Its number, from 0.
+        """
         self._sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -197,6 +206,9 @@ class Loader:
         """Make the next pass go on from ``state``, with its seed.
 
         A state that doesn't fit raises ``StateError`` and leaves the loader as it was.
+
+        Args:
+            state: What ``state_dict`` gave.
         """
         before = dict(vars(self._sampler))
         try:

@@ -33,7 +33,9 @@ class Stats:
     """Totals over a loader's life. Print it for a summary."""
 
     batches: int
+    """Batches delivered."""
     samples: int
+    """Samples delivered."""
     restarts: int
     """Workers that died or were stuck, and were replaced."""
     bad_samples: int
@@ -45,22 +47,34 @@ class Stats:
     seconds: float
     """Spent in passes, from the first batch on."""
     samples_per_second: float
+    """The rate over ``seconds``."""
     waited: float
     """The share of ``seconds`` in which the consumer waited for a batch."""
     read_seconds: float
-    """This and the next two are summed over the workers."""
+    """Spent reading, summed over the workers. It includes a live source or your own sampler.
+
+    Samples that overlap share their worker's time, here and in the next two fields.
+    """
     transform_seconds: float
+    """Spent in the transform, summed over the workers."""
     collate_seconds: float
+    """Spent collating and writing to shared memory, summed over the workers."""
     copy_seconds: float
+    """In which any copy to the device was under way."""
     slabs: int
+    """The segments of shared memory that hold batches now."""
     slab_bytes: int
+    """Their total size."""
     workers: int
-    """This and the next two are what is in use now, whether you or the loader chose it."""
+    """The workers in use now, whether you or the loader chose the number."""
     prefetch: int
+    """The batches that each worker may be ahead now."""
     batches_per_message: int
+    """How many small batches travel together now."""
     bottleneck: Bottleneck | None
-    """None until there have been two batches."""
+    """The slowest stage, or ``"consumer"``. None until there have been two batches."""
     advice: str
+    """What to change, in a sentence."""
 
     def __str__(self) -> str:
         stages = ("read", "transform", "collate", "copy")

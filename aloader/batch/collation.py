@@ -58,6 +58,9 @@ def collate(samples: Sequence[Any]) -> Any:
     Arrays, tensors, images, numbers and lists of numbers, nested or not, are stacked. Text, lists
     of dicts and other objects become a list with one entry for each sample. Samples that don't fit
     together raise ``CollateError``.
+
+    Args:
+        samples: The samples of one batch, in order.
     """
     return Collator()(samples)
 
@@ -70,17 +73,21 @@ def pad_collate(
     multiple_of: int | Mapping[Any, int] = 1,
     axis: int | Mapping[Any, int] = 0,
 ) -> Callable[[Sequence[Any]], Any]:
-    """A ``collate`` that pads arrays along each axis, to the largest.
+    """A ``collate`` that pads arrays along each axis, to the largest in the batch.
 
-    Every argument but ``lengths`` may be a dict by field, whose other fields get the default.
+    Every argument but ``lengths`` may be a dict by field, such as ``{"input_ids": 50256}``. A key
+    is a field's name or its place in a tuple, at any depth. Other fields get the default.
 
     Args:
-        value: Unless they are named, ``labels`` get -100, and ``attention_mask`` and its like 0.
-        lengths: Each field of arrays or lists of numbers becomes a named tuple
-            ``(values, lengths)``, whether or not this batch needed padding.
-        side: "left" pads at the start of ``axis``.
-        multiple_of: The length along ``axis`` is rounded up to one.
-        axis: The axis of a sample that ``lengths``, ``side`` and ``multiple_of`` are about.
+        value: What to pad with. Unless they are named, ``labels`` get -100, and ``attention_mask``
+            and its like 0.
+        lengths: Each field of arrays or lists of numbers becomes a named tuple ``(values,
+            lengths)``, whether or not this batch needed padding.
+        side: "left" pads at the start of ``axis``, as generating text needs.
+        multiple_of: Round the length along ``axis`` up to a multiple of this, even where all
+            samples are equally long.
+        axis: The axis of a sample that ``lengths``, ``side`` and ``multiple_of`` are about, such as
+            -1 for spectrograms. The other axes are padded at the end.
     """
     pad = Padding.of(value=value, side=side, multiple_of=multiple_of, axis=axis)
     return Collator(pad, bool(lengths))

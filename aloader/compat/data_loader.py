@@ -57,11 +57,32 @@ class DataLoader(data.DataLoader[T_co]):
     """``torch.utils.data.DataLoader``, with the same arguments, order and batches.
 
     It adds ``async for``, ``state_dict``, ``load_state_dict``, ``epoch``, ``stats``, closing, and
-    recovery from a worker's crash. ``pin_memory_device`` is accepted and has no effect.
+    recovery from a worker's crash. ``epoch`` is the number of passes that were read to their end,
+    and a state restores it. ``from aloader import *`` leaves this class out, since it needs torch.
 
     Args:
-        device: Where batches are delivered, as for ``Loader``. By default, the host. With a device,
-            ``pin_memory`` has no effect.
+        dataset: Indexed, with a sync or async ``__getitem__``, or an ``IterableDataset``. A
+            DataPipe is a ``TypeError``.
+        batch_size: Samples in a batch. None if each sample is already a batch.
+        shuffle: A new order in each epoch, drawn from ``generator``.
+        sampler: Gives the indices. NumPy's and torch's integers reach the dataset as Python's.
+        batch_sampler: Gives a batch of indices at a time, which reaches the dataset as a list.
+        num_workers: Processes. With 0, this process.
+        collate_fn: From a list of samples to a batch. By default, torch's collation.
+        pin_memory: Copy each batch to pinned memory. On MPS or with no accelerator it does nothing,
+            and doesn't warn. ``device`` saves that copy, and this then has no effect.
+        drop_last: Leave out an epoch's last batch if it is short.
+        timeout: Seconds that a worker may spend on a batch before ``WorkerTimeout``, where torch
+            limits the consumer's wait. With ``num_workers=0`` it is a ``ValueError``.
+        worker_init_fn: Called with the worker's number when it starts.
+        multiprocessing_context: Decides whether workers are forked, as under torch.
+        generator: For the order and the workers' seeds. By default, torch's global one.
+        prefetch_factor: Batches ahead for each worker. 0 is a ``ValueError``.
+        persistent_workers: Keep the workers from one pass to the next.
+        pin_memory_device: Accepted, and has no effect.
+        in_order: With False, batches are delivered as they finish.
+        device: Where batches are delivered, as for ``Loader``. By default, the host. Setting the
+            attribute later has no effect.
     """
 
     _is_accelerate_prepared = _NoticesAccelerate()
@@ -146,6 +167,9 @@ class DataLoader(data.DataLoader[T_co]):
         """Make the next pass go on from ``state``, and put back the generators that it holds.
 
         A state that doesn't fit raises ``StateError`` and leaves the loader as it was.
+
+        Args:
+            state: What ``state_dict`` gave.
         """
         state = self._aloader_state.check(self, state)
         if is_torch_iterable(self.dataset) and state[states.FOREIGN] is not None:

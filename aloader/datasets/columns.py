@@ -72,7 +72,9 @@ def _values(column: Column) -> Iterable[Any]:
 class Columns(Sequence[dict[str, Any]]):
     """Samples with the same keys, which are made only if someone asks. Collation needn't.
 
-    ``values_of`` turns a column into its values as the dataset's single samples hold them.
+    Args:
+        columns: For each key, an array or a list with an entry for each sample.
+        values_of: Turns a column into its values as the dataset's single samples hold them.
     """
 
     def __init__(

@@ -62,15 +62,27 @@ class Dataset(Indexed):
         return self if type(other) is int and other == 0 else _joined(other, self)
 
     def column(self, name: Any) -> np.ndarray:
-        """One field of every sample. Stored fields are read without decoding the others."""
+        """One field of every sample. Stored fields are read without decoding the others.
+
+        Args:
+            name: The field. A folder of files also has "path".
+        """
         return column_of(self._beneath("column"), name)
 
     def lengths(self, name: Any) -> np.ndarray:
-        """Each sample's length in one field. Stored and prepared fields aren't read for that."""
+        """Each sample's length in one field. Stored and prepared fields aren't read for that.
+
+        Args:
+            name: The field.
+        """
         return lengths_of(self._beneath("lengths"), name)
 
     def select(self, which: Any) -> Dataset:
-        """The samples at some indices, in that order, or those where a boolean mask is true."""
+        """The samples at some indices, in that order, or those where a boolean mask is true.
+
+        Args:
+            which: The indices or the mask. ``dataset[a:b]`` selects a slice.
+        """
         return Dataset(Selection(self._beneath("select"), picks_of(which, len(self))))
 
     def split(
@@ -80,6 +92,7 @@ class Dataset(Indexed):
 
         Args:
             shares: Fractions that add up to 1, or counts that add up to the length.
+            seed: Chooses the parts.
             stratify: A column's name, or a value for each sample. Each value is shared out alike.
         """
         beneath, seed = self._beneath("split"), checks.seed(seed)
@@ -90,6 +103,7 @@ class Dataset(Indexed):
         """Apply ``function`` to each sample whenever it is read, which is in a loader's workers.
 
         Args:
+            function: From a sample to a sample, sync or async.
             batched: It takes a dict of columns, and returns one with the same number of rows.
         """
         if not callable(function):
@@ -109,13 +123,18 @@ class Dataset(Indexed):
     ) -> Dataset:
         """Apply ``fn`` to every sample once, in parallel, and store the results for later calls.
 
+        The call blocks, also inside a running loop, where ``asyncio.to_thread`` avoids that.
+
         Args:
-            fn: Deterministic. It returns None to drop a sample.
+            fn: From a sample to a sample, or to None to drop it. It may be sync or async, and must
+                be deterministic. Without it, samples are stored as they are.
             key: Names the result. Change it when ``fn`` changes.
-            batched: ``fn`` takes a dict of columns, and returns one with any number of rows.
+            batched: ``fn`` takes a dict of columns with up to 1,024 rows, and returns one with any
+                number of rows, or None.
             folder: By default ``prepared`` in the cache folder. Nothing is evicted from it.
-            workers: A number of processes, or ``RayWorkers``. By default, all of this rank's CPUs.
-            progress: Whether to show a bar. By default, on a terminal.
+            workers: A number of processes, 0 for this one, or ``RayWorkers``. By default, all of
+                this rank's CPUs.
+            progress: Whether to show a bar. By default on a terminal, if tqdm is installed.
         """
         from aloader.prepare.run import prepare
 

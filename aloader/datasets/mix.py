@@ -54,6 +54,7 @@ def mix(
     if any source is.
 
     Args:
+        datasets: The sources, which may be mixes themselves.
         weights: A source's share of the samples is its weight over their sum, whatever its size.
         length: Samples in an epoch. By default, as many as the sources with any weight hold.
         seed: For the order in which each source is read.

@@ -64,7 +64,31 @@ def open_dataset(source: Source, *, format: str | None = None, **options: Any) -
         format: "tar", "jsonl", "csv", "parquet", "arrow", "text", "arrays", "tokens", "megatron",
             "images", "audio" or "documents", to read the files as that, and to take only that
             format's from a folder.
-        **options: For the format's class. All take ``split``, ``skip`` and ``include``.
+        **options: The arguments of the format's class, and the shared options below, which the
+            classes take too. One that the class lacks is a ``TypeError``. ``ImageFolder``,
+            ``AudioFolder`` and ``TextFolder`` have a file for each sample, and the other formats
+            are read from shards.
+
+    Keyword Args:
+        split: The split to read, a list of splits, or "all".
+        skip: Files and folders to leave out: a name, a pattern or a list of them.
+        include: Files to read as the format whatever their extensions, given in the same way.
+        cache_dir: The cache's folder. By default ``ALOADER_CACHE``, or the user's cache folder.
+        cache_size: The cache's limit in bytes. By default 100 GiB, or half of the disk's room.
+        storage_options: For URLs: credentials, the endpoint and retries.
+        subset: For shards: one of the ``configs`` of a Hugging Face dataset card.
+        allow_empty: For shards: leave out those of no bytes, which otherwise count as failed
+            downloads.
+        window: For shards: how many blocks a shuffle mixes at once. A block is a shard, a row
+            group, or about 32 MiB of a large file. By default, plain local files are shuffled as a
+            whole.
+        progress: For shards: whether to show a bar while scanning. By default one appears after a
+            second, on a terminal, if tqdm is installed. True shows it at once and anywhere.
+        classes: For a file per sample: the names of the classes, in the labels' order.
+        labels: For a file per sample: the path of a table or list of labels, or a dataset of dicts.
+            False reads no table and gives no labels.
+        file_column: That table's column of file names.
+        label_column: That table's column of labels.
     """
     return open_surveyed(source, format=format, **options)[0]
 

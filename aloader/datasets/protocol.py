@@ -55,7 +55,12 @@ class Fingerprint(NamedTuple):
 
     @classmethod
     def of(cls, facts: Any, parts: Sequence[Fingerprint | None] = ()) -> Fingerprint:
-        """Of ``facts``, which JSON can hold, and of the datasets that this one is made from."""
+        """Of ``facts``, which JSON can hold, and of the datasets that this one is made from.
+
+        Args:
+            facts: Whatever tells this data from other data after a move.
+            parts: The fingerprints of those datasets.
+        """
         shapes, names, sets, contents = ([p[n] if p else 0 for p in parts] for n in range(4))
         content = None if None in contents else checksum(contents)
         return cls(
@@ -217,7 +222,11 @@ class Indexed(abc.ABC):
         return None
 
     def with_decode(self, spec: Any) -> Indexed:
-        """The same samples under another ``decode=``."""
+        """The same samples under another ``decode=``, without listing the files again.
+
+        Args:
+            spec: A decoder such as ``Image(224)``, a dict of them by field, or False for bytes.
+        """
         raise TypeError(f"with_decode needs a dataset that holds media, and {self!r} holds none")
 
 

@@ -19,10 +19,14 @@ class Shards:
 
     Args:
         shards: Anything that ``read`` understands, such as paths.
-        read: A sync or async generator function. It must give the same samples each time.
-        lanes: By default 8 for each rank, or as many as there are shards if that is fewer.
+        read: A sync or async generator function. It must give the same samples each time, so
+            draw from ``aloader.rng()``, which here is the shard's own.
+        lanes: By default 8 for each rank, or as many as there are shards if that is fewer. Fewer
+            lanes than ranks are refused, and workers beyond a rank's lanes are idle.
         shuffle_buffer: With ``shuffle=True``, shuffle each lane in windows of this many samples.
+            Every lane holds one window in memory.
         steps: Give every rank this many batches in an epoch, and read the shards again if need be.
+            It is the loader's ``len()``. Each epoch starts from the beginning.
     """
 
     def __init__(

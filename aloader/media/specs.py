@@ -20,19 +20,23 @@ class Image:
     """How to decode a picture. Only the pixels that the crop needs are computed.
 
     Args:
-        size: An int or (height, width). Without it, an image keeps its own size.
+        size: An int or (height, width). Without it, an image keeps its own size, so a batch needs a
+            ``transform`` that makes the sizes equal, or ``pad_collate``.
         crop: "center" scales the image until it covers ``size``, and keeps its centre. "random" is
-            torchvision's ``RandomResizedCrop``. None is its ``Resize``: an int is the shorter side.
+            torchvision's ``RandomResizedCrop``. None is its ``Resize``: an int is the shorter side,
+            and a pair stretches the image.
         resize: The shorter side before a centre crop, as in 256 and then 224.
         scale: The least and greatest share of the area that a random crop takes.
         ratio: The least and greatest width of a random crop, over its height.
         flip: Mirror left to right, half of the time.
         mean: To subtract from pixels in 0 to 1: a number, or one for each channel.
         std: To divide by afterwards.
-        dtype: ``uint8``, or a float type for pixels in 0 to 1. With ``mean`` or ``std``, the
-            default is ``float32``. ``bfloat16`` is made on a loader's torch device.
+        dtype: ``uint8``, or ``float16``, ``float32`` or ``float64`` for pixels in 0 to 1. With
+            ``mean`` or ``std``, the default is ``float32``. ``bfloat16`` is made on a loader's
+            torch device.
         layout: "HWC" or "CHW". By default NumPy's bytes are HWC, and floats and tensors CHW.
-        mode: "RGB", "L", "RGBA", or "raw" for the stored channels and dtype.
+        mode: "RGB", "L", "RGBA", or "raw" for the stored channels and dtype, with a palette's
+            colours. There is always an axis of channels.
         output: "numpy", "pil", or "torch" for torchvision's ``tv_tensors``.
         on: "device" decodes JPEGs on the loader's NVIDIA GPU, whose pixels differ slightly.
     """

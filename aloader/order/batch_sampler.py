@@ -66,11 +66,21 @@ class SplitSampler(IndexSampler):
 class BatchSampler(SplitSampler):
     """This rank's batches of indices into ``range(length)``, in constant memory.
 
-    It is what a ``Loader`` uses by default, and it also serves as a torch ``batch_sampler``.
-    Each pass is one epoch. The state loads under any batch size and number of ranks.
+    It is what a ``Loader`` uses by default. Each pass is one epoch, and the state loads under any
+    batch size and number of ranks.
+
+    It also serves as a torch ``batch_sampler``. torch's workers draw batches ahead, so there its
+    state is exact only with ``num_workers=0`` or between epochs.
 
     Args:
-        distributed: With ``rank`` and ``world_size``, as for ``Loader``.
+        length: The number of samples.
+        batch_size: Indices in a batch, for each rank.
+        shuffle: A new order in each epoch.
+        seed: For that order.
+        drop_last: Leave out an epoch's last batch if it is short.
+        distributed: Split among the ranks of ``torch.distributed`` or of the launcher.
+        rank: With ``world_size``, split among ranks that you name. This one's number.
+        world_size: The number of those ranks.
         even: Give every rank the same number of steps. Only where the last step has fewer samples
             than ranks does that repeat any. With False, each sample comes exactly once.
     """

@@ -43,7 +43,11 @@ class Sampler(abc.ABC):
         return self._position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass."""
+        """Choose the epoch of the next pass.
+
+        Args:
+            epoch: Its number, from 0.
+        """
         self._position.set_epoch(checks.integer("epoch", epoch, 0, checks.MAX_COUNT))
 
     def state_dict(self) -> dict[str, Any]:
@@ -60,7 +64,11 @@ class Sampler(abc.ABC):
         return states.seal(self._kind, fields | self._describe(point) | data | mix)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from ``state``, with its seed. A failure changes nothing."""
+        """Make the next pass go on from ``state``, with its seed. A failure changes nothing.
+
+        Args:
+            state: What ``state_dict`` gave.
+        """
         state = states.unseal(state, self._kind)
         if "data" in state:
             states.require_same_data(state, self._fingerprint)

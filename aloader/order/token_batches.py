@@ -46,11 +46,15 @@ class TokenBatches(SplitSampler):
     number of ranks, and gives the batches that were not yet delivered.
 
     Args:
-        lengths: Each sample's number of tokens, or its seconds as a float.
-        max_tokens: The budget, in the unit of ``lengths``.
+        lengths: Each sample's number of tokens, or its seconds as a float. Floats count to six
+            decimal places.
+        max_tokens: The budget, in the unit of ``lengths``. A longer sample is a ``ValueError``.
         max_rows: The most samples in a batch, however short they are.
         shuffle: New batches, in a new order, in each epoch. Otherwise the longest come first.
-        distributed: With ``rank`` and ``world_size``, as for ``Loader``.
+        seed: For that shuffle.
+        distributed: Split among the ranks of ``torch.distributed`` or of the launcher.
+        rank: With ``world_size``, split among ranks that you name. This one's number.
+        world_size: The number of those ranks.
         even: Give every rank the same number of steps, by splitting the last step's batches. Only
             where they hold fewer samples than there are ranks does that repeat any.
     """

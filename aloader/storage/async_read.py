@@ -34,8 +34,15 @@ async def read_bytes(
     A remote object is downloaded with retries, checked, and cached. Each call asks the server for
     its version, so the result is never out of date.
 
+    Args:
+        path_or_url: One file. It is never taken for a pattern, and nothing is decompressed.
+        cache_dir: The cache's folder, as for ``open_dataset``.
+        cache_size: The cache's limit in bytes.
+        storage_options: Credentials, the endpoint and retries.
+
     Raises:
-        FileNotFoundError, PermissionError: As for a local file.
+        FileNotFoundError: It is missing.
+        PermissionError: It is forbidden.
         DataError: The object changed during the download, or that kept failing. Then the error is
             a ``ConnectionError`` too.
     """

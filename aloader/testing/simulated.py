@@ -80,7 +80,11 @@ class SimulatedDevice(Device):
         return holding(self._changed, lambda: sum(len(stream.queue) for stream in self._streams))
 
     def hold(self, *, after: int = 0) -> None:
-        """Let ``after`` more copies end, and keep the others in flight."""
+        """Let ``after`` more copies end, and keep the others in flight.
+
+        Args:
+            after: A number of arrays.
+        """
         holding(self._changed, self._allow, after)
 
     def resume(self) -> None:
@@ -90,9 +94,13 @@ class SimulatedDevice(Device):
     def fail(
         self, call: str, error: BaseException, *, after: int = 0, times: int | None = 1
     ) -> None:
-        """Let ``after`` more calls of that name succeed, then raise ``error`` from ``times`` more.
+        """Make calls on the device, its streams or their events raise.
 
-        With ``times=None``, from all the rest.
+        Args:
+            call: The name of the method, such as "copy".
+            error: What it raises.
+            after: How many more calls succeed first.
+            times: How many calls raise. With None, all the rest.
         """
         if call not in _CALLS:
             raise ValueError(f"call must be one of {', '.join(_CALLS)}, not {call!r}")

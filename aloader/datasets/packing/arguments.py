@@ -39,13 +39,18 @@ def pack(
 
     A row is a dict of the documents' fields, with ``position_ids``, ``segment_ids`` and, where
     there are ``input_ids``, ``labels``. Those are -100 on padding and at each piece's first token.
+    No token is added, so end each document with your end-of-text id.
 
     Args:
         dataset: Its samples are dicts of sequences of one length, or are sequences of token ids.
-        whole: Keep each document in one piece, and pad the rows. By default documents run on from
-            row to row, and only the last row is padded.
-        pad: What to pad with. For several fields, 0 or a dict by field.
-        fields: The fields to pack. By default, all.
+        length: The tokens in a row.
+        whole: Keep each document in one piece, by best fit among its neighbours, and pad the rows.
+            A document that is longer than a row is then a ``ValueError``. By default documents run
+            on from row to row, and only the last row is padded.
+        pad: What to pad with. For several fields, 0 or a dict by field, such as ``{"input_ids":
+            50256}``. The other fields get 0.
+        fields: The fields to pack. By default all, and one that isn't a sequence of numbers is a
+            ``TypeError``.
     """
     length, whole = checks.integer("length", length, 1, _LONGEST), checks.boolean("whole", whole)
     inner = (dataset if isinstance(dataset, Dataset) else Dataset(dataset))._beneath("pack")

@@ -25,7 +25,8 @@ class RayWorkers:
     Args:
         n: The number of workers. Each is one actor.
         **actor_options: As for ``ray.remote``, such as ``num_cpus`` (1 by default), ``resources``,
-            ``runtime_env`` and ``scheduling_strategy``.
+            ``runtime_env`` and ``scheduling_strategy``. Those for restarts, concurrency, names and
+            lifetimes are refused, since the loader decides them.
     """
 
     def __init__(self, n: int, **actor_options: Any) -> None:

@@ -24,6 +24,10 @@ def prepare(accelerator: Any, *objects: Any) -> Any:
 
     ``accelerator.save_state`` and ``load_state`` then include each one's position. They tell the
     loaders apart by the order in which they were prepared.
+
+    Args:
+        accelerator: An ``accelerate.Accelerator``.
+        *objects: Models, optimisers, schedulers and loaders. They come back in the same order.
     """
     kept = [_kept(accelerator, each) if is_ours(each) else each for each in objects]
     return accelerator.prepare(*kept)

@@ -53,6 +53,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
     @property
     def dataset(self) -> Any:
+        """The loader's dataset."""
         return self.loader.dataset
 
     @property
@@ -99,6 +100,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         return states.seal(_KIND, fields | {states.FOREIGN: own})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from ``state``, as ``accelerator.load_state`` does by itself."""
         state = states.unseal(state, _KIND)
         if self._reads:
             self.loader.load_state_dict(state[states.FOREIGN])
@@ -107,10 +109,12 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self._epoch, self._held = state["epoch"], []
 
     def stats(self) -> Stats:
+        """``Loader.stats`` for the loader that it reads from."""
         stats: Stats = self.loader.stats()
         return stats
 
     def close(self) -> None:
+        """Stop the workers and release everything."""
         self.loader.close()
 
     def __enter__(self) -> Self:

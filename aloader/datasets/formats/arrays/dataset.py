@@ -19,7 +19,7 @@ class Arrays(ArrayRows):
     Args:
         source: A path, folder, glob, brace range or URL, or a list of them.
         columns: The names of the arrays to read from ``.npz`` files. By default, all.
-        **options: ``window``, ``progress``, ``cache_dir``, ``cache_size``, ``storage_options``.
+        **options: The shared options that ``open_dataset`` lists.
     """
 
     _suffixes = frozenset({".npy", ".npz"})

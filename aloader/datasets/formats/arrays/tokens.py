@@ -31,7 +31,7 @@ class Tokens(ArrayRows):
         dtype: The integer type that a ``.bin`` file was written in. A ``.npy`` file, llm.c's header
             and Megatron's ``.idx`` state their own.
         stride: The tokens from one window's start to the next one's. By default, ``length``.
-        **options: ``window``, ``progress``, ``cache_dir``, ``cache_size``, ``storage_options``.
+        **options: The shared options that ``open_dataset`` lists.
     """
 
     _suffixes = frozenset({".bin", ".npy"})

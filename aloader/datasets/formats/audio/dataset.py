@@ -34,6 +34,7 @@ class AudioFolder(SampleFolder):
         root: A folder, a zip archive, a glob or a URL, or a list of them.
         decode: An ``aloader.Audio``, or False for the files' bytes. By default a clip is mono, at
             its file's rate, which is in ``audio_rate``.
+        **options: The shared options that ``open_dataset`` lists.
     """
 
     decoding: Decoding | None

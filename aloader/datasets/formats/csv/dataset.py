@@ -47,11 +47,16 @@ class Csv(TextRows):
         columns: The columns to keep, in this order.
         dtypes: One of those types for every column, or a dict that gives some columns theirs.
         missing: Cells besides ``NA`` and ``null``, such as ``"-"``, that are NaN among numbers.
-        header: The number of the header's line, from 1. Or the names, for files with no header.
-        delimiter: One character. By default a comma, semicolon, tab or bar, as each file suggests.
-        decimal: ``"."`` or ``","``. By default a point, unless a file's numbers can only be commas.
-        quoted: False if quotes are ordinary characters, as in many TSV files.
+        header: The number of the header's line, from 1. Or the names, for files with no header. By
+            default, the first line that isn't blank or a title.
+        delimiter: One character. By default a comma, semicolon, tab or bar, whichever fits a file's
+            first 200 lines, or what Excel's ``sep=`` line says.
+        decimal: ``"."`` or ``","``. By default a point, unless a cell such as ``1,05`` or
+            ``1.234,5`` can only have a decimal comma.
+        quoted: False if quotes are ordinary characters, as in many TSV files. By default cells are
+            quoted as the ``csv`` module does, and can hold line breaks.
         encoding: Such as ``"cp1252"`` or ``"utf-16"``, for files that aren't UTF-8.
+        **options: The shared options that ``open_dataset`` lists.
     """
 
     _suffixes = frozenset({".csv", ".tsv"})

@@ -25,6 +25,7 @@ class TextFolder(SampleFolder):
     Args:
         root: A folder with a sub-folder for each class, a zip archive of one, or a list of them.
         encoding: Such as ``"cp1252"`` or ``"utf-16"``, for files that aren't UTF-8.
+        **options: The shared options that ``open_dataset`` lists.
     """
 
     _kind = SampleKind("text", {".txt"}, "texts", "files such as good/1.txt and bad/1.txt")

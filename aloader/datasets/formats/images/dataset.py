@@ -18,18 +18,19 @@ from aloader.media.images import EXTENSIONS, FORMAT_NAMES, check_header
 
 
 class ImageFolder(SampleFolder):
-    """The images under `root`, which has one sub-folder per class, or a table that names them.
+    """The images under ``root``, each as ``{"image": array, "label": int}``.
 
-    A sample is `{"image": array, "label": int}`. The array is upright RGB, `uint8`, of shape
-    (height, width, 3). The label indexes `classes`, the sorted names of the sub-folders.
-    A folder that has only images is a single class.
+    By default the array is upright RGB, ``uint8``, of shape (height, width, 3). The label indexes
+    ``classes``, the sorted names of the sub-folders. A folder that has only images is one class.
 
-    `size`, an int or (height, width), scales each image until it just covers that size, and
-    crops the centre. Without it, images keep their own sizes. `decode` takes an `aloader.Image`
-    in its place, for random crops and normalising, or False for the files' bytes.
-
-    `root` may be a zip archive, a glob, an `s3://`, `gs://`, `az://` or `hf://` URL, or a list.
-    Remote images are kept in `cache_dir`, up to `cache_size` bytes.
+    Args:
+        root: A folder with a sub-folder for each class, or with a table that names the images. Or a
+            zip archive, a glob, an ``s3://``, ``gs://``, ``az://`` or ``hf://`` URL, or a list.
+        size: An int or (height, width). Each image is scaled until it just covers that, and its
+            centre is kept. Without it, images keep their own sizes.
+        decode: An ``aloader.Image`` in place of ``size``, for random crops and normalising. Or
+            False, for the files' bytes.
+        **options: The shared options that ``open_dataset`` lists.
     """
 
     decoding: Decoding | None

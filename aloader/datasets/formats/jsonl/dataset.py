@@ -44,6 +44,7 @@ class JsonLines(TextRows):
         on_bad_line: ``"skip"`` leaves out the lines that don't hold an object, and lists them in
             ``bad_lines``. By default, one is an error.
         encoding: Such as ``"cp1252"`` or ``"utf-16"``, for files that aren't UTF-8.
+        **options: The shared options that ``open_dataset`` lists.
     """
 
     _suffixes = frozenset({".jsonl", ".ndjson", ".json"})

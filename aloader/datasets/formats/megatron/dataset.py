@@ -32,7 +32,7 @@ class Megatron(IndexedFiles):
     Args:
         source: A path, folder, glob, brace range or URL, or a list of them. It may name either
             file of a pair or, for local files, the prefix that they share.
-        **options: ``window``, ``progress``, ``cache_dir``, ``cache_size``, ``storage_options``.
+        **options: The shared options that ``open_dataset`` lists.
     """
 
     _suffixes = frozenset()  # No extension alone makes a file one of a pair.

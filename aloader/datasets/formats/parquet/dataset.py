@@ -30,6 +30,7 @@ class Parquet(ColumnarFiles):
         decode: Decode Hugging Face's ``Image`` columns. An ``aloader.Image`` says how, and a dict
             of those and ``aloader.Mask`` names the columns, which may also be of plain bytes.
         size: An int or (height, width), to scale and crop images to, as ``ImageFolder`` does.
+        **options: The shared options that ``open_dataset`` lists.
     """
 
     _suffixes = frozenset({".parquet", ".parq", ".pq"})

@@ -57,7 +57,7 @@ class TarShards(IndexedFiles):
             ``aloader.Audio`` for every clip, and a dict of decoders for the fields that it names.
         size: An int or (height, width), to scale and crop images to, as ``ImageFolder`` does.
         encoding: Such as ``"cp1252"``, for ``.txt`` and ``.cls`` members that aren't UTF-8.
-        **options: ``window``, ``progress``, ``cache_dir``, ``cache_size``, ``storage_options``.
+        **options: The shared options that ``open_dataset`` lists.
     """
 
     _suffixes = frozenset({".tar"})

@@ -47,6 +47,7 @@ class TextLines(TextRows):
         source: A path, folder, glob, brace range or URL, or a list of them.
         keep_blank: Whether blank lines are samples too, as where files go together line by line.
         encoding: Such as ``"cp1252"`` or ``"utf-16"``, for files that aren't UTF-8.
+        **options: The shared options that ``open_dataset`` lists.
     """
 
     _suffixes = frozenset({".txt"})
