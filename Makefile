@@ -5,10 +5,12 @@ PYTEST := -m pytest --numprocesses auto --maxprocesses 4
 SUITE ?= differences
 ELSEWHERE := $(PYTEST) @tests/$(SUITE).txt
 NEWEST := 3.14
+# mkdocs.yml makes a broken link or docstring an error.
+MKDOCS := mkdocs build
 # Or each of the suite's workers would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-windows test-posix test-newest soak lint install-check bench
+.PHONY: demo test test-all test-windows test-posix test-newest soak lint docs install-check bench
 
 demo: .venv-demo/.demo
 	.venv-demo/bin/python examples/train.py $(if $(FOLDER),"$(FOLDER)")
@@ -37,6 +39,11 @@ lint: .venv/.test .venv/.lint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/$(MKDOCS)
+
+docs: .venv-docs/.docs
+	.venv-docs/bin/$(MKDOCS)
+	@echo "Open build/site/index.html"
 
 install-check: .venv/.lint
 	bash .ci/install-check .venv/bin/python
@@ -48,12 +55,12 @@ bench: .venv-bench/.bench
 		.venv-bench/bin/python -m benchmarks.$$name || exit; \
 	done
 
-# The demo has an environment of its own so that it doesn't wait for torch, and the benchmarks
-# have one because a peer imports every framework that it finds.
+# The demo and the docs have environments of their own so that they don't wait for torch, and the
+# benchmarks have one because a peer imports every framework that it finds.
 install = test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D); \
 	$(@D)/bin/python -m pip install --quiet $(1) --editable ".[$(subst .,,$(@F))]" && touch $@
 
-.venv-demo/.demo: pyproject.toml
+.venv-demo/.demo .venv-docs/.docs: pyproject.toml
 	$(call install)
 
 .venv/.test .venv/.lint .venv-bench/.bench: pyproject.toml

@@ -1,6 +1,5 @@
-"""The manual's code runs, its links lead somewhere, and its API page is complete."""
+"""The manual's code runs, its links lead somewhere, and its API is described in full."""
 
-import inspect
 import json
 import os
 import re
@@ -8,6 +7,7 @@ import shlex
 import sys
 import tarfile
 
+import griffe
 import numpy as np
 import pyarrow.csv
 import pyarrow.parquet
@@ -15,12 +15,17 @@ import pytest
 from PIL import Image
 
 import aloader
+import aloader.devices
+import aloader.testing
 from tests.datasets.formats.megatron import write_megatron
 from tests.executors.ray.isolation import run_isolated
 from tests.media.sounds import sound
 from tests.scripts import ROOT, in_own_group
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, FRONT = ROOT / "README.md", ROOT / "docs/index.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+API = re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.M)
+MADE_BY_ALOADER = ("Stats", "PreparedLoader")
 
 
 def blocks(page, language):
@@ -36,8 +41,11 @@ def each(find):
 
 
 def programs(page):
-    """tests/integrations runs those for frameworks, in processes that have imported them."""
-    return [] if page.name == "frameworks.md" else blocks(page, "python")
+    """A page's blocks go on from one another, but each of the README's stands alone."""
+    if page.name == "frameworks.md":  # tests/integrations runs those.
+        return []
+    found = blocks(page, "python")
+    return found if page == README or not found else ["\n".join(found)]
 
 
 def commands(page):
@@ -92,7 +100,7 @@ def run(command, folder):
 
 
 @pytest.mark.parametrize("source", each(programs))
-def test_a_block_of_python_runs(source, files):
+def test_a_program_runs(source, files):
     assert "://" not in source, "point it at a server of the tests' own"
     source = source.replace('"cuda"', '"cpu"')
     if "import ray" not in source:
@@ -118,23 +126,39 @@ def test_links_lead_somewhere(page):
         if "://" not in path:
             target = page.parent / path if path else page
             assert target.exists(), path
-            if anchor:
+            if anchor.startswith("aloader."):  # The site's build checks the members.
+                assert any(f"{anchor}.".startswith(f"{name}.") for name in API), anchor
+            elif anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
                 assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+def test_the_front_page_lists_every_page():
+    others = [page.name for page in PAGES if page not in (README, FRONT)]
+    assert [name for name in others if f"]({name})" not in FRONT.read_text()] == []
 
 
-@pytest.mark.parametrize("name", [*aloader.__all__, "DataLoader"])
-def test_the_api_page_has_each_public_name_with_its_arguments(name):
-    found = re.search(rf"`{name}(\(.*?\))?`", (ROOT / "docs/api.md").read_text())
-    assert found
-    if found[1] not in (None, "(...)"):
-        listed = re.findall(r"(?:^\(|, )\**(\w+)", found[1])
-        public = getattr(aloader, name)
-        if public is aloader.Dataset:  # Its __new__ takes the arguments of any subclass.
-            public = public([]).__init__
-        assert listed == list(inspect.signature(public).parameters)
+def test_the_api_page_has_every_public_name():
+    modules = aloader, aloader.devices, aloader.testing
+    public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    assert {*public, "aloader.DataLoader"} - set(API) == set()
+
+
+def test_every_public_docstring_describes_its_arguments():
+    package = griffe.load("aloader", search_paths=[ROOT], allow_inspection=False)
+    wrong = {}
+    for name in API:
+        public = package[name.removeprefix("aloader.")]
+        if public.is_class and "__init__" not in public.members:
+            taken = set()
+        else:
+            taken = {parameter.name for parameter in public.parameters} - {"self"}
+        assert public.docstring, name
+        described = {
+            entry.name.lstrip("*")
+            for section in public.docstring.parse("google", warnings=False)
+            for entry in (section.value if section.kind.value == "parameters" else ())
+        }
+        if described != taken and not name.endswith(MADE_BY_ALOADER):
+            wrong[name] = described ^ taken
+    assert wrong == {}
