@@ -45,14 +45,19 @@ class Stream(abc.ABC):
     def copy(self, array: np.ndarray) -> Any:
         """Enqueue a copy, and return the device array that it will fill.
 
-        The array is numeric, C-contiguous, writable and in native byte order. It may be empty or
-        have no axes. It stays unchanged until the next event is done, and for as long as anything
-        refers to it, so a device in host memory may keep it and copy nothing.
+        The array stays unchanged until the next event is done, and for as long as anything refers
+        to it. So a device in host memory may keep it and copy nothing. Any other must let go of it,
+        or its slab is never reused.
+
+        Args:
+            array: Numeric, C-contiguous, writable and in native byte order. It may be empty, have
+                no axes, or lie outside any pinned slab. Tensors are converted, bfloat16 through
+                ``ml_dtypes``.
         """
 
     @abc.abstractmethod
     def record(self) -> Event:
-        """An event for the copies enqueued so far. Also called after a ``copy`` has raised."""
+        """An event for the copies enqueued so far. Called after each batch, even a failed one."""
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -62,16 +67,25 @@ class Stream(abc.ABC):
         """
 
     def pin(self, buffer: np.ndarray) -> None:  # noqa: B027
-        """Prepare a slab, as a byte array, for many copies from it.
+        """Prepare a slab for many copies from it. Called before the first.
 
         If this raises, the loader warns once and pins no more.
+
+        Args:
+            buffer: The slab, as a byte array.
         """
 
     def unpin(self, buffer: np.ndarray) -> None:  # noqa: B027
         """Undo ``pin``, given the same array. No copy from it is in flight."""
 
     def hand_over(self, device_array: Any) -> Any:
-        """What the consumer gets. Called in the consumer's thread, after the array's event."""
+        """What the consumer gets. Called in the consumer's thread, after the array's event.
+
+        It must not block.
+
+        Args:
+            device_array: What ``copy`` returned or, after ``transform``, any value of such a type.
+        """
         return device_array
 
     def transform(self, function: Callable[[Any], Any], batch: Any) -> Any:
@@ -79,6 +93,10 @@ class Stream(abc.ABC):
 
         The next event must cover the function's work. By default this waits for the copies first,
         on the calling thread, which suits a function whose work has ended when it returns.
+
+        Args:
+            function: The loader's ``device_transform``.
+            batch: The batch, holding what ``copy`` returned.
         """
         self.record().wait()
         return function(batch)

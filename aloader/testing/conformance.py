@@ -42,6 +42,18 @@ _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "comple
 def check_device(device: Any, *, read: Callable[[Any], Any] | None = None) -> None:
     """Raise ``AssertionError``, saying which rule was broken, if a loader can't rely on ``device``.
 
+    It checks that:
+
+    - Every dtype and shape arrives exactly. 64-bit types may be narrowed to 32 bits. Complex types,
+      ``float16``, ``float64`` and unsigned types wider than a byte may be a ``TypeError``.
+    - No integer is changed by narrowing. Any error will do instead.
+    - Copies have ended when ``wait`` returns or ``done`` is true: their sources are then written
+      over. A device array may alias a source that it refers to.
+    - The same holds from pinned memory, unless ``pin`` raises.
+    - Device arrays outlast later copies and their stream, and two streams are independent.
+    - No source is kept once its device array is gone.
+    - A loader with a worker delivers the right batches.
+
     Args:
         device: Anything that ``Loader(..., device=...)`` takes.
         read: From an array that was handed over to its values on the host. Not needed for torch

@@ -16,9 +16,7 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
     for path in sorted(Path(config.docs_dir).with_name("examples").glob("*.py")):
         page = f"# `examples/{path.name}`\n\n````python\n{path.read_text('utf-8')}````\n"
         name = f"examples/{path.stem}.md"
-        files.append(
-            File.generated(config, name, content=page, inclusion=InclusionLevel.NOT_IN_NAV)
-        )
+        files.append(File.generated(config, name, content=page, inclusion=unlisted))
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:
