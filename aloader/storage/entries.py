@@ -101,7 +101,7 @@ def search(folder: Folder, pattern: Parts) -> tuple[Root, list[Entry]]:
 def _walked(root: Root, holder: Holder, folder: Folder, above: Parts) -> Iterator[Entry]:
     for up, entries in sorted(folder.walk(), key=lambda found: [*map(names.sort_key, found[0])]):
         root.folders.append(up := above + up)
-        for name in sorted(entries, key=names.sort_key):
+        for name in sorted(entries, key=None if "".join(entries).isascii() else names.sort_key):
             # A saved index lies among the files that it describes, and isn't one of them.
             if not name.endswith(names.SAVED_INDEX):
                 yield Entry(root, (*up, name), entries[name], False, holder)

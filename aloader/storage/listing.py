@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from aloader.storage.local import LocalFile
-from aloader.storage.names import is_hidden
+from aloader.storage.names import is_hidden, may_be_hidden
 from aloader.storage.remote import RemoteFile
 from aloader.storage.settings import Storage
 from aloader.storage.thread_pools import thread_map
@@ -64,7 +64,9 @@ class LocalFolder:
                 entries[name] = EntryKind.LOOP
             else:
                 yield from self.folder(name).walk((*parts, name), (*above, real))
-        yield parts, {name: kind for name, kind in entries.items() if not is_hidden(name)}
+        if may_be_hidden(entries):
+            entries = {name: kind for name, kind in entries.items() if not is_hidden(name)}
+        yield parts, entries
 
     def folder(self, name: str) -> LocalFolder:
         return LocalFolder(os.path.join(self.name, name))

@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import unicodedata
+from collections.abc import Iterable
 
 import bracex
 
@@ -39,6 +40,13 @@ def kind(name: str) -> tuple[str, str | None]:
 def is_hidden(name: str) -> bool:
     """Whether one file's or folder's name is hidden, or is of the litter that systems leave."""
     return name.startswith((".", "~$")) or name.lower() in _LITTER or name.endswith(_LITTER_ENDS)
+
+
+def may_be_hidden(names: Iterable[str]) -> bool:
+    """False if none is. It is several times quicker than asking of each."""
+    text = f"/{'/'.join(names)}/"
+    marks = "/.", "/~$", *_LITTER_ENDS
+    return any(mark in text for mark in marks) or not _LITTER.isdisjoint(text.lower().split("/"))
 
 
 def is_litter(path: str) -> bool:
