@@ -201,3 +201,9 @@ def test_skip_settles_a_name_that_fits_an_image_and_its_mask(tmp_path):
     with pytest.raises(DataError, match=r"fits several files.*skip="):
         open_dataset(tmp_path, **options)
     assert labelled(tmp_path, skip="trimaps", **options)[1] == {"images/pug_1.jpg": 7}
+
+
+@pytest.mark.parametrize("line", ["{} {}\n", "{},{}\r\n", "{}\t{}\t\n", "\n{} {}"])
+def test_a_list_is_read_however_it_was_saved(tmp_path, line):
+    tree(tmp_path, "a.png b.png", labels_txt=line.format("b.png", 3) + line.format("a.png", 7))
+    assert labelled(tmp_path, labels="labels.txt")[1] == {"a.png": 7, "b.png": 3}

@@ -131,6 +131,6 @@ class SampleFolder(Dataset):
                 name = rows.label_column
             elif not self._in_table(name):
                 return None
-            values: np.ndarray = getattr(rows.table, method)(name)
-            return values[rows.numbers]
+            values: np.ndarray = getattr(rows.table, method)(name)[rows.numbers]
+            return values
         return None

@@ -78,6 +78,7 @@ def _is_telling(entry: Entry) -> bool:
 
 def _first_line(file: File) -> tuple[str, list[str]]:
     with file.open() as stream:
-        lines = stream.read(1 << 16).decode("utf-8-sig", "replace").strip().splitlines() or [""]
-    delimiter = next((mark for mark in "\t, " if mark in lines[0].strip()), "\t")
-    return delimiter, lines[0].strip().split(delimiter)
+        lines = stream.read(1 << 16).decode("utf-8-sig", "replace").splitlines()
+    line = next((line.strip(" ") for line in lines if line.strip()), "")
+    delimiter = next((mark for mark in "\t, " if mark in line), "\t")
+    return delimiter, line.split(delimiter)

@@ -271,7 +271,8 @@ class Tables:
                 )
 
     def _named(self) -> Join:
-        table, name, entry = self._given, "labels", None
+        table: Any = self._given
+        name, entry = "labels", None
         if not isinstance(table, Dataset):
             name = os.fspath(table)
             parts = tuple(part for part in name.replace(os.sep, "/").split("/") if part != ".")
