@@ -46,8 +46,8 @@ _BUSY_GRACE, _IDLE_GRACE = 0.5, 3.0
 # answering that with another slab would grow the pool to its limit.
 _SECONDS_PER_NEW_BYTE = 5e-9
 _DIES_AT_START = (
-    " Look at what it printed, at its init function, and at what the dataset imports or starts "
-    "when it is unpickled."
+    " Look at what it printed, at worker_init (a DataLoader's worker_init_fn), and at what the "
+    "dataset imports or starts when it is unpickled."
 )
 _STUCK_AT_START = "So was the one before it. If starting is only slow, raise timeout."
 
