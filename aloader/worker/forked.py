@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
+import io
 import os
 import signal
 import socket
@@ -67,12 +69,25 @@ def serve_forks_of_caller(
     def serve_forks() -> None:
         signal.set_wakeup_fd(-1)  # It leads to the caller's loop.
         set_up(str(lifeline))
+        _unlock_streams()
         set_up_output()
         fork_on_request(control, work)
 
     gc.freeze()
     forget_exit_hooks()
     run(serve_forks)
+
+
+def _unlock_streams() -> None:
+    """A thread that was printing at the fork holds a buffer's lock, and isn't here to release it.
+
+    Initialising the buffer again gives it a new lock, also for whatever wraps or holds the stream.
+    """
+    for stream in sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__:
+        buffer = stream.buffer if isinstance(stream, io.TextIOWrapper) else None
+        with contextlib.suppress(ValueError):  # It may be closed or detached.
+            if type(buffer) is io.BufferedWriter:
+                io.BufferedWriter.__init__(buffer, buffer.raw)
 
 
 def _connect(descriptors: list[int], patience: float, alarm: Alarm) -> tuple[Channel, Setup]:

@@ -1,7 +1,9 @@
 """``DataLoader``'s workers are forks of the caller wherever torch's would be."""
 
+import contextlib
 import faulthandler
 import gc
+import io
 import itertools
 import logging
 import multiprocessing
@@ -117,6 +119,35 @@ def test_the_callers_exit_hooks_and_buffers_stay_its_own(tmp_path):
         assert list(forking(range(2), None, num_workers=2)) == [0, 1]
         assert os.path.isdir(folder)
     assert (tmp_path / "log").read_text() == "once"
+
+
+def test_a_thread_that_is_printing_at_the_fork_holds_up_no_worker(tmp_path, monkeypatch):
+    inside, forked, fork = threading.Event(), threading.Event(), os.fork
+
+    class Slow(io.FileIO):
+        def write(self, data):
+            if threading.current_thread() is printer:
+                inside.set()
+                forked.wait()
+            return super().write(data)
+
+    def fork_while_printing():
+        monkeypatch.setattr(os, "fork", fork)
+        printer.start()
+        inside.wait()
+        if pid := fork():
+            forked.set()
+        return pid
+
+    printer = threading.Thread(target=lambda: print("thread", flush=True))
+    with io.TextIOWrapper(io.BufferedWriter(Slow(tmp_path / "out", "a"))) as out:
+        with contextlib.redirect_stdout(out):
+            monkeypatch.setattr(os, "fork", fork_while_printing)
+            loader = forking(range(2), None, worker_init_fn=lambda _: print("worker"))
+            assert list(loader) == [0, 1]
+            printer.join()
+        assert loader.stats().restarts == 0
+    assert sorted((tmp_path / "out").read_text().split()) == ["thread", "worker"]
 
 
 @ignore_replacements
