@@ -115,7 +115,8 @@ class MappedFiles:
     @functools.cached_property
     def _open_files(self) -> dict[tuple[int, str], str]:
         """By inode and path: a way to each open file, which also leads to one that is deleted."""
-        found, folder = {}, f"/proc/{os.getpid()}/fd"
+        found: dict[tuple[int, str], str] = {}
+        folder = f"/proc/{os.getpid()}/fd"
         for link in (f"{folder}/{name}" for name in os.listdir(folder)):
             with contextlib.suppress(OSError):
                 found.setdefault((os.stat(link).st_ino, os.readlink(link)), link)

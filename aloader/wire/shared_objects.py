@@ -97,8 +97,9 @@ def _open_named(name: str) -> np.ndarray:
 
 
 def _open_arena(name: str, size: int) -> np.ndarray:
-    assert sys.platform == "win32"
-    return np.frombuffer(mmap.mmap(-1, size, tagname=name), np.uint8)
+    """On Windows, where the third argument is the mapping's name."""
+    mapping: Any = mmap.mmap
+    return np.frombuffer(mapping(-1, size, name), np.uint8)
 
 
 def _open_storage(*name: Any) -> np.ndarray:

@@ -91,7 +91,7 @@ def known_to_a_fork() -> list[Any]:
     A batch refers to them by number, so that it has the caller's own and not copies.
     """
     script = getattr(sys.modules.get("__main__"), "__dict__", {})
-    known = [each for each in list(script.values()) if type(each) is types.FunctionType]
+    known: list[Any] = [each for each in list(script.values()) if type(each) is types.FunctionType]
     modules, subclasses_of, classes = sys.modules, type.__subclasses__, [object]
     for base in classes:
         classes += [kind for kind in subclasses_of(base) if kind.__base__ is base]

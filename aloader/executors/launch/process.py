@@ -88,7 +88,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
     def set_aside(self) -> bool:
         """It has become a template, and reports no more. False if it is ending."""
         if not self._ended:
-            self._on_messages = self._on_end = lambda *_: None
+            self._on_messages, self._on_end = lambda *_: None, lambda _: None
         return not self._ended
 
     async def _spawn(self, launcher: Launcher, pickled: int, control: int | None) -> None:
