@@ -1,7 +1,8 @@
 """A digest of all that a pickle of some value would hold, made without copying its arrays.
 
 Shared memory and mapped files count by name, since workers see their contents anyway. aloader's own
-datasets never change, so they count by identity, with whatever of the user's they hold.
+datasets never change, so they count by identity, with whatever of the user's they hold. What an
+object opens on first use may be left out, since each worker opens its own.
 """
 
 from __future__ import annotations
@@ -22,12 +23,13 @@ from aloader.batch import tensors
 from aloader.batch.layout import address_of
 from aloader.datasets.protocol import Indexed
 from aloader.memory.mapping import Segment
-from aloader.wire import own_modules, shared_objects
+from aloader.wire import own_modules, process_state, shared_objects
 from aloader.wire.mapped_files import MappedFiles, bounds_of
 
 CODE = (type, types.FunctionType, types.ModuleType, types.CodeType, functools._lru_cache_wrapper)
 """What leads from a value to the settings of the user's modules."""
 _USERS_PARTS = ("_dataset", "_function")
+_SMALL = 4096
 
 
 class Digests:
@@ -40,6 +42,8 @@ class Digests:
         """What the values have led to so far."""
         self.by_identity: list[Any] = []
         """These must live for as long as a digest is compared, so that no id is used again."""
+        self._openable: dict[type, tuple[set[str], set[str]]] = {}
+        self._judged: dict[int, tuple[Any, bool]] | None = None
 
     def __call__(self, value: Any) -> bytes | None:
         hashed = xxhash.xxh3_128()
@@ -48,6 +52,36 @@ class Digests:
         except Exception:
             return None
         return hashed.digest()
+
+    def without_handles(self, value: Any) -> bytes | None:
+        """As if its objects had not yet opened what they open on first use."""
+        self._judged = {}
+        try:
+            return self(value)
+        finally:
+            self._judged = None
+
+    def reduce_instance(self, value: Any) -> Any:
+        if (openable := self._openable.get(kind := type(value))) is None:
+            openable = self._openable[kind] = own_modules.set_on_first_use(kind)
+        attributes, tables = openable
+        if not (attributes or tables):
+            return NotImplemented
+        state = {}
+        for name, part in vars(value).items():
+            if name in tables and type(part) is dict and self._is_handle(part):
+                state[name] = {key: each for key, each in part.items() if not self._is_handle(each)}
+            elif name not in attributes or not (part is None or self._is_handle(part)):
+                state[name] = part
+        return _token, (kind,), state
+
+    def _is_handle(self, part: Any) -> bool:
+        if (judged := self._judged) is None:
+            return False
+        if id(part) not in judged:
+            judged[id(part)] = part, False  # It may lead back to its owner.
+            judged[id(part)] = part, self(part) is None
+        return judged[id(part)][1]
 
 
 def _token(*facts: Any) -> None:
@@ -65,6 +99,8 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_array(value)
         if issubclass(kind, CODE):
             return NotImplemented if value is _token else self._reduce_code(value)
+        if (named := process_state.reduce(value)) is not NotImplemented:
+            return named
         if tensors.is_plain(value):
             return _token, (tensors.to_array(value), tensors.dtype_name(value.dtype))
         if str(kind.__module__).startswith("aloader.") and issubclass(kind, Indexed):
@@ -74,7 +110,7 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
         if digests.same_machine and (shared := shared_objects.reduce(value)) is not NotImplemented:
             digests.shares_memory = True
             return shared
-        return NotImplemented
+        return digests.reduce_instance(value)
 
     def _reduce_code(self, value: Any) -> Any:
         self._digests.code.append(value)
@@ -95,6 +131,9 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
         if array.dtype.hasobject or array.size == 0:
             return NotImplemented
         digests, form = self._digests, (array.shape, array.strides, array.dtype)
+        if array.base is None and array.nbytes < _SMALL:  # There may be one for each sample.
+            self._write(array.tobytes())
+            return _token, form
         may_stay = digests.same_machine or type(array) is np.memmap
         if may_stay and (file := digests.files.behind(array)) is not None:
             digests.shares_memory |= file.shared

@@ -46,6 +46,8 @@ def opener_of(code: types.CodeType, steps: list[dis.Instruction]) -> Opener | No
             keys.add(before.argval if is_constant and type(before.argval) in (str, int) else ...)
         elif step.opname in _READS and type(step.argval) is str:
             reads.add(step.argval)
+    if "setdefault" in reads:
+        keys.add(...)
     if code.co_name in ("__init__", "__post_init__") or not (keys or reads & (names | attributes)):
         return None
     return Opener(frozenset(names), frozenset(attributes), frozenset(keys), frozenset(reads))

@@ -19,6 +19,8 @@ from aloader.wire.openers import Opener, opener_of
 # Code that uses one of these may read a module's globals without naming them.
 _UNNAMED_READS = frozenset({"getattr", "vars", "globals", "__dict__"})
 _MOST_WRAPPERS = 8
+_PICKLING = "__new__", "__reduce_ex__", "__reduce__", "__getstate__"
+_CACHED = functools.cached_property
 
 
 class Place(NamedTuple):
@@ -62,6 +64,33 @@ def by_value_if_a_scripts(function: Any) -> Any:
     copy.__kwdefaults__ = function.__kwdefaults__
     vars(copy).update(vars(function))
     return copy
+
+
+def set_on_first_use(kind: type) -> tuple[set[str], set[str]]:
+    """Where a user's class may keep what it opens: attributes, and those that it sets items of."""
+    users = [
+        base
+        for base in kind.__mro__
+        if base.__module__ == "__main__" or is_own(sys.modules.get(str(base.__module__)))
+    ]
+    has_other_state = any(vars(base).get("__slots__") for base in kind.__mro__) or any(
+        getattr(kind, name, None) is not getattr(object, name, None) for name in _PICKLING
+    )
+    if has_other_state or not kind.__dictoffset__:
+        return set(), set()
+    members = [each for base in users for each in vars(base).values()]
+    functions = [
+        each.fget if type(each) is property else each.func if type(each) is _CACHED else each
+        for each in members
+    ]
+    names = {each.attrname or "" for each in members if type(each) is _CACHED}
+    tables = set[str]()
+    for function in functions:
+        if type(function) is types.FunctionType:
+            for opener in _uses(function.__code__).openers:
+                names |= opener.reads & opener.attributes
+                tables |= opener.reads if ... in opener.keys else set()
+    return names, tables
 
 
 class Search:

@@ -27,7 +27,7 @@ from aloader.batch.layout import Unpacker, address_of
 from aloader.errors import LoaderError
 from aloader.memory import segments
 from aloader.memory.mapping import Segment
-from aloader.wire import module_settings, own_modules, shared_objects
+from aloader.wire import module_settings, own_modules, process_state, shared_objects
 from aloader.wire.digests import CODE, Digests
 from aloader.wire.mapped_files import MappedFile, bounds_of
 from aloader.wire.recipe import Recipe
@@ -196,6 +196,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_array(value)
         if issubclass(kind, CODE):
             return self._reduce_code(value)
+        if (named := process_state.reduce(value)) is not NotImplemented:
+            return named
         if kind is MappedFile:
             return value.open, value.arguments
         if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):

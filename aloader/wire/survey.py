@@ -30,7 +30,9 @@ def survey(recipe: Recipe, same_machine: bool = True) -> Survey:
     """It takes about as long as pickling the user's part of the recipe."""
     digests, dataset = Digests(same_machine), recipe.dataset
     length = recipe.kind is SourceKind.INDEXED and isinstance(dataset, Sized) and len(dataset)
-    digest = digests((dataset, length, recipe.transform, recipe.collate))
+    whole = dataset, length, recipe.transform, recipe.collate
+    # Reading a sample in this process may have opened a file, which is no change for the workers.
+    digest = digests(whole) or digests.without_handles(whole)
     if digest is not None:
         # worker_init has run, and is run again only for some other reason.
         parts = sorted((str(each), each.digest or b"") for each in settings_behind(digests))

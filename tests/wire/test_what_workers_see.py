@@ -1,5 +1,6 @@
 """Workers see the dataset, the user's modules and shared memory as the program has them."""
 
+import functools
 import importlib
 import mmap
 import multiprocessing
@@ -7,6 +8,7 @@ import os
 import sys
 import textwrap
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -151,10 +153,8 @@ TRICKY = """
 
 
 def test_settings_travel_beside_what_is_opened_on_first_use_and_through_decorators(project):
-    config = project[0]
-    with open(config.__file__, "w") as file:
-        file.write(textwrap.dedent(TRICKY))
-    dataset = importlib.reload(config).Data()
+    config = rewritten(project[0], TRICKY)
+    dataset = config.Data()
     config.cfg.size = config.client.size = config.HANDLES["size"] = config.DEPTH = 2
     config.describe.register(int, lambda _: 2)
     assert dataset[0] == [2] * 5
@@ -163,6 +163,88 @@ def test_settings_travel_beside_what_is_opened_on_first_use_and_through_decorato
         config.Client.use(threading.Lock())
         with pytest.raises(aloader.LoaderError, match=r"has set own_config\.Client\.backend"):
             list(loader)
+
+
+def rewritten(module, source):
+    with open(module.__file__, "w") as file:
+        file.write(textwrap.dedent(source))
+    return importlib.reload(module)
+
+
+FROM_IMPORTS = """
+    import os
+    from os import environ
+    from random import choice, random
+    from numpy.random import rand
+
+    class Data:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return os.getpid(), environ is os.environ, random(), choice(range(10**9)), rand()
+"""
+
+
+def test_functions_imported_from_random_draw_from_the_workers_own_seeded_generators(project):
+    dataset, runs = rewritten(project[0], FROM_IMPORTS).Data(), []
+    for _ in range(2):
+        with aloader.Loader(dataset, None, workers=1) as loader:
+            runs.append([batch[1:] for batch in loader])
+            first = next(iter(loader))[0]
+            dataset[0]  # Draws here are no change to the dataset.
+            assert next(iter(loader))[0] == first
+    assert runs[0] == runs[1]
+    assert runs[0][0][0] is True
+
+
+class Opens:
+    def __init__(self):
+        self.lock, self.locks, self.value = None, {}, 1
+
+    def __len__(self):
+        return 1
+
+    @functools.cached_property
+    def cached(self):
+        return threading.Lock()
+
+    def __getitem__(self, index):
+        if self.lock is None:
+            self.lock = threading.Lock()
+        if not hasattr(self, "late"):
+            self.late = types.SimpleNamespace(lock=threading.Lock(), owner=self)
+        with self.cached, self.locks.setdefault(index, threading.Lock()):
+            return os.getpid(), self.value, HANDLES.setdefault(index, threading.Lock()).locked()
+
+
+HANDLES = {}
+
+
+def test_a_sample_read_in_the_program_between_passes_may_open_what_it_needs():
+    dataset = Opens()
+    Opens()[0]
+    with aloader.Loader(dataset, None, workers=1) as loader:
+        first = list(loader)
+        dataset[0]
+        assert list(loader) == first
+        dataset.value = threading.Lock()  # No sample sets this, so it is a change.
+        with pytest.raises(aloader.LoaderError, match=r"dataset\.lock .* can't be pickled"):
+            list(loader)
+
+
+def test_a_change_is_seen_in_a_small_array_and_in_what_is_set_on_first_use():
+    dataset, digests = Opens(), set()
+    dataset.small = np.zeros(2)
+    for change in (
+        int,
+        lambda: dataset.small.fill(1),
+        lambda: dataset.locks.update(a=1),
+        lambda: setattr(dataset, "lock", 0),
+    ):
+        change()
+        digests.add(survey_of(dataset).digest)
+    assert len(digests) == 4
 
 
 def test_a_function_that_the_script_has_wrapped_is_wrapped_in_workers(project, tmp_path):
