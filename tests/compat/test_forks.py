@@ -12,6 +12,7 @@ import signal
 import sqlite3
 import tempfile
 import threading
+import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,6 +111,30 @@ def test_slabs_serve_one_pass_after_another_and_a_dropped_loader_lets_go_of_them
     assert len(slabs()) <= 16
     del loader, batch, Leads
     gc.collect()
+    eventually(lambda: resources.held() <= before)
+
+
+class Failing:
+    def __iter__(self):
+        yield from range(9)
+        raise ZeroDivisionError
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"worker_init_fn": lambda _: 1 / 0}, {"collate_fn": lambda _: 1 / 0}, {"sampler": Failing()}],
+    ids=["start", "batch", "sampler"],
+)
+def test_a_loader_whose_pass_has_failed_can_be_dropped(options):
+    def fail():
+        loader = forking(range(9), **options)
+        with contextlib.suppress(ZeroDivisionError):
+            list(loader)
+            pytest.fail("nothing was raised")
+        return weakref.ref(loader)
+
+    before, loader = resources.held(), fail()
+    eventually(lambda: (gc.collect(), loader() is None)[1])
     eventually(lambda: resources.held() <= before)
 
 
