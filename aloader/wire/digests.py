@@ -67,13 +67,16 @@ class Digests:
         attributes, tables = openable
         if not (attributes or tables):
             return NotImplemented
+        return _token, (kind,), self.unopened(vars(value), attributes, tables)
+
+    def unopened(self, parts: dict[str, Any], attributes: set[str], tables: set[str]) -> Any:
         state = {}
-        for name, part in vars(value).items():
+        for name, part in parts.items():
             if name in tables and type(part) is dict and self._is_handle(part):
                 state[name] = {key: each for key, each in part.items() if not self._is_handle(each)}
             elif name not in attributes or not (part is None or self._is_handle(part)):
                 state[name] = part
-        return _token, (kind,), state
+        return state
 
     def _is_handle(self, part: Any) -> bool:
         if (judged := self._judged) is None:
@@ -121,6 +124,10 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
             held = value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value)
             return _token, (module.__name__, value.__code__.co_qualname, line), held
         reduced = super().reducer_override(own_modules.by_value_if_a_scripts(value))
+        if reduced is not NotImplemented and type(value) is types.FunctionType:
+            slots = reduced[2][1]  # Where cloudpickle keeps the globals of a script's function.
+            opened = own_modules.globals_set_on_first_use(value.__code__)
+            slots["__globals__"] = self._digests.unopened(slots["__globals__"], opened, set())
         if reduced is NotImplemented or not isinstance(value, type):
             return reduced
         with contextlib.suppress(Exception):  # Pickling an instance would note these in its class.

@@ -92,6 +92,8 @@ def _parts(value: Any) -> list[tuple[tuple[bool, Any], Any]]:
     """What the user may have set in it. The inside of a library's object is that library's."""
     if isinstance(value, dict):
         return [((True, key), part) for key, part in value.items() if type(key) in (str, int)]
+    if type(value) in (list, tuple):
+        return [((True, index), part) for index, part in enumerate(value)]
     is_plain = type(value) in (types.SimpleNamespace, argparse.Namespace)
     if is_plain or own_modules.is_own(sys.modules.get(type(value).__module__)):
         return [((False, name), part) for name, part in getattr(value, "__dict__", {}).items()]
@@ -169,6 +171,8 @@ def _holder_of(setting: Setting) -> Any:
 def _part(holder: Any, is_item: bool, key: Any) -> Any:
     if _dispatches(holder) and (is_item, key) == _REGISTRY:
         return dict(holder.registry)
+    if is_item and type(holder) in (list, tuple) and type(key) is int:
+        return holder[key] if 0 <= key < len(holder) else _MISSING
     if is_item:
         return holder.get(key, _MISSING) if isinstance(holder, dict) else _MISSING
     return getattr(holder, "__dict__", {}).get(key, _MISSING)

@@ -89,8 +89,12 @@ def set_on_first_use(kind: type) -> tuple[set[str], set[str]]:
         if type(function) is types.FunctionType:
             for opener in _uses(function.__code__).openers:
                 names |= opener.reads & opener.attributes
-                tables |= opener.reads if ... in opener.keys else set()
+                tables |= opener.tables
     return names, tables
+
+
+def globals_set_on_first_use(code: types.CodeType) -> set[str]:
+    return {name for opener in _uses(code).openers for name in opener.names & opener.reads}
 
 
 class Search:

@@ -5,6 +5,7 @@ import importlib
 import mmap
 import multiprocessing
 import os
+import re
 import sys
 import textwrap
 import threading
@@ -230,6 +231,52 @@ def test_a_sample_read_in_the_program_between_passes_may_open_what_it_needs():
         assert list(loader) == first
         dataset.value = threading.Lock()  # No sample sets this, so it is a change.
         with pytest.raises(aloader.LoaderError, match=r"dataset\.lock .* can't be pickled"):
+            list(loader)
+
+
+def test_a_scripts_global_may_be_opened_between_passes(tmp_path):
+    source = """
+        import threading
+        lock = None
+        def read(index):
+            global lock
+            lock = lock or threading.Lock()
+            return os.getpid()
+        with aloader.Loader(range(1), None, transform=read, workers=1) as loader:
+            first = list(loader)
+            read(0)
+            assert list(loader) == first
+    """
+    run_script(tmp_path, source)
+
+
+CONTAINERS = """
+    import threading
+    STEPS, NAMED, OPENED, GUARDED = [], {}, [], [threading.Lock(), 1]
+
+    def read(index):
+        if not OPENED:
+            OPENED.append(threading.Lock())
+        found, listed = {}, []
+        for name, step in NAMED.items():
+            found[name] = step
+        for step in STEPS:
+            listed.append(step)
+        return len(found) + len(listed) + GUARDED[1]
+"""
+
+
+@pytest.mark.parametrize("name", ["STEPS[0]", "NAMED['mine']"])
+def test_an_item_that_cannot_travel_is_refused_unless_the_code_itself_adds_it(project, name):
+    config = rewritten(project[0], CONTAINERS)
+    config.GUARDED[1] = 2
+    with aloader.Loader(range(1), None, transform=config.read, workers=1) as loader:
+        assert [config.read(0)] == list(loader) == [2]
+        if name == "STEPS[0]":
+            config.STEPS.append(threading.Lock())
+        else:
+            config.NAMED["mine"] = threading.Lock()
+        with pytest.raises(aloader.LoaderError, match=re.escape(f"has set own_config.{name},")):
             list(loader)
 
 
