@@ -41,8 +41,10 @@ def find(given: str | torch.device) -> torch.device:
 def _count(kind: str) -> int:
     if kind == "cuda":
         return torch.cuda.device_count()
-    accelerator = torch.accelerator.current_accelerator()
-    return torch.accelerator.device_count() if accelerator and accelerator.type == kind else 0
+    count = torch.accelerator.device_count()
+    # Only where there is one: torch 2.6 raises if it is asked for an accelerator that it lacks.
+    accelerator = torch.accelerator.current_accelerator() if count else None
+    return count if accelerator and accelerator.type == kind else 0
 
 
 class TorchDevice(Device):

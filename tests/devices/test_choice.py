@@ -43,6 +43,16 @@ def test_without_a_gpu_bare_cuda_is_refused_and_names_the_build(monkeypatch):
     assert torch.__version__ in str(caught.value)
 
 
+def test_an_absent_device_is_refused_alike_where_torch_raises_for_it(monkeypatch):
+    def as_in_torch_2_6():
+        raise RuntimeError("no accelerator")
+
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", as_in_torch_2_6)
+    with pytest.raises(ValueError, match="finds no mps accelerator"):
+        Loader(Made(4), device="mps")
+
+
 def test_without_torch_a_name_gives_the_install_command(tmp_path):
     out, _ = run_script(
         tmp_path,
