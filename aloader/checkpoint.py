@@ -43,6 +43,25 @@ async def save_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> 
     Cancelling this doesn't interrupt the write: the cancellation is raised once it has finished.
     Saves to one path land in the order in which they began.
     """
+    text = _as_text(state)
+    # One call on one thread, since nothing can cancel a thread between two of its steps.
+    path = os.fsdecode(path)
+    writer = _Writer(os.path.abspath(path))
+    try:
+        await aiofiles.os.wrap(_replace)(path, text, executor=writer)
+    except asyncio.CancelledError as cancelled:
+        while not writer.written.done():
+            with contextlib.suppress(asyncio.CancelledError, Exception):
+                await asyncio.wrap_future(writer.written)
+        raise cancelled from writer.written.exception()
+
+
+def write_state(state: Mapping[str, Any], path: str) -> None:
+    """``save_state``, for a framework's hook that can't await."""
+    _replace(path, _as_text(state))
+
+
+def _as_text(state: Mapping[str, Any]) -> str:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), not a {type(state).__name__}")
     try:
@@ -50,16 +69,7 @@ async def save_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> 
     except RecursionError:
         raise StateError("the state can't be saved, because it contains itself") from None
     text = json.dumps({"version": _VERSION, "checksum": _checksum(encoded), "state": encoded})
-    # One call on one thread, since nothing can cancel a thread between two of its steps.
-    path = os.fsdecode(path)
-    writer = _Writer(os.path.abspath(path))
-    try:
-        await aiofiles.os.wrap(_replace)(path, f"{text}\n", executor=writer)
-    except asyncio.CancelledError as cancelled:
-        while not writer.written.done():
-            with contextlib.suppress(asyncio.CancelledError, Exception):
-                await asyncio.wrap_future(writer.written)
-        raise cancelled from writer.written.exception()
+    return f"{text}\n"
 
 
 class _Writer(Executor):
@@ -96,7 +106,7 @@ class _Writer(Executor):
 
 async def load_state(path: str | os.PathLike[str]) -> dict[str, Any]:
     """What ``save_state`` wrote. A damaged file is a ``StateError``, and a missing one is not."""
-    state: dict[str, Any] = await aiofiles.os.wrap(_read)(os.fsdecode(path))
+    state: dict[str, Any] = await aiofiles.os.wrap(read_state)(os.fsdecode(path))
     return state
 
 
@@ -152,7 +162,7 @@ def _flush_folder(folder: str) -> None:
         os.close(descriptor)
 
 
-def _read(path: str) -> Any:
+def read_state(path: str) -> Any:
     with open(path, "rb") as file:
         data = file.read()
     try:

@@ -33,6 +33,11 @@ def each(find):
     ]
 
 
+def programs(page):
+    """tests/integrations runs those for frameworks, in processes that have imported them."""
+    return [] if page.name == "frameworks.md" else blocks(page, "python")
+
+
 def commands(page):
     lines = "".join(blocks(page, "sh")).splitlines()
     return [line for line in lines if line.startswith("aloader ")]
@@ -75,7 +80,7 @@ def run(command, folder):
     assert (process.returncode, err) == (0, ""), out + err
 
 
-@pytest.mark.parametrize("source", each(lambda page: blocks(page, "python")))
+@pytest.mark.parametrize("source", each(programs))
 def test_a_block_of_python_runs(source, files):
     assert "://" not in source, "point it at a server of the tests' own"
     source = source.replace('"cuda"', '"cpu"')

@@ -45,6 +45,16 @@ def test_each_part_imports_only_what_it_may():
     assert broken == []
 
 
+def test_only_integrations_import_a_training_framework_or_an_integration():
+    def reaches_out(module):
+        nodes = [n for n in ast.walk(MODULES[module]) if isinstance(n, ast.Import | ast.ImportFrom)]
+        names = [getattr(node, "module", alias.name) for node in nodes for alias in node.names]
+        outside = r"accelerate|(pytorch_)?lightning|timm|transformers|aloader\.integrations"
+        return any(re.match(outside, name) for name in names)
+
+    assert {module.split("/")[0] for module in filter(reaches_out, MODULES)} == {"integrations"}
+
+
 def test_no_modules_import_each_other_in_a_circle():
     graph = {module: set(imported_by(module)) for module in MODULES if module != "__init__.py"}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)

@@ -6,10 +6,11 @@ It is a subclass of torch's, because trainers split the data by rank only for on
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from aloader.errors import LoaderError, require
+from aloader.errors import LoaderError, require, warn
 
 if not TYPE_CHECKING:
     require("torch", "torch", "aloader.DataLoader")
@@ -40,6 +41,18 @@ class _Epoch:
         return 0 if loader is None else loader._aloader_state.epoch
 
 
+class _NoticesAccelerate:
+    """Accelerate reads this just before it builds a loader of torch's from our attributes."""
+
+    def __get__(self, loader: DataLoader[Any] | None, owner: type | None = None) -> bool:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
+            warn(
+                "accelerator.prepare() puts torch's DataLoader in the place of aloader's. To keep "
+                "aloader, call aloader.integrations.accelerate.prepare(accelerator, ...) instead."
+            )
+        return False
+
+
 class DataLoader(data.DataLoader[T_co]):
     """``torch.utils.data.DataLoader``, with the same arguments, order and batches.
 
@@ -51,6 +64,7 @@ class DataLoader(data.DataLoader[T_co]):
             ``pin_memory`` has no effect.
     """
 
+    _is_accelerate_prepared = _NoticesAccelerate()
     device: Any = None
     epoch = _Epoch()
     """How many passes have been read to their end."""

@@ -78,6 +78,8 @@ class BatchSampler(SplitSampler):
     _blocks: Blocks | None = None
     _weights: Weights | None = None
     _checked: tuple[np.ndarray | None, int] = None, 0
+    _pads = False
+    """Whether the epoch's first samples fill up a short last step, to one size on every rank."""
 
     def __init__(
         self,
@@ -108,6 +110,9 @@ class BatchSampler(SplitSampler):
         if self._drop_last or rest == 0:
             return full, range(0)
         start = self._length - rest
+        if self._pads:
+            share = -(-rest // world_size)
+            return full, range(start + rank * share, start + (rank + 1) * share)
         if rest < world_size and self._even:
             return full, range(start + rank % rest, start + rank % rest + 1)
         share, extra = divmod(rest, world_size)
@@ -137,7 +142,7 @@ class BatchSampler(SplitSampler):
                 yield Step(job, after)
             count = max(1, min(8 * count, _CHUNK // size))
         if last:
-            indices = indices_at(np.arange(last.start, last.stop))
+            indices = indices_at(np.arange(last.start, last.stop) % self._length)
             yield Step(Job(indices, seed, epoch, last.start), Point(epoch + 1))
 
     def _listed(self, indices: np.ndarray) -> Any:

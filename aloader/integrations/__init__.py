@@ -1,0 +1,1 @@
+"""aloader inside training frameworks. Each module imports its own framework, and no other."""

@@ -1,0 +1,151 @@
+"""A copy of a loader that gives one rank's share, on its device, by the accelerator's settings.
+
+A ``DataLoader`` is split by Accelerate's own samplers, so it has the batches that torch's would.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from accelerate.data_loader import (
+    BatchSamplerShard,
+    IterableDatasetShard,
+    SeedableRandomSampler,
+    prepare_data_loader,
+)
+from torch.utils import data
+
+from aloader.datasets.sources import is_torch_iterable
+from aloader.devices.choice import choose_device
+from aloader.integrations.steering import is_loader
+from aloader.offloading import offload
+from aloader.order.batch_sampler import BatchSampler, SplitSampler
+from aloader.order.index_source import IndexSource
+from aloader.order.ranks import Placement, Ranks
+
+
+class Share(NamedTuple):
+    loader: Any
+    ranks: Ranks
+    """Those that get different batches. Under tensor parallelism, several processes are one."""
+    step_size: int | None = None
+    """Samples in a step of all ranks, if repeats at the end of a short last one fill it up."""
+    generator: torch.Generator | None = None
+    """The sampler's, which must be the same on every rank."""
+    dealt: bool = False
+    """Whether the first process reads for all."""
+
+
+def share_of(accelerator: Any, loader: Any) -> Share:
+    share = _of_loader if is_loader(loader) else _of_data_loader
+    device = accelerator.device if accelerator.device_placement else None
+    return share(accelerator, copy.copy(loader), _ranks_of(accelerator), device)
+
+
+def _ranks_of(accelerator: Any) -> Ranks:
+    """Accelerate tells them only by how it splits a loader."""
+    mesh = getattr(accelerator.state, "ds_device_mesh", None) or accelerator.torch_device_mesh
+    probe = prepare_data_loader(data.DataLoader(data.Subset([], [])), torch_device_mesh=mesh)  # type: ignore[arg-type]
+    shard = probe.batch_sampler
+    return Ranks(getattr(shard, "process_index", 0), getattr(shard, "num_processes", 1))
+
+
+def _of_loader(accelerator: Any, loader: Any, ranks: Ranks, device: Any) -> Share:
+    if accelerator.split_batches and ranks.world_size > 1:
+        raise ValueError("split_batches can't be used with a Loader, whose batch_size is a rank's")
+    if loader._device is None and device is not None:
+        loader._device = choose_device(device)
+        recipe, stages = offload(loader._config.recipe, loader._device, None)
+        loader._config = dataclasses.replace(loader._config, recipe=recipe, offload=stages)
+    sampler = loader._sampler = copy.copy(loader.sampler)
+    sampler._position = copy.deepcopy(sampler._position)
+    placement = sampler._placement
+    if placement._distributed and placement._ranks is None:
+        sampler._placement = Placement(True, *ranks)
+    if not isinstance(sampler, BatchSampler) or sampler._placement.get() != ranks:
+        return Share(loader, ranks)
+    if sampler._drop_last or not (sampler._even and accelerator.even_batches):
+        return Share(loader, ranks)
+    sampler._pads = True  # Gathering needs tensors of one shape.
+    return Share(loader, ranks, sampler._batch_size * ranks.world_size)
+
+
+def _of_data_loader(accelerator: Any, loader: Any, ranks: Ranks, device: Any) -> Share:
+    iterable = is_torch_iterable(loader.dataset)
+    several = accelerator.num_processes > 1
+    dealt = iterable and several and accelerator.dispatch_batches is not False
+    # On the CPU there is nothing to copy, and a device would only make it read ahead.
+    if loader._aloader_device is None and device is not None and device.type != "cpu":
+        choose_device(device)
+        loader.device = loader._aloader_device = device
+    if dealt:
+        loader.device = loader._aloader_device = None
+    if not iterable:
+        return _of_indexed(accelerator, loader, ranks)
+    # torch refuses to set these attributes, since its iterators would be left behind.
+    attributes, split = vars(loader), accelerator.split_batches
+    if ranks.world_size > 1 and not dealt:
+        how = loader.batch_size or 1, loader.drop_last, ranks.world_size, ranks.rank, split
+        attributes["dataset"] = IterableDatasetShard(loader.dataset, *how)
+    if ranks.world_size > 1 and split:
+        if not loader.batch_size or loader.batch_size % ranks.world_size:
+            raise ValueError(
+                f"split_batches needs a batch_size that {ranks.world_size} ranks can share, "
+                f"not {loader.batch_size}"
+            )
+        attributes["batch_size"] = loader.batch_size // ranks.world_size
+    return Share(loader, ranks, dealt=dealt)
+
+
+def _of_indexed(accelerator: Any, loader: Any, ranks: Ranks) -> Share:
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    attributes, source = vars(loader), getattr(loader, name)
+    if isinstance(source, SplitSampler) and source._placement.asks_for_split:
+        return Share(loader, ranks)
+    if IndexSource(source, name).part_with("rank") is not None:  # Such as a DistributedSampler.
+        return Share(loader, ranks)
+    is_batched = name == "batch_sampler" or isinstance(source, data.BatchSampler)
+    sampler: Any = getattr(source, "sampler", None) if is_batched else source
+    generator = None
+    if isinstance(sampler, data.RandomSampler) and accelerator.use_seedable_sampler:
+        seedable = SeedableRandomSampler(
+            sampler.data_source,
+            sampler.replacement,
+            len(sampler),
+            sampler.generator or torch.Generator(),
+            data_seed=accelerator.dataloader_config.data_seed,
+        )
+        source = _around(source, seedable) if is_batched else seedable
+    elif ranks.world_size > 1 and hasattr(sampler, "generator"):
+        sampler = copy.copy(sampler)
+        if sampler.generator is None:
+            seed = torch.empty((), dtype=torch.int64).random_()
+            sampler.generator = torch.Generator().manual_seed(int(seed))
+        source, generator = _around(source, sampler) if is_batched else sampler, sampler.generator
+    step_size = None
+    if ranks.world_size > 1:
+        split, even = accelerator.split_batches, accelerator.even_batches
+        kind = BatchSamplerShard if is_batched else _UnbatchedShard
+        batches = source if is_batched else data.BatchSampler(source, 1, drop_last=False)
+        source = kind(batches, ranks.world_size, ranks.rank, split, even)
+        if even and is_batched and source.batch_size and not source.drop_last:
+            step_size = source.batch_size * (1 if split else ranks.world_size)
+    attributes[name] = source
+    return Share(loader, ranks, step_size, generator)
+
+
+def _around(batch_sampler: Any, sampler: Any) -> Any:
+    batch_sampler = copy.copy(batch_sampler)
+    batch_sampler.sampler = sampler
+    return batch_sampler
+
+
+class _UnbatchedShard(BatchSamplerShard):  # type: ignore[misc]
+    """For ``batch_size=None``, where each sample is a batch."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return (index for [index] in super().__iter__())

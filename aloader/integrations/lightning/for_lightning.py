@@ -1,0 +1,9 @@
+"""The entry point for the package ``lightning``."""
+
+from lightning.pytorch import Callback
+
+from aloader.integrations.lightning.hooks import ResumeHooks
+
+
+class ResumeLoaders(ResumeHooks, Callback):
+    """Resumes aloader's training loaders exactly. Without one, it does nothing."""

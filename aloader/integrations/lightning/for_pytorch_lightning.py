@@ -1,0 +1,9 @@
+"""The entry point for the package ``pytorch_lightning``."""
+
+from pytorch_lightning import Callback
+
+from aloader.integrations.lightning.hooks import ResumeHooks
+
+
+class ResumeLoadersOfPyTorchLightning(ResumeHooks, Callback):
+    """Resumes aloader's training loaders exactly. Without one, it does nothing."""

@@ -1,0 +1,157 @@
+"""``Trainer``: transformers', with aloader's loaders, whose positions its checkpoints hold."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from aloader.errors import require
+
+if not TYPE_CHECKING:
+    require("transformers", "transformers", "aloader.integrations.transformers")
+
+import transformers
+from torch.utils import data
+from transformers.trainer_utils import get_last_checkpoint
+
+from aloader.compat.data_loader import DataLoader
+from aloader.compat.generators import Generators
+from aloader.integrations.accelerate import PreparedLoader
+from aloader.integrations.steering import is_ours
+
+__all__ = ["Trainer"]
+_NAME = "aloader"
+_ARGUMENTS = inspect.signature(DataLoader).parameters.keys() - {"shuffle", "device"}
+
+
+class _TrainingLoader(PreparedLoader):
+    """Trainer numbers epochs from its count of steps, so a resumed stream is always in its 0th."""
+
+    resumed = False
+    skip = 0
+    """Batches to read and drop, where a checkpoint has no position."""
+    _lead = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.resumed:
+            self._lead, self.resumed = self.epoch - epoch, False
+        super().set_epoch(epoch + self._lead)
+
+    def __iter__(self) -> Iterator[Any]:
+        skip, self.skip = self.skip, 0
+        return itertools.islice(super().__iter__(), skip, None)
+
+
+class Trainer(transformers.Trainer):
+    """``transformers.Trainer``, with the same arguments and the same order of batches.
+
+    A dataset may also be an ``aloader.Loader`` or ``aloader.DataLoader``, and so may the result of
+    your own ``get_train_dataloader``. It then makes the batches, without ``data_collator``.
+    """
+
+    _aloader_training: _TrainingLoader | None = None
+    _aloader_checkpoint: str | None = None
+    """The one that is being resumed from, until it has been loaded."""
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+        make = self.get_train_dataloader  # A subclass's, if there is one.
+
+        def training_loader() -> Any:
+            loader = self._made_by(make, _TrainingLoader)
+            self._aloader_training = loader if isinstance(loader, _TrainingLoader) else None
+            self._aloader_checkpoint = checkpoint or None
+            return loader
+
+        with _replaced(self, "get_train_dataloader", training_loader):
+            return super().train(resume_from_checkpoint, *arguments, **options)
+
+    def get_train_dataloader(self) -> Any:
+        given, make = self.train_dataset, super().get_train_dataloader
+        return self._made_by(lambda: given if is_ours(given) else make(), _TrainingLoader)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        given: Any = self.eval_dataset if eval_dataset is None else eval_dataset
+        given = self.eval_dataset[given] if isinstance(given, str) else given  # type: ignore[index]
+        make = super().get_eval_dataloader
+        return self._made_by(lambda: given if is_ours(given) else make(eval_dataset))
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        make = super().get_test_dataloader
+        return self._made_by(lambda: test_dataset if is_ours(test_dataset) else make(test_dataset))
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        # A run that resumes from an epoch's last step leaves out that epoch's evaluation.
+        may_be_missed = self.is_in_train and self.args.eval_strategy == "epoch"
+        with Generators(None, None).kept() if may_be_missed else contextlib.nullcontext():
+            return super().evaluation_loop(self._made_by(lambda: dataloader), *arguments, **options)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if self._aloader_training is None:
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        if not self._resume(self._aloader_training):
+            self._aloader_training.skip = num_batches
+        return dataloader
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The one step of a checkpoint that every process takes, before it counts as whole."""
+        super()._save_rng_state(output_dir)
+        if self._aloader_training is not None:
+            self._aloader_training._save(output_dir, _NAME)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        loader, loaded = self._aloader_training, self._aloader_checkpoint is None
+        if loader is None or self.args.ignore_data_skip or not (loaded or self._resume(loader)):
+            super()._load_rng_state(checkpoint)
+
+    def _resume(self, loader: _TrainingLoader) -> bool:
+        """The generators go back now. Trainer would wait until batches have drawn from them."""
+        checkpoint = self._aloader_checkpoint
+        if checkpoint is None or not loader._load(checkpoint, _NAME):
+            return False
+        super()._load_rng_state(checkpoint)
+        loader.resumed, self._aloader_checkpoint = True, None
+        return True
+
+    def _made_by(self, make: Callable[[], Any], kind: type[PreparedLoader] = PreparedLoader) -> Any:
+        """Its result, with ours in the place of any loader that it has the accelerator prepare."""
+        theirs = self.accelerator.prepare_data_loader
+
+        def prepare(loader: Any, *arguments: Any, **options: Any) -> Any:
+            if type(loader) is data.DataLoader:
+                loader = _converted(loader)
+            if is_ours(loader):
+                return kind(self.accelerator, loader)
+            return theirs(loader, *arguments, **options)
+
+        with _replaced(self.accelerator, "prepare_data_loader", prepare):
+            loader = make()
+        return prepare(loader) if is_ours(loader) else loader
+
+
+def _converted(loader: Any) -> DataLoader[Any]:
+    options = {name: getattr(loader, name) for name in _ARGUMENTS}
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        del options["batch_size"], options["sampler"]
+    else:
+        del options["batch_sampler"]
+    if isinstance(loader.dataset, data.IterableDataset):
+        del options["sampler"]
+    return DataLoader(**options)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, method: Any) -> Iterator[None]:
+    """On that one object, for as long as the block runs."""
+    earlier = {name: vars(owner)[name]} if name in vars(owner) else {}
+    setattr(owner, name, method)
+    try:
+        yield
+    finally:
+        delattr(owner, name)
+        vars(owner).update(earlier)

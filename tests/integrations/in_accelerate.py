@@ -1,0 +1,204 @@
+"""Accelerate's scenarios."""
+
+import gc
+import json
+import warnings
+from pathlib import Path
+
+import accelerate
+import pytest
+import torch
+from torch.utils import data
+
+import aloader
+from aloader import DataLoader, Loader
+from aloader.integrations.accelerate import prepare
+from tests.integrations.launch import expect, run_program
+from tests.integrations.support import (
+    Rows,
+    Stream,
+    Unsized,
+    drawn,
+    indices,
+    of_all_ranks,
+    rank,
+    read_shard,
+    seed_all,
+)
+
+warnings.filterwarnings("error", "set_epoch|A new loop|.*holds no state")
+
+
+def accelerator_of(accumulate=2, **config):
+    config = accelerate.DataLoaderConfiguration(**config)
+    options = {"gradient_accumulation_steps": accumulate, "dataloader_config": config}
+    return accelerate.Accelerator(cpu=True, **options)
+
+
+def train(make, *, save=False, resume=None, **config):
+    """Each step's epoch, whether it applied its gradients, and its batch."""
+    seed_all(rank() + (100 if resume else 0))  # A resumed run can't lean on its seed.
+    accelerator, seen = accelerator_of(**config), []
+    with prepare(accelerator, make()) as loader:
+        if resume:
+            accelerator.load_state(resume)
+        for epoch in range(loader.epoch, 3):
+            for batch in loader:
+                with accelerator.accumulate():
+                    torch.rand(1)  # As dropout does.
+                    seen.append([epoch, accelerator.sync_gradients, batch.tolist()])
+                if save and epoch < 2:
+                    accelerator.save_state(str(len(seen)))
+    accelerator.wait_for_everyone()
+    return seen
+
+
+def check_resumes(make, steps=3, only=None, **config):
+    unbroken = train(make, save=True, **config)
+    applied = [at % 2 == 1 or at == steps - 1 for at in range(steps)]
+    expect([each[:2] for each in unbroken], [[e, a] for e in range(3) for a in applied], "steps")
+    for done in only or range(1, 2 * steps + 1):
+        expect(train(make, resume=str(done), **config), unbroken[done:], f"{done} with {config}")
+    return unbroken
+
+
+def gathered(loader, **config):
+    accelerator = accelerator_of(**config)
+    with prepare(accelerator, loader) as prepared:
+        return indices([accelerator.gather_for_metrics(batch).tolist() for batch in prepared])
+
+
+def split(length, size=2, **options):
+    return Loader(Rows(length, drawn), size, **{"distributed": True, "workers": 0} | options)
+
+
+def alone_the_guides_program_runs():
+    expect(run_program("Accelerate")["loader"].epoch, 3)
+
+
+def alone_a_plain_prepare_says_that_it_drops_aloader():
+    with pytest.warns(UserWarning, match=r"aloader\.integrations\.accelerate\.prepare"):
+        theirs = accelerator_of().prepare(DataLoader(range(4), 2))
+    expect([batch.tolist() for batch in theirs], [[0, 1], [2, 3]])
+    with warnings.catch_warnings(action="error"):
+        ours = prepare(accelerator_of(), DataLoader(range(4), 2))
+    expect(type(ours.loader), DataLoader)
+    with pytest.raises(AttributeError, match="leave out skip_first_batches"):
+        accelerate.skip_first_batches(ours, 1)
+
+
+def alone_each_kind_of_loader_resumes_and_ends_its_accumulation():
+    check_resumes(lambda: DataLoader(Rows(6), 2, shuffle=True))
+    check_resumes(lambda: DataLoader(Rows(6), 2, shuffle=True), use_seedable_sampler=True)
+    check_resumes(lambda: DataLoader(Rows(6), 2, sampler=Unsized()))
+    check_resumes(lambda: DataLoader(Stream(6), 2))
+    check_resumes(lambda: split(5, shuffle=True))
+    check_resumes(lambda: Loader(Stream(6), 2, workers=0))
+    check_resumes(lambda: Loader(aloader.Shards([0], read_shard), 1, workers=0), 4)
+
+
+def alone_a_live_source_ends_its_accumulation_and_loses_nothing():
+    accelerator = accelerator_of()
+    loader = prepare(accelerator, Loader(iter(range(5)), 1, workers=0))
+    expect(next(iter(loader)).tolist(), [0])
+    accelerator.save_state("live")
+    ends = [(batch.item(), accelerator.gradient_state.end_of_dataloader) for batch in loader]
+    expect(ends, [(1, False), (2, False), (3, False), (4, True)])
+
+
+def alone_batches_are_on_the_accelerators_device():
+    given = Loader(range(4), 2, workers=0)
+    expect(type(next(iter(prepare(accelerator_of(), given)))), torch.Tensor)
+    expect([batch.tolist() for batch in given], [[0, 1], [2, 3]], "the given one hasn't moved")
+    unplaced = accelerate.Accelerator(cpu=True, device_placement=False)
+    expect(type(next(iter(prepare(unplaced, given)))).__name__, "ndarray")
+
+
+def alone_each_loader_has_its_own_file_and_a_dropped_one_has_none():
+    accelerator = accelerator_of()
+    loaders = list(prepare(accelerator, split(4), split(6), split(8)))
+    del loaders[1]
+    gc.collect()
+    accelerator.save_state("saved")
+    names = sorted(path.name for path in Path("saved").glob("aloader*"))
+    expect(names, ["aloader_0_0.json", "aloader_2_0.json"])
+    state = json.loads(Path("saved/aloader_0_0.json").read_text())["state"]
+    stored = {"kind": "PreparedLoader", "epoch": 0, "processes": 1, "sampler_seed": None}
+    expect(state, state | stored | {"sampler": split(4).state_dict()})
+    loaders.append(prepare(accelerator, split(2)))
+    with pytest.warns(UserWarning, match="holds no state"):
+        accelerator.load_state("saved")
+    other = prepare(accelerator := accelerator_of(), split(5))
+    with other, pytest.raises(aloader.StateError, match=r"from saved: .*length=4"):
+        accelerator.load_state("saved")
+
+
+def ranks_get_the_batches_that_accelerate_gives_from_torchs_loader():
+    def batches(kind, prepare, config, options):
+        seed_all(0)
+        loader = prepare(accelerator_of(**config), kind(range(11), 2, shuffle=True, **options))
+        return len(loader), [batch.tolist() for _ in range(2) for batch in loader]
+
+    configs = {"split_batches": True}, {"even_batches": False}, {"use_seedable_sampler": True}
+    for config, options in ({}, {}), ({}, {"drop_last": True}), *((c, {}) for c in configs):
+        theirs = batches(data.DataLoader, accelerate.Accelerator.prepare, config, options)
+        expect(batches(DataLoader, prepare, config, options), theirs, config | options)
+
+
+def ranks_share_the_data_and_resume():
+    def sampled():
+        return DataLoader(Rows(12), 2, sampler=data.DistributedSampler(Rows(12)))
+
+    def unbatched():
+        return DataLoader(Rows(6, lambda at: torch.tensor([[at], [at + 6]])), None, shuffle=True)
+
+    for make in (
+        lambda: DataLoader(Rows(12), 2, shuffle=True),
+        lambda: DataLoader(Stream(12), 2),
+        lambda: split(12, shuffle=True),
+        sampled,
+        unbatched,
+    ):
+        seen = of_all_ranks(check_resumes(make, only=[1, 3, 5]))
+        epochs = [indices(b for own in seen for e, _, b in own if e == at) for at in range(3)]
+        expect([sorted(each) for each in epochs], [list(range(12))] * 3)
+        expect(epochs[0] == epochs[1], False, "a new order in each epoch")
+
+
+def ranks_resume_streams_short_steps_and_workers():
+    source = aloader.Shards(range(4), read_shard, steps=3)
+    check_resumes(lambda: Loader(source, 2, shuffle=True, distributed=True, workers=0))
+    check_resumes(lambda: DataLoader(Stream(9), 2), only=[2, 3])
+    check_resumes(lambda: DataLoader(Stream(9), 2), only=[2, 3], dispatch_batches=False)
+    check_resumes(lambda: DataLoader(Stream(9), 4), only=[2], split_batches=True)
+    check_resumes(lambda: split(9, shuffle=True), only=[2, 3])
+    check_resumes(lambda: DataLoader(Rows(9), 2, shuffle=True, num_workers=1), only=[2])
+
+
+def ranks_gather_each_sample_once_for_metrics():
+    for length in range(1, 14):
+        for loader in DataLoader(Rows(length), 3), split(length, 3), DataLoader(Stream(length), 3):
+            expect(gathered(loader), list(range(length)), type(loader.dataset))
+    expect(sorted(gathered(split(7, shuffle=True))), list(range(7)))
+    expect(gathered(DataLoader(Rows(7), 4), split_batches=True), list(range(7)))
+
+
+def ranks_resume_from_a_state_that_only_the_first_saved():
+    accelerator = accelerator_of()
+    batches = iter(loader := prepare(accelerator, split(12, shuffle=True)))
+    next(batches)
+    if accelerator.is_main_process:
+        accelerator.save_state("first")
+    rest = [batch.tolist() for batch in batches]
+    accelerator.wait_for_everyone()
+    accelerator.load_state("first")
+    expect([batch.tolist() for batch in loader], rest)
+
+
+def ranks_all_hear_of_an_error_in_a_stream_and_of_bad_settings():
+    loader = prepare(accelerator_of(), DataLoader(Stream(8, lambda at: 1 // (at - 5)), 2))
+    with pytest.raises(aloader.LoaderError if rank() else ZeroDivisionError, match="by zero"):
+        list(loader)
+    for loader in split(4), DataLoader(Stream(4), 3):
+        with pytest.raises(ValueError, match="split_batches"):
+            prepare(accelerator_of(split_batches=True), loader)

@@ -1,0 +1,343 @@
+"""Lightning's scenarios. No callback is passed: the entry point brings it."""
+
+import copy
+import logging
+import pickle
+import sys
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from torch.utils import data
+
+import aloader
+from tests.integrations.launch import expect, run_program
+from tests.integrations.support import (
+    Rows,
+    Stream,
+    Unsized,
+    drawn,
+    indices,
+    of_all_ranks,
+    rank,
+    read_shard,
+    seed_all,
+)
+
+logging.disable(logging.INFO)
+warnings.simplefilter("ignore")
+warnings.filterwarnings("error", "set_epoch|A new loop|The checkpoint is of other")
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+class Steps:
+    def __init__(self, make, fail_at=None):
+        super().__init__()
+        self.make, self.fail_at, self.seen, self.layer = make, fail_at, [], torch.nn.Linear(1, 1)
+
+    def train_dataloader(self):
+        return self.make()
+
+    def training_step(self, batch, index):
+        if self.global_step == self.fail_at:
+            raise ZeroDivisionError
+        rows = torch.cat(batch) if type(batch) is list else batch
+        self.seen.append([self.current_epoch, index, rows.tolist()])
+        return self.layer(torch.rand(1)).sum()  # It draws from torch's generator, as dropout does.
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Model(Steps, L.LightningModule):
+    pass
+
+
+class Validated(Model):
+    def val_dataloader(self):
+        return data.DataLoader(Rows(2), 2)
+
+    def validation_step(self, batch, index):
+        torch.rand(1)
+
+
+class SavesEverywhere(L.pytorch.callbacks.Checkpoint):
+    """At each hook where ``ModelCheckpoint`` may. A name starts with the batches done."""
+
+    def save(self, trainer, hook):
+        trainer.save_checkpoint(f"all/{len(trainer.lightning_module.seen)}-{hook}.ckpt", False)
+
+    def on_train_batch_end(self, trainer, *_):
+        self.save(trainer, "batch")
+
+    def on_validation_end(self, trainer, _):
+        if not trainer.sanity_checking:
+            self.save(trainer, "validation")
+
+    def on_train_epoch_end(self, trainer, _):
+        self.save(trainer, "epoch")
+
+
+def trainer_of(*callbacks, **options):
+    options = {"max_epochs": 3, "enable_checkpointing": bool(callbacks)} | QUIET | options
+    if torch.distributed.is_initialized():
+        options |= {"devices": 2, "strategy": "ddp"}
+    return L.Trainer(accelerator="cpu", callbacks=list(callbacks), **options)
+
+
+def fit(make, *callbacks, resume=None, model=Model, **options):
+    seed_all(rank() + (100 if resume else 0))  # A resumed run can't lean on its seed.
+    trainer_of(*callbacks, **options).fit(module := model(make), ckpt_path=resume)
+    return module.seen
+
+
+def check_resumes(make, only="*", **options):
+    """From every checkpoint of the first two epochs, or those that match."""
+    unbroken = fit(make, SavesEverywhere(), **options)
+    paths = {path: int(path.stem.split("-")[0]) for path in Path("all").glob(f"{only}.ckpt")}
+    paths = {path: done for path, done in sorted(paths.items()) if unbroken[done - 1][0] < 2}
+    assert paths
+    for path, done in paths.items():
+        expect(fit(make, resume=path, **options), unbroken[done:], f"{path} with {options}")
+    of_all_ranks(None)
+    for path in () if rank() else Path("all").iterdir():
+        path.unlink()
+    of_all_ranks(None)
+    return unbroken
+
+
+def data_loader(**options):
+    return aloader.DataLoader(Rows(6), 2, shuffle=True, **options)
+
+
+def loader(**options):
+    return aloader.Loader(Rows(6, drawn), 2, shuffle=True, **{"workers": 0} | options)
+
+
+def shards(steps=None, **options):
+    source = aloader.Shards(range(2), read_shard, steps=steps)
+    return aloader.Loader(source, 3, shuffle=True, workers=0, **options)
+
+
+def unsized():
+    return aloader.DataLoader(Rows(6), 2, sampler=Unsized())
+
+
+def alone_a_program_without_aloader_is_left_as_it_is():
+    """This comes first, while the process has no loader of ours."""
+    trainer = trainer_of(ModelCheckpoint(".", "last"), max_epochs=1)
+    trainer.fit(Validated(lambda: data.DataLoader(Rows(4), 2)))
+    trainer_of().fit(Validated(lambda: data.DataLoader(Rows(4), 2)), ckpt_path="last.ckpt")
+    expect(type(trainer.callbacks[0]).__name__, "ResumeLoaders")
+    expect("aloader" in torch.load("last.ckpt"), False)
+    light = ("aloader.integrations", "aloader.errors")
+    expect([m for m in sys.modules if m.startswith("aloader.") and not m.startswith(light)], [])
+    pickle.dumps(trainer_of().callbacks[0])
+
+
+def alone_the_guides_program_runs():
+    expect(run_program("Lightning")["trainer"].global_step, 30)
+
+
+def alone_an_unbroken_run_has_torchs_batches():
+    theirs = fit(lambda: data.DataLoader(Rows(6), 2, shuffle=True), model=Validated)
+    expect(fit(data_loader, SavesEverywhere(), model=Validated), theirs)
+
+
+def alone_each_kind_of_loader_resumes_from_every_checkpoint():
+    for make in data_loader, loader, shards, unsized:
+        check_resumes(make)
+    check_resumes(lambda: aloader.Loader(Stream(6), 2, workers=0), "[134]-*")
+    check_resumes(lambda: aloader.DataLoader(Stream(6), 2), "[134]-*")
+
+
+def alone_it_resumes_around_validation():
+    for make in data_loader, unsized:
+        check_resumes(make, model=Validated)
+    check_resumes(loader, "3-*", model=Validated)
+    check_resumes(shards, "3-*", model=Validated)
+    check_resumes(data_loader, "[23]-*", model=Validated, val_check_interval=2)
+    check_resumes(data_loader, "[36]-*", model=Validated, check_val_every_n_epoch=2)
+    by_steps = {"val_check_interval": 2, "check_val_every_n_epoch": None}
+    check_resumes(data_loader, "[346]-*", model=Validated, **by_steps)
+
+
+def alone_it_resumes_under_max_steps():
+    for model in Model, Validated:
+        for make in data_loader, shards:
+            check_resumes(make, "[23]-*", model=model, max_steps=9, max_epochs=-1)
+
+
+def alone_it_resumes_epochs_that_are_cut_or_reloaded():
+    for make in data_loader, loader, unsized:
+        check_resumes(make, "[12]-*", limit_train_batches=2)
+    for make in data_loader, loader:
+        check_resumes(make, "[34]-*", reload_dataloaders_every_n_epochs=1)
+    check_resumes(data_loader, "[23]-*", accumulate_grad_batches=2)
+
+
+def alone_it_resumes_several_loaders():
+    def make():
+        return [aloader.Loader(Rows(4, drawn), 2, shuffle=True, workers=0), data_loader()]
+
+    check_resumes(make, "[234]-*")
+
+
+def alone_an_epochs_first_hook_comes_before_its_first_batch():
+    class SetsEpoch(Model):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch)
+
+    check_resumes(lambda: aloader.DataLoader(Stream(6), 2), "3-*", model=SetsEpoch)
+
+
+def alone_it_resumes_workers():
+    check_resumes(lambda: data_loader(num_workers=1), "[23]-*")
+
+
+def alone_a_stop_within_an_epoch_goes_on_in_that_epoch():
+    class Stops(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop = trainer.global_step == 4
+
+    for make in data_loader, shards:
+        unbroken = fit(make, model=Validated)
+        for callbacks, options in ([], {"max_steps": 4}), ([Stops()], {}):
+            saves = ModelCheckpoint(".", "stop", enable_version_counter=False)
+            fit(make, saves, *callbacks, model=Validated, **options)
+            expect(fit(make, resume="stop.ckpt", model=Validated), unbroken[4:], options)
+
+
+def alone_a_step_that_raised_is_taken_again():
+    for make in data_loader, loader, shards:
+        unbroken = fit(make)
+        for step in 3, 4:
+            with pytest.raises(ZeroDivisionError):
+                fit(make, OnExceptionCheckpoint("."), model=lambda make: Model(make, step))  # noqa: B023
+            seed_all(100)
+            trainer_of().fit(model := Model(make), ckpt_path="on_exception.ckpt")
+            expect(model.seen, unbroken[step:], f"{make.__name__} at {step}")
+            Path("on_exception.ckpt").unlink()
+
+
+def alone_a_resumed_run_resumes_again():
+    for make in data_loader, unsized, shards:
+        unbroken, path = fit(make, model=Validated), None
+        for done in range(1, 6):
+            saves = ModelCheckpoint(make.__name__, "{step}", every_n_train_steps=1)
+            seen = fit(make, saves, resume=path, model=Validated, max_steps=done)
+            expect(seen, unbroken[done - 1 : done], f"{make.__name__} at {done}")
+            path = f"{make.__name__}/step={done}.ckpt"
+
+
+def alone_other_data_is_refused_within_an_epoch_and_warned_of_between_two():
+    def longer():
+        return aloader.DataLoader(Rows(8), 2)
+
+    fit(data_loader, SavesEverywhere())
+    with pytest.raises(aloader.StateError, match="length=6"):
+        fit(longer, resume="all/1-batch.ckpt")
+    with pytest.warns(UserWarning, match="other data"):
+        expect(len(fit(longer, resume="all/3-epoch.ckpt")), 8)
+
+
+def alone_the_stored_form_still_opens():
+    unbroken = fit(loader, SavesEverywhere())
+    checkpoint = torch.load("all/2-batch.ckpt")
+    place = {"epoch": 0, "batches": 2, "total_batches": 2}
+    place |= {"last": False, "validates": False, "validated": False}
+    states = checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    own = {"states": states, "delivered": 2, "stage": "within", "generators": {}}
+    expect(checkpoint["aloader"], {"version": 1, "place": place, "ranks": [own]})
+    torch.save(checkpoint | {"aloader": {"version": 2}}, "later.ckpt")
+    with pytest.raises(aloader.StateError, match="Upgrade aloader"):
+        fit(loader, resume="later.ckpt")
+    del checkpoint["aloader"]
+    torch.save(checkpoint, "earlier.ckpt")
+    expect(fit(loader, resume="earlier.ckpt"), unbroken[2:])
+
+
+def alone_a_second_copy_of_the_callback_does_nothing():
+    unbroken, again = fit(shards, SavesEverywhere()), copy.copy(trainer_of().callbacks[0])
+    expect(fit(shards, again, resume="all/2-batch.ckpt", enable_checkpointing=False), unbroken[2:])
+
+
+def alone_pytorch_lightning_has_it_too():
+    import pytorch_lightning as pl
+
+    class Other(Steps, pl.LightningModule):
+        pass
+
+    saves = pl.callbacks.ModelCheckpoint(".", "{epoch}", save_top_k=-1)
+    options = {"max_epochs": 2, "accelerator": "cpu"} | QUIET
+    pl.Trainer(callbacks=[saves], **options).fit(unbroken := Other(data_loader))
+    pl.Trainer(**options).fit(resumed := Other(data_loader), ckpt_path="epoch=0.ckpt")
+    expect(resumed.seen, unbroken.seen[3:])
+
+
+def ranks_share_the_data_and_resume():
+    def injected(kind=aloader.DataLoader):
+        return kind(Rows(12), 2, shuffle=True)
+
+    def split():
+        return aloader.Loader(Rows(12, drawn), 2, shuffle=True, distributed=True, workers=0)
+
+    def sampled():
+        return aloader.Loader(
+            Rows(12, drawn), 2, sampler=data.DistributedSampler(Rows(12)), workers=0
+        )
+
+    for make, model in (
+        (injected, Validated),
+        (injected, Model),
+        (split, Validated),
+        (sampled, Model),
+    ):
+        seen = of_all_ranks(check_resumes(make, "[34]-*", model=model))
+        for epoch in range(3):
+            batches = [batch for own in seen for at, _, batch in own if at == epoch]
+            expect(sorted(indices(batches)), list(range(12)), make.__name__)
+    expect(fit(injected), fit(lambda: injected(data.DataLoader)), "torch's batches")
+
+
+def ranks_resume_their_own_streams():
+    check_resumes(lambda: shards(steps=3, distributed=True), "[134]-*")
+    check_resumes(lambda: aloader.Loader(Stream(6, first=rank() * 6), 2, workers=0), "[134]-*")
+
+    def own():
+        return aloader.DataLoader(Stream(6, first=rank() * 6), 2)
+
+    check_resumes(own, "[134]-*", model=Validated)
+
+
+def ranks_wait_for_no_other_rank_when_they_save_on_an_exception():
+    def split():
+        return aloader.Loader(Rows(12, drawn), 2, shuffle=True, distributed=True, workers=0)
+
+    unbroken = fit(split)
+    with mock.patch("torch.distributed.all_gather_object", side_effect=AssertionError):  # noqa: SIM117
+        with pytest.raises(ZeroDivisionError):
+            fit(split, OnExceptionCheckpoint("."), model=lambda make: Model(make, 4))
+    expect(fit(split, resume="on_exception.ckpt"), unbroken[4:])
+
+
+def ranks_wait_for_no_other_rank_when_they_save_on_slurms_signal():
+    class Signalled(L.Callback):
+        def on_before_backward(self, trainer, *_):
+            if trainer.global_step == 4:
+                with (
+                    mock.patch("torch.distributed.all_gather_object", side_effect=AssertionError),
+                    mock.patch(f"{type(trainer._signal_connector).__module__}.call"),  # No requeue.
+                    mock.patch.dict("os.environ", SLURM_JOB_ID="1"),
+                ):
+                    trainer._signal_connector._slurm_sigusr_handler_fn(0, None)
+
+    def split():
+        return aloader.Loader(Rows(12, drawn), 2, shuffle=True, distributed=True, workers=0)
+
+    unbroken = fit(split, Signalled(), enable_checkpointing=False)
+    expect(fit(split, resume=min(Path().glob("hpc_ckpt_*"))), unbroken[4:])

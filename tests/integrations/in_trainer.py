@@ -1,0 +1,154 @@
+"""The scenarios of transformers' ``Trainer``."""
+
+import warnings
+from pathlib import Path
+
+import torch
+import transformers
+
+import aloader
+from aloader.integrations.transformers import Trainer
+from tests.integrations.launch import expect, run_program
+from tests.integrations.support import Rows, Stream, drawn, of_all_ranks, read_shard, row
+
+warnings.filterwarnings("error", "set_epoch|A new loop")
+transformers.logging.set_verbosity_error()
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.layer = [], torch.nn.Linear(1, 1)
+
+    def forward(self, x, labels=None):
+        if self.training:
+            self.seen.append(x.tolist())
+        return {"loss": self.layer(torch.rand(1)).sum(), "logits": x[:, 0]}
+
+
+def sample(index):
+    return {"x": row(index), "labels": index, "unused": "text"}
+
+
+def fixed(index):
+    return {"x": torch.tensor([index]), "labels": index}
+
+
+def trainer_of(dataset, kind=Trainer, folder="out", evaluated=None, **options):
+    defaults = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "use_cpu": True}
+    defaults |= {"disable_tqdm": True, "report_to": [], "save_strategy": "no"}
+    arguments = transformers.TrainingArguments(folder, **defaults | options)
+    return kind(Model(), arguments, train_dataset=dataset, eval_dataset=evaluated)
+
+
+def train(dataset, resume=None, **options):
+    trainer = trainer_of(dataset, **options)
+    trainer.train(resume)
+    of_all_ranks(None)
+    return trainer.model.seen
+
+
+def check_resumes(make, done, **options):
+    """``done`` has the batches that were trained on by each of some steps."""
+    unbroken = train(make(), save_strategy="steps", save_steps=1, **options)
+    for step, count in done.items():
+        resumed = train(dataset := make(), f"out/checkpoint-{step}", **options)
+        expect(resumed, unbroken[count:], f"step {step} with {options}")
+        if isinstance(dataset, Rows) and not options.get("dataloader_num_workers"):
+            expect(dataset.reads, sum(map(len, resumed)), "samples read")
+    return unbroken
+
+
+def check_everything(ranks):
+    length, each = 6 * ranks, {step: step for step in (1, 3, 5)}
+    check_resumes(lambda: Rows(length, sample), each)
+    check_resumes(lambda: Rows(length, sample), {1: 2, 2: 3, 3: 5}, gradient_accumulation_steps=2)
+    evaluates = {"evaluated": Rows(3, fixed), "eval_strategy": "epoch"}
+    check_resumes(lambda: Rows(length, sample), {3: 3}, **evaluates)
+    check_resumes(lambda: Stream(length, fixed), each, max_steps=8)
+
+    def loader():
+        options = {"shuffle": True, "distributed": True, "workers": 0}
+        return aloader.Loader(Rows(length, lambda at: {"x": drawn(at)}), 2, **options)
+
+    check_resumes(loader, each)
+
+    class Own(Trainer):
+        def get_train_dataloader(self):
+            source = aloader.Shards(range(4), read_shard, steps=3)
+            options = {"shuffle": True, "distributed": True, "workers": 0}
+            return aloader.Loader(source, 2, transform=lambda x: {"x": x}, **options)
+
+    check_resumes(lambda: None, each, kind=Own)
+
+
+def check_order(length):
+    for options in {}, {"dataloader_drop_last": True, "data_seed": 5}:
+        theirs = train(Rows(length, fixed), kind=transformers.Trainer, **options)
+        expect(train(Rows(length, fixed), **options), theirs, options)
+
+
+def check_predictions():
+    trainer = trainer_of(None)
+    for length in 1, 5, 8:
+        native = aloader.Loader(Rows(length, fixed), 2, distributed=True, workers=0)
+        for dataset in Rows(length, fixed), Stream(length, fixed), native:
+            expect(trainer.predict(dataset).predictions.tolist(), list(range(length)), dataset)
+    expect(type(trainer.get_eval_dataloader(Rows(2)).loader), aloader.DataLoader)
+
+
+def alone_the_guides_program_runs():
+    expect(run_program("transformers")["trainer"].state.global_step, 12)
+
+
+def alone_it_resumes_without_reading_what_it_skips():
+    check_everything(1)
+
+
+def alone_it_has_the_order_of_transformers_own():
+    check_order(7)
+
+
+def alone_it_predicts_each_sample_once():
+    check_predictions()
+
+
+def alone_it_resumes_workers_from_the_last_checkpoint():
+    options = {"dataloader_num_workers": 1, "num_train_epochs": 2}
+    unbroken = train(Rows(6, sample), save_strategy="steps", save_steps=4, **options)
+    Path("out/checkpoint-6").rename("out/finished")
+    expect(train(Rows(6, sample), True, **options), unbroken[4:])
+
+
+def alone_it_resumes_a_checkpoint_of_transformers_own():
+    saves = {"save_strategy": "steps", "save_steps": 1}
+    unbroken = train(Rows(6, fixed), kind=transformers.Trainer, **saves)
+    for step in 3, 4:
+        expect(train(Rows(6, fixed), f"out/checkpoint-{step}"), unbroken[step:], step)
+
+
+def alone_ignore_data_skip_starts_the_epoch_again():
+    unbroken = train(Rows(6, fixed), save_strategy="steps", save_steps=4)
+    expect(train(Rows(6, fixed), "out/checkpoint-4", ignore_data_skip=True)[:3], unbroken[3:6])
+
+
+def alone_it_goes_with_another_subclass():
+    class Both(Trainer, transformers.Seq2SeqTrainer):
+        pass
+
+    arguments = transformers.Seq2SeqTrainingArguments("out", use_cpu=True, disable_tqdm=True)
+    trainer = Both(Model(), arguments, train_dataset=Rows(8, fixed))
+    trainer.train()
+    expect(len(list(Path("out").glob("*/aloader_0.json"))), 1)
+
+
+def ranks_resume_without_reading_what_they_skip():
+    check_everything(2)
+
+
+def ranks_have_the_order_of_transformers_own():
+    check_order(11)
+
+
+def ranks_predict_each_sample_once():
+    check_predictions()
