@@ -1,7 +1,9 @@
 """``DataLoader``'s workers are forks of the caller wherever torch's would be."""
 
+import contextlib
 import faulthandler
 import gc
+import io
 import itertools
 import logging
 import multiprocessing
@@ -10,6 +12,7 @@ import signal
 import sqlite3
 import tempfile
 import threading
+import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -111,12 +114,65 @@ def test_slabs_serve_one_pass_after_another_and_a_dropped_loader_lets_go_of_them
     eventually(lambda: resources.held() <= before)
 
 
+class Failing:
+    def __iter__(self):
+        yield from range(9)
+        raise ZeroDivisionError
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"worker_init_fn": lambda _: 1 / 0}, {"collate_fn": lambda _: 1 / 0}, {"sampler": Failing()}],
+    ids=["start", "batch", "sampler"],
+)
+def test_a_loader_whose_pass_has_failed_can_be_dropped(options):
+    def fail():
+        loader = forking(range(9), **options)
+        with contextlib.suppress(ZeroDivisionError):
+            list(loader)
+            pytest.fail("nothing was raised")
+        return weakref.ref(loader)
+
+    before, loader = resources.held(), fail()
+    eventually(lambda: (gc.collect(), loader() is None)[1])
+    eventually(lambda: resources.held() <= before)
+
+
 def test_the_callers_exit_hooks_and_buffers_stay_its_own(tmp_path):
     with tempfile.TemporaryDirectory(dir=tmp_path) as folder, open(tmp_path / "log", "w") as log:
         log.write("once")
         assert list(forking(range(2), None, num_workers=2)) == [0, 1]
         assert os.path.isdir(folder)
     assert (tmp_path / "log").read_text() == "once"
+
+
+def test_a_thread_that_is_printing_at_the_fork_holds_up_no_worker(tmp_path, monkeypatch):
+    inside, forked, fork = threading.Event(), threading.Event(), os.fork
+
+    class Slow(io.FileIO):
+        def write(self, data):
+            if threading.current_thread() is printer:
+                inside.set()
+                forked.wait()
+            return super().write(data)
+
+    def fork_while_printing():
+        monkeypatch.setattr(os, "fork", fork)
+        printer.start()
+        inside.wait()
+        if pid := fork():
+            forked.set()
+        return pid
+
+    printer = threading.Thread(target=lambda: print("thread", flush=True))
+    with io.TextIOWrapper(io.BufferedWriter(Slow(tmp_path / "out", "a"))) as out:
+        with contextlib.redirect_stdout(out):
+            monkeypatch.setattr(os, "fork", fork_while_printing)
+            loader = forking(range(2), None, worker_init_fn=lambda _: print("worker"))
+            assert list(loader) == [0, 1]
+            printer.join()
+        assert loader.stats().restarts == 0
+    assert sorted((tmp_path / "out").read_text().split()) == ["thread", "worker"]
 
 
 @ignore_replacements

@@ -48,7 +48,10 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     def __getattr__(self, name: str) -> Any:
         advice = ""
         if name in ("sampler", "drop_last"):
-            advice = ". load_state resumes it within an epoch, so leave out skip_first_batches."
+            advice = (
+                ". It sets its sampler's epoch itself, and load_state resumes it within an epoch, "
+                "so leave out skip_first_batches."
+            )
         raise AttributeError(f"aloader's PreparedLoader has no attribute {name!r}{advice}")
 
     @property

@@ -109,7 +109,8 @@ def _of_indexed(accelerator: Any, loader: Any, ranks: Ranks) -> Share:
     if IndexSource(source, name).part_with("rank") is not None:  # Such as a DistributedSampler.
         return Share(loader, ranks)
     is_batched = name == "batch_sampler" or isinstance(source, data.BatchSampler)
-    sampler, generator = getattr(source, "sampler", None) if is_batched else source, None
+    sampler: Any = getattr(source, "sampler", None) if is_batched else source
+    generator = None
     if isinstance(sampler, data.RandomSampler) and accelerator.use_seedable_sampler:
         seedable = SeedableRandomSampler(
             sampler.data_source,
