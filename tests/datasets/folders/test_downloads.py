@@ -207,3 +207,18 @@ def test_skip_settles_a_name_that_fits_an_image_and_its_mask(tmp_path):
 def test_a_list_is_read_however_it_was_saved(tmp_path, line):
     tree(tmp_path, "a.png b.png", labels_txt=line.format("b.png", 3) + line.format("a.png", 7))
     assert labelled(tmp_path, labels="labels.txt")[1] == {"a.png": 7, "b.png": 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "first", "second"),
+    [
+        ("list_eval_partition", "partition", "0", "2"),
+        ("train_split", "split", "train", "test"),
+    ],
+)
+def test_a_table_of_splits_is_no_split_itself(tmp_path, name, column, first, second):
+    table = f"image_id,{column}\na.jpg,{first}\nb.jpg,{second}\n"
+    tree(tmp_path, "images/a.jpg images/b.jpg", **{f"{name}_csv": table})
+    with pytest.raises(DataError, match=f"has the splits {first} .*{second} "):
+        open_dataset(tmp_path)
+    assert [*labelled(tmp_path, split=second)[1]] == ["images/b.jpg"]

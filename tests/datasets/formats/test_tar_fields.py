@@ -166,3 +166,17 @@ def test_a_member_that_decompresses_past_the_limit_is_refused(shard, monkeypatch
 def test_text_members_take_an_encoding(shard):
     path = shard({"0.txt": "Plzeň".encode("cp1250"), "0.json": '"ň"'.encode()})
     assert TarShards(path, encoding="cp1250")[0] == {"__key__": "0", "txt": "Plzeň", "json": "ň"}
+
+
+def test_splits_that_are_packed_in_one_tar_are_not_joined_unasked(shard):
+    def packed(folders, name):
+        return shard({f"pets/{each}/0.txt": b"x" for each in folders.split()}, name)
+
+    whole = packed("train/cat train/dog val/cat", "a.tar")
+    for open_it in TarShards, aloader.open_dataset:
+        with pytest.raises(DataError, match="holds the splits pets/train/, pets/val/"):
+            open_it(whole)
+    joined = aloader.open_dataset(whole, split="all")
+    assert len(joined.select(["/train/" in key for key in joined.column("__key__")])) == 2
+    assert len(TarShards([packed("train/cat", "b.tar"), packed("val/cat", "c.tar")])) == 2
+    assert len(TarShards(packed("bus car ship test_tube train", "d.tar"))) == 5

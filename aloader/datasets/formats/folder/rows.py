@@ -318,12 +318,17 @@ class Tables:
 
 
 def _splits_of(each: Join) -> list[Split]:
-    """Each row's, by the table's name or else by a column that has the names of splits."""
+    """Each row's, by the table's name or else by a column that has the splits' names or numbers."""
     split = splits.of_file(each.entry.parts) if each.entry else OTHER
-    if not split.use and (column := _column_called("split", each.table)):
-        names = [v.strip() if isinstance(v, str) else "" for v in each.table.column(column)]
+    if column := _column_called("split", each.table) or _column_called("partition", each.table):
+        values = each.table.column(column)
+        # As in list_eval_partition.csv, whose keyword says nothing of any one row.
+        is_about_splits = column.lower() in os.path.basename(each.name).lower()
+        if is_about_splits and values.dtype.kind in "iu":
+            return [Split(str(number)) for number in values.tolist()]
+        names = [v.strip() if isinstance(v, str) else "" for v in values]
         known = {name: Split(name, splits.use_of(name)) if name else OTHER for name in {*names}}
-        if any(found.use for found in known.values()):
+        if (is_about_splits or not split.use) and any(found.use for found in known.values()):
             return [*map(known.__getitem__, names)]
     return [split if split.use else OTHER] * len(each.samples)
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
 
+from aloader.datasets.folders import splits
+from aloader.datasets.folders.survey import Undecided
 from aloader.datasets.formats import limits
 from aloader.datasets.formats.base import FileOptions, Found, IndexedFiles, Source, Span
 from aloader.datasets.formats.columns import check_known
@@ -29,6 +33,7 @@ from aloader.storage import File
 
 _MAX_GAP = 64 << 10
 _PROBED = 501
+_NUMBER = operator.attrgetter("number")
 
 
 class _Entry(NamedTuple):
@@ -81,11 +86,28 @@ class TarShards(IndexedFiles):
         # Steps of a large prime, so that no pattern in the shards hides from them.
         count = len(self)
         spread = (step * (2**61 - 1) % count for step in range(min(count, _PROBED)))
-        probed = [self._listed(*self._locate(index)).members for index in spread]
+        entries = [self._listed(*self._locate(index)) for index in spread]
+        if options.get("split") is None:
+            self._refuse_splits_within(entries)
+        probed = [entry.members for entry in entries]
         self._usual = fields.usual_fields(probed)
         self._known = dict.fromkeys(field for members in probed for field in members)
         self._check_choices(self._choices or {})
         self._check_has_clips()
+
+    def _refuse_splits_within(self, entries: list[_Entry]) -> None:
+        """A whole dataset may be packed in one archive, with its test samples."""
+        for number, own in itertools.groupby(sorted(entries, key=_NUMBER), _NUMBER):
+            folders = {(*entry.key.split("/")[:-1],) for entry in own}
+            found = splits.split_folders(sorted(folders), ())
+            if len({split.use for split in found.values() if split.use}) > 1:
+                names = sorted("/".join(parts) + "/" for parts in found)
+                raise Undecided(
+                    f"{self._files[number].name!r} holds the splits {', '.join(names)}. Unpack it "
+                    "and open the folder with split=, or join them with split='all' and then "
+                    "select() by the column '__key__'",
+                    {"split": "all"},
+                )
 
     def _has_litter(self, number: int) -> bool:
         if "tidy" in self._index.summaries[number].facts:
