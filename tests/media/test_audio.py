@@ -119,9 +119,32 @@ def test_a_hole_in_an_mp3_is_found(capfd):
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize("kind", ["mp3", "ogg", "opus"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_joined_files_are_refused_and_not_given_in_part(kind):
-    assert "joined" in refusal(sound(kind) * 2)
+    for second in kind, "wav", "flac", "ogg":
+        for between in b"", ID3, ID3_V1, bytes(5000):
+            assert "joined" in refusal(sound(kind) + between + sound(second))
+
+
+def test_a_wav_with_more_samples_than_it_states_is_refused():
+    data = bytearray(sound("wav"))
+    data[4:8], data[40:44] = struct.pack("<I", 8036), struct.pack("<I", 8000)
+    assert "never finished" in refusal(bytes(data))
+    data[4:8] = data[40:44] = b"\xff" * 4
+    assert "joined" in refusal(bytes(data) * 2)
+
+
+@pytest.mark.parametrize("kind", ["wav", "mu-law"])
+@pytest.mark.parametrize("padding", [b"", b"\0"])
+def test_chunks_and_tags_may_follow_a_wavs_samples(kind, padding):
+    chunks = b"LIST\5\0\0\0INFOx" + padding + b"ID3 " + struct.pack("<I", len(ID3)) + ID3
+    for end in chunks, chunks + ID3_V1, ID3, bytes(9000), b"\n", b"LIST\xff\0\0\0INFO":
+        assert (decoded(sound(kind) + end) == decoded(sound(kind))).all()
+
+
+def test_a_flac_may_keep_the_header_of_its_wav():
+    kept = b"\2\0\0\x30riff" + sound("wav")[:44]
+    assert (decoded(sound()[:42] + kept + sound()[42:]) == decoded(sound())).all()
 
 
 @pytest.mark.parametrize(

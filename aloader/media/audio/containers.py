@@ -24,6 +24,9 @@ _MOST_CHUNKS = 1000
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _OGG_PAGE = struct.Struct("<4sxB16xIB")
 _FIRST_PAGE, _LAST_PAGE = 2, 4
+# What only the start of a file has. Each is too long to be among its samples by chance.
+_STARTS = b"fLaC\0\0\0\x22", b"fLaC\x80\0\0\x22", b"WAVEfmt ", b"OggS\0\2\0\0", b"NIST_1A\n"
+_JOINED = "another file is joined to it. Split them, or join their samples and encode those"
 
 
 class Playable(NamedTuple):
@@ -50,9 +53,13 @@ def playable(read: Read, size: int, thorough: bool) -> Playable:
         # The first bytes give away a saved error page, a Git LFS pointer or an M4A file.
         raise ValueError(f"it is damaged, or is none of {FORMAT_NAMES}. It starts with {head!r}")
     if head.startswith(_WAVS):
-        _check_wav(read, start, size)
+        _check_wav(read, start, size, thorough)
     elif head.startswith(b"NIST"):
         _check_sphere(read(start, 1024), size - start)
+        if thorough:
+            _check_alone(read(start + 1, size))
+    elif head.startswith(b"fLaC") and thorough:
+        _check_alone(read(_flac_frames(read, start), size))
     elif head.startswith(b"OggS") and thorough:
         return Playable(start, start + _ogg_size(read(start, size - start)))
     elif mp3.is_frame(head):
@@ -64,15 +71,19 @@ def _after_tags(read: Read, size: int) -> int:
     """Taggers put ID3 before any format, and some leave zeros after it."""
     start = 0
     while len(tag := read(start, 10)) == 10 and tag.startswith(b"ID3"):
-        length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(tag[:5:-1]))
-        start += 10 + length + 10 * bool(tag[5] & 0x10)
+        start += _tag_size(tag)
         start += len(after := read(start, 4096)) - len(after.lstrip(b"\0"))
     if start >= size:
         raise ValueError("it is cut short within its tags" if size else "the file is empty")
     return start
 
 
-def _check_wav(read: Read, start: int, size: int) -> None:
+def _tag_size(tag: bytes) -> int:
+    length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(tag[9:5:-1]))
+    return 10 + length + 10 * bool(tag[5] & 0x10)
+
+
+def _check_wav(read: Read, start: int, size: int, thorough: bool) -> None:
     order, at, long_size = ">" if read(start, 4) == b"RIFX" else "<", start + 12, None
     for _ in range(_MOST_CHUNKS):
         if at + 8 > size:
@@ -82,10 +93,55 @@ def _check_wav(read: Read, start: int, size: int) -> None:
             long_size = int.from_bytes(read(at + 16, 8), "little")
         elif name == b"data":
             if long_size is not None or not any(length in sizes for sizes in _UNKNOWN_SIZES):
-                _check_has(size - at - 8, length if long_size is None else long_size)
+                length = length if long_size is None else long_size
+                _check_has(size - at - 8, length)
+                _check_wav_end(read, at + 8 + length, size, order)
+            elif thorough:
+                _check_alone(read(at, size))
             return
         at += 8 + length + length % 2
     raise ValueError("it is cut short or damaged within its header")
+
+
+def _check_wav_end(read: Read, at: int, size: int, order: str) -> None:
+    """Only chunks, tags and zeros may follow the samples. Writers differ on the padding byte."""
+    for _ in range(_MOST_CHUNKS):
+        at += len(after := read(at, 4096)) - len(after.lstrip(b"\0"))
+        if len(head := read(at, 32)) < 8:
+            return
+        name, length = struct.unpack_from(f"{order}4sI", head)
+        if head.startswith(b"ID3") and head[3] < 5:
+            at += _tag_size(head)
+        elif head.startswith(b"TAG") and head[3:4] != b"+" and size - at >= 128:
+            at += 128
+        elif head.startswith((b"APETAGEX", b"LYRICSBEGIN", b"TAG")):
+            return _check_alone(read(at, size))
+        elif looks_like_audio(head) and not name.startswith(b"ID3"):
+            raise ValueError(_JOINED)
+        elif re.fullmatch(rb"[\w ]{4}", name) and at + 8 + length <= size + 8:
+            at += 8 + length
+        elif name == b"LIST":  # Only its tags are cut short.
+            return
+        elif head[0]:
+            raise ValueError(
+                f"{size - at:,} bytes follow the samples that it states, as when files are joined "
+                "or a recording was never finished. Encode it again"
+            )
+
+
+def _flac_frames(read: Read, start: int) -> int:
+    """Where they begin. The blocks before them may hold the header of the file it was made from."""
+    at = start + 4
+    while len(block := read(at, 4)) == 4:
+        at += 4 + int.from_bytes(block[1:])
+        if block[0] & 0x80:
+            break
+    return at
+
+
+def _check_alone(data: bytes) -> None:
+    if any(start in data for start in _STARTS):
+        raise ValueError(_JOINED)
 
 
 def _check_sphere(header: bytes, size: int) -> None:
@@ -116,8 +172,9 @@ def _ogg_size(data: bytes) -> int:
         if at and flags & _FIRST_PAGE:
             break
         at = end
-    if data.startswith(b"OggS", at):
+    if looks_like_audio(data[at : at + 32]) and not data.startswith(b"ID3", at):
         raise ValueError("it holds several streams, as when files are joined. Encode it again")
+    _check_alone(data[at:])
     return at
 
 
