@@ -36,19 +36,13 @@ def encode(row: dict[str, Any], tokenizer: Any) -> dict[str, list[int]] | None:
     return {"input_ids": ids, "labels": labels} if max(labels) >= 0 else None
 
 
-def loss_of(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    """With no attention mask and no cache, transformers keeps the chats apart by position."""
-    fields = {name: batch[name] for name in ("input_ids", "labels", "position_ids")}
-    return model(**fields, use_cache=False).loss
-
-
 @torch.no_grad()
 def mean_loss(model: Any, loader: aloader.Loader) -> float:
     model.eval()
     total = targets = 0
     for batch in loader:
         targets += (count := (batch["labels"] != -100).sum().item())
-        total += loss_of(model, batch).item() * count
+        total += model(**batch).loss.item() * count
     return total / targets
 
 
@@ -86,7 +80,7 @@ def main(argv: list[str] | None = None) -> None:
             model.train()
             for batch in training:
                 optimizer.zero_grad()
-                loss_of(model, batch).backward()
+                model(**batch).loss.backward()
                 optimizer.step()
             print(f"epoch {epoch}: held-out loss {mean_loss(model, validation):.4f}")
     model.save_pretrained(arguments.output)

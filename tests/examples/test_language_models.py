@@ -87,7 +87,10 @@ def test_a_packed_batch_has_the_loss_of_its_documents_run_one_by_one(kind, whole
     if whole:  # With labels that leave out a prompt.
         for document in documents:
             document["labels"] = np.where(document["input_ids"] < 6, -100, document["input_ids"])
-    else:  # The end of a row cuts the fourth and the sixth in two.
+    else:  # As a tokenizer gives them. The end of a row cuts the fourth and the sixth in two.
+        for document in documents:
+            document["attention_mask"] = [1] * len(document["input_ids"])
+        documents = [*map(transformers.BatchEncoding, documents)]
         alone = torch.cat(alone).split([5, 9, 1, 1, 2, 12, 2, 5, 4, 2])
     total = count = 0
     for ids in alone:
@@ -99,7 +102,8 @@ def test_a_packed_batch_has_the_loss_of_its_documents_run_one_by_one(kind, whole
     rows = aloader.pack(documents, 16, whole=whole)
     with aloader.Loader(rows, len(rows), workers=0, device="cpu") as loader:
         [batch] = loader
-    assert finetune.loss_of(model, batch).item() == pytest.approx(total / count, rel=1e-5)
+    for each in batch, torch.utils.data.default_collate(list(rows)):
+        assert model(**each).loss.item() == pytest.approx(total / count, rel=1e-5)
     unparted = model(input_ids=batch["input_ids"], labels=batch["labels"]).loss.item()
     assert unparted != pytest.approx(total / count, rel=1e-3)
     bounds = aloader.cu_seqlens(batch)
@@ -112,28 +116,30 @@ def test_a_packed_batch_has_the_loss_of_its_documents_run_one_by_one(kind, whole
 def test_pretraining_stopped_on_two_ranks_goes_on_on_one_with_the_same_tokens(tmp_path, capsys):
     web = written(tmp_path / "web.jsonl", ({"text": text} for text in phrases(60, 8)))
     books = written(tmp_path / "books.jsonl", ({"text": text} for text in phrases(5, 90, 1)))
-    arguments = [web, books, "--weights", "0.7", "0.3", "--length=32"]
+    # A worker would import torch, only to find ``tokenise``.
+    arguments = [web, books, "--weights", "0.7", "0.3", "--length=32", "--workers=0"]
 
     def steps_in(text):
         return [(int(n), float(loss), tokens) for _, n, _, loss, _, tokens in map(str.split, text)]
 
-    def torchrun(ranks, stop):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        command = [
-            *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
-            *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"),
-            *(pretrain.__file__, tmp_path / "run.pt", *arguments, f"--steps={stop}"),
-        ]
-        with in_own_group(command, None) as process:
-            out, err = process.communicate(timeout=190)
-        assert process.returncode == 0, err
-        return steps_in(out.splitlines())
+    def on_one_rank(checkpoint):
+        pretrain.main([str(tmp_path / checkpoint), *arguments, "--steps=24"])
+        return steps_in(capsys.readouterr().out.splitlines())
 
-    found = torchrun(2, 5) + torchrun(1, 24)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"),
+        *(pretrain.__file__, tmp_path / "run.pt", *arguments, "--steps=5"),
+    ]
+    with in_own_group(command, None) as process:
+        out, err = process.communicate(timeout=190)
+    assert process.returncode == 0, err
+
+    found = steps_in(out.splitlines()) + on_one_rank("run.pt")
     assert torch.load(tmp_path / "run.pt")["loader"]["epoch"] >= 2
-    pretrain.main([str(tmp_path / "unbroken.pt"), *arguments, "--steps=24", "--workers=0"])
-    numbers, losses, tokens = zip(*steps_in(capsys.readouterr().out.splitlines()), strict=True)
+    numbers, losses, tokens = zip(*on_one_rank("unbroken.pt"), strict=True)
     assert found == [
         (number, pytest.approx(loss, abs=2e-3), checksum)
         for number, loss, checksum in zip(numbers, losses, tokens, strict=True)
@@ -168,6 +174,7 @@ def test_generation_goes_on_after_a_kill_with_its_answers_in_order(tmp_path):
     prompts = written(tmp_path / "prompts.jsonl", ({"prompt": text} for text in texts))
     output, options = tmp_path / "answers.jsonl", ["--model", model, "--tokens=3", "--workers=0"]
     arguments = [prompts, str(output), "--batch-size=4", *options]
+    singly = tmp_path / "singly.jsonl"
 
     # Its progress goes to a pipe that is nearly full, so it can't finish before the kill.
     reading, writing = os.pipe()
@@ -175,6 +182,7 @@ def test_generation_goes_on_after_a_kill_with_its_answers_in_order(tmp_path):
         pipe.write(bytes(fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 4096) - 30))
         with subprocess.Popen([sys.executable, generate.__file__, *arguments], stdout=pipe) as run:
             try:
+                generate.main([prompts, str(singly), "--batch-size=1", *options])  # Meanwhile.
                 eventually(
                     lambda: run.poll() or (output.exists() and output.read_text().count("\n") > 8),
                     timeout=150,
@@ -186,7 +194,6 @@ def test_generation_goes_on_after_a_kill_with_its_answers_in_order(tmp_path):
     with output.open("a") as file:
         file.write('{"prompt": "cut sho')
 
-    generate.main([prompts, str(singly := tmp_path / "singly.jsonl"), "--batch-size=1", *options])
     for _ in "going on", "once it has finished":
         generate.main(arguments)
         assert output.read_text() == singly.read_text()

@@ -16,7 +16,7 @@ from aloader.datasets.packing import saved
 from aloader.datasets.packing.documents import PackedField, as_sequence, places_of
 from aloader.datasets.packing.packed import PackedRows
 from aloader.datasets.packing.plan import PLAN_VERSION, PackPlan, plan_words
-from aloader.datasets.packing.rows import LABELS, POSITIONS, SEGMENTS, TOKENS
+from aloader.datasets.packing.rows import LABELS, MASK, POSITIONS, SEGMENTS, TOKENS, USE_CACHE
 from aloader.datasets.protocol import Indexed, digest, version_of, within
 from aloader.datasets.reading import awaits, lengths_of
 from aloader.datasets.views.mapped import Mapped
@@ -25,6 +25,7 @@ from aloader.prepare.place import root_for
 
 _LONGEST = 1 << 26
 _WORTH_SAVING = 1 << 14
+_MADE = POSITIONS, SEGMENTS, USE_CACHE
 
 
 def pack(
@@ -39,6 +40,8 @@ def pack(
 
     A row is a dict of the documents' fields, with ``position_ids``, ``segment_ids`` and, where
     there are ``input_ids``, ``labels``. Those are -100 on padding and at each piece's first token.
+    So that ``model(**batch)`` keeps documents apart in transformers, a row has a false
+    ``use_cache`` and no ``attention_mask``.
 
     Args:
         dataset: Its samples are dicts of sequences of one length, or are sequences of token ids.
@@ -60,8 +63,13 @@ def pack(
         raise ValueError(f"the documents of {inner!r} are all empty")
     _, _, _, document, _ = plan.pieces(0)[0]
     first = inner[document]
-    names = sorted(_names(first, fields), key=lambda name: name != names[0])
+    names = sorted(_names(first, fields), key=lambda name: (name != names[0], name == MASK))
     packed = [_field(name, first, length, pads) for name in names]
+    if names[0] in (TOKENS, None) and packed[0].padding.ndim > 1 and plan.tokens == len(inner):
+        raise ValueError(
+            f"each document is a batch of one, of shape {(1, *packed[0].padding.shape[1:])}. "
+            "Tokenise without return_tensors="
+        )
     return PackedRows(inner, plan, whole, packed, fields is not None, pads[LABELS])
 
 
@@ -79,15 +87,16 @@ def _names(sample: Any, fields: Iterable[str] | None) -> list[Any]:
     usable = [
         name
         for name in names
-        if name not in (POSITIONS, SEGMENTS)
-        and (sample[name] is None or as_sequence(sample[name]) is not None)
+        if name not in _MADE and (sample[name] is None or as_sequence(sample[name]) is not None)
     ]
     for name in (name for name in names if name not in usable):
         cause = f"is {_shown(sample[name])}, not a list of numbers"
-        cause = "is one that pack makes itself" if name in (POSITIONS, SEGMENTS) else cause
+        cause = "is one that pack makes itself" if name in _MADE else cause
         advice = f"Pass fields={usable}" if usable else "Tokenise the documents first, with prepare"
         raise TypeError(f"can't pack the field {name!r}, which {cause}. {advice}")
-    return sorted(names, key=lambda name: name != TOKENS)
+    if names == [MASK]:
+        raise ValueError(f"there is no field to pack but {MASK!r}, which rows don't have")
+    return sorted(names, key=lambda name: (name != TOKENS, name == MASK))
 
 
 def _shown(value: Any) -> str:
@@ -102,6 +111,7 @@ def _pads(pad: Any, names: list[Any]) -> dict[Any, Any]:
         if name not in names and name != LABELS:
             raise ValueError(f"pad has the field {name!r}, but the documents have only {names}")
     if not isinstance(pad, Mapping):
+        names = [name for name in names if name != MASK]
         if pad != 0 and len(names) > 1:
             raise ValueError(
                 f"pad={pad!r} would go into all of {names}. Give a dict by field, such as "

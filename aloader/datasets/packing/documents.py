@@ -13,6 +13,7 @@ import numpy as np
 from aloader.datasets.columns import Columns
 from aloader.datasets.dataset import Dataset
 from aloader.datasets.packing.plan import Portion
+from aloader.datasets.packing.rows import MASK
 from aloader.datasets.protocol import Indexed, Out, reads_as_stored
 from aloader.datasets.reading import read_samples
 from aloader.datasets.views.concat import Concat
@@ -71,7 +72,19 @@ class Documents:
         self._by_range = [*map(self._has_ranges, self._leaves)]
 
     def read(self, pieces: list[Portion], rows: list[int], out: Out) -> list[_Parts]:
-        """Each piece's part of each field, which may be a view of stored data."""
+        """Each piece's part of each field but the mask, which may be a view of stored data."""
+        found = self._from_leaves(pieces, rows, out)
+        if self._fields[-1].name != MASK:
+            return found
+        for parts, (_, _, _, document, _) in zip(found, pieces, strict=True):
+            if np.count_nonzero(parts[-1]) < parts[-1].size:
+                raise DataError(
+                    f"can't pack document {document:,}: its {MASK!r} has zeros, so its padding "
+                    "would be taken for text. Tokenise without padding"
+                )
+        return [parts[:-1] for parts in found]
+
+    def _from_leaves(self, pieces: list[Portion], rows: list[int], out: Out) -> list[_Parts]:
         if len(self._leaves) == 1:
             return self._from_leaf(0, pieces, rows, out)
         by_leaf = defaultdict(list)

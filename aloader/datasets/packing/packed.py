@@ -13,7 +13,7 @@ from aloader.datasets.columns import Columns
 from aloader.datasets.dataset import Dataset
 from aloader.datasets.packing.documents import Documents, PackedField
 from aloader.datasets.packing.plan import PackPlan
-from aloader.datasets.packing.rows import TOKENS, Row, columns_of
+from aloader.datasets.packing.rows import MASK, TOKENS, Row, columns_of
 from aloader.datasets.protocol import (
     Blocks,
     Fingerprint,
@@ -41,6 +41,7 @@ class PackedRows(Dataset):
         self._inner, self._plan, self._whole, self._ignored = inner, plan, whole, ignored
         self._documents, self._length = Documents(inner, fields, chosen), plan.length
         self._paddings = {TOKENS if name is None else name: like for name, like in fields}
+        self._paddings.pop(MASK, None)
         self._form = [(name, like.dtype.str, like.shape) for name, like in self._paddings.items()]
 
     def __len__(self) -> int:

@@ -12,6 +12,9 @@ import numpy as np
 from aloader.datasets.protocol import Out
 
 TOKENS, LABELS, POSITIONS, SEGMENTS = "input_ids", "labels", "position_ids", "segment_ids"
+MASK, USE_CACHE = "attention_mask", "use_cache"
+"""Given a mask or a cache, transformers ignores the bounds that the positions show. So a row has no
+mask, and turns the cache off with an empty tuple: unlike False, that is still false in a batch."""
 
 
 Row = tuple[Sequence[Sequence[np.ndarray]], Mapping[Any, np.ndarray], Any]
@@ -56,6 +59,8 @@ def columns_of(rows: Sequence[Row], out: Out) -> dict[Any, Any]:
         segments[start:stop] = 0
         if labels is not None:
             labels[start:stop] = ignored
+    if TOKENS in flat:
+        columns[USE_CACHE] = [()] * len(rows)
     return columns
 
 

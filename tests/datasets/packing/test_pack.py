@@ -33,10 +33,15 @@ def stored(samples):
     return Dataset(samples, version=repr(samples)).prepare(key="tokens", workers=0)
 
 
+def arrays_of(row):
+    assert row.pop("use_cache", ()) == ()
+    return plain(row)
+
+
 def rows_of(dataset):
-    singly = [plain(row) for row in dataset]
+    singly = [arrays_of(row) for row in dataset]
     with Loader(dataset, 5, workers=0) as loader:
-        batches = [plain(batch) for batch in loader]
+        batches = [arrays_of(batch) for batch in loader]
     assert [dict(zip(b, row)) for b in batches for row in zip(*b.values())] == singly  # noqa: B905
     return singly
 
@@ -70,7 +75,7 @@ def test_every_token_comes_once_with_its_position(lengths, length, whole):
     owners = {token: n for n, ids in enumerate(documents) for token in ids}
     pieces = []
     for row in pack(documents, length, whole=whole):
-        ids, labels, positions, segments = plain(row).values()
+        ids, labels, positions, segments = arrays_of(row).values()
         bounds = cu_seqlens(row).tolist()
         for number, (start, stop) in enumerate(itertools.pairwise(bounds), 1):
             piece, size = ids[start:stop], stop - start
@@ -108,9 +113,19 @@ def test_every_field_is_packed_alike(keep):
         "segment_ids": [1, 1, 0, 0, 0, 0],
     }
     assert rows[0]["labels"].tolist() == [-100, 2, -100, -100, 7, -100]
-    assert [field.dtype.name for field in rows[0].values()] == (
+    assert [field.dtype.name for field in [*rows[0].values()][:-1]] == (
         ["int64", "int64", "float32", "bool", "int64", "int64"]
     )
+
+
+@pytest.mark.parametrize("keep", [list, stored])
+def test_a_tokenizers_mask_is_left_out_and_its_padding_is_refused(keep):
+    masks = [1, 1], [1, 1, 1], [1, 0]
+    documents = Dataset(keep([{"attention_mask": m, "input_ids": [5] * len(m)} for m in masks]))
+    masked, bare = pack(documents[:2], 4, pad=9), pack([[5] * 2, [5] * 3], 4, pad=9)
+    assert rows_of(masked + bare) == rows_of(bare) * 2
+    with pytest.raises(DataError, match="document 2: its 'attention_mask' has zeros"):
+        pack(documents, 4)[1]
 
 
 def test_fields_can_be_chosen_and_have_further_axes():
@@ -158,12 +173,12 @@ def test_any_dataset_is_packed_through_its_views(tmp_path, source):
     for view, documents in zip(found, views(Dataset(DOCUMENTS)), strict=True):
         for whole in False, True:
             rows = pickle.loads(pickle.dumps(pack(view, 16, whole=whole)))
-            assert rows_of(rows) == [*map(plain, pack(list(documents), 16, whole=whole))]
+            assert rows_of(rows) == [*map(arrays_of, pack(list(documents), 16, whole=whole))]
 
 
 def test_datasets_of_different_kinds_join_and_mix(tmp_path):
     parts = [SOURCES[name](tmp_path, DOCUMENTS) for name in ("megatron", "prepared", "parquet")]
-    assert rows_of(pack(sum(parts), 16)) == [*map(plain, pack(DOCUMENTS * 3, 16))]
+    assert rows_of(pack(sum(parts), 16)) == [*map(arrays_of, pack(DOCUMENTS * 3, 16))]
     packs = [pack(part, 16, whole=True, pad=n) for n, part in enumerate(parts)]
     assert rows_of(sum(packs)) == [row for each in packs for row in rows_of(each)]
     for sources in packs, [packs[0][:9], packs[1]]:
@@ -255,7 +270,7 @@ class Awaited:
         return [1]
 
 
-BOTH = [{"input_ids": [1], "attention_mask": [1]}]
+BOTH = [{"input_ids": [1], "loss_mask": [1]}]
 
 
 @pytest.mark.parametrize(
@@ -273,6 +288,8 @@ BOTH = [{"input_ids": [1], "attention_mask": [1]}]
         ([{"input_ids": [1], "position_ids": [0]}], {}, TypeError, "pack makes itself"),
         ([{"text": "Hello"}], {}, TypeError, "is a str.*Tokenise the documents first"),
         ([([1], [1])], {}, TypeError, "dicts of lists of numbers, or such lists, not a tuple"),
+        ([{"input_ids": [[1, 2]]}] * 2, {}, ValueError, r"batch of one, of shape \(1, 2\)"),
+        ([{"attention_mask": [1]}], {}, ValueError, "no field to pack but"),
         ([], {}, ValueError, "no documents"),
         ([[], []], {}, ValueError, "all empty"),
         (mix([[[1]]], [1]), {}, TypeError, "pack can't be used on a mix"),
