@@ -101,6 +101,8 @@ class Collator:
             raise CollateError("there are no samples to collate")
         if self.pad is not None and self.pad.by_field:
             _check_names(self.pad, samples.columns if type(samples) is Columns else samples[0])
+            if "side" in self.pad.by_field.get("input_ids", ()) and isinstance(samples[0], Mapping):
+                self.pad.check_sides(samples[0])
         try:
             if type(samples) is Columns:
                 return self._fields({}, samples.columns.items(), space)

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from aloader._util import checks
+from aloader.errors import CollateError
 
 IGNORED = -100
 """The label that torch's and transformers' losses leave out."""
 _COUNTED = ("token_type_ids", "position_ids", "segment_ids")
+_BESIDE_TOKENS = ("attention_mask", "special_tokens_mask", *_COUNTED)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -43,6 +45,10 @@ class Padding:
     def at(self, key: Any) -> Padding:
         """For the child ``key`` of this field."""
         own = self.by_field.get(key, {})
+        if self.by_field and isinstance(key, str) and key.endswith(_BESIDE_TOKENS):
+            prefix = next(key.removesuffix(end) for end in _BESIDE_TOKENS if key.endswith(end))
+            tokens = self.by_field.get(f"{prefix}input_ids", {})
+            own = {**{n: tokens[n] for n in ("side", "multiple_of") if n in tokens}, **own}
         return Padding(
             own.get("value", self.value),
             own.get("side", self.side),
@@ -64,7 +70,7 @@ class Padding:
         if name.endswith(("mask", "masks")) and axes == 1:
             return 0
         if name == "labels" or name.endswith("_labels"):
-            is_picture = dtype == np.uint8 and axes > 1
+            is_picture = axes > 1 and (dtype == np.uint8 or self.value == 255)
             is_token = isinstance(self.value, numbers.Real) and not self.value < 0
             if dtype.kind in "iu" and is_token and not is_picture:
                 return IGNORED
@@ -72,6 +78,19 @@ class Padding:
 
     def rounded(self, length: int) -> int:
         return length + -length % self.multiple_of
+
+    def check_sides(self, sample: Mapping[Any, Any]) -> None:
+        """A decoder's labels lie beside its tokens, and a translator's don't."""
+        tokens, labels = (self.by_field.get(name, {}) for name in ("input_ids", "labels"))
+        if (
+            tokens.get("side") == "left"
+            and "side" not in labels
+            and np.iterable(sample.get("labels"))
+        ):
+            raise CollateError(
+                "side pads 'input_ids' on the left, and doesn't say where to pad 'labels'. Name "
+                "them too, or pass side='left' for all fields"
+            )
 
     def must_find(self) -> set[Any]:
         """The names that are mistakes if no field has them. A batch for inference has no labels."""

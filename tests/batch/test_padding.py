@@ -83,9 +83,28 @@ def test_fields_are_named_at_any_depth_and_by_place():
     assert [field[0, 1] for field in found] == [1, -100, 0, 2, 2, 3]
 
 
-def test_pictures_of_classes_keep_the_value():
-    samples = [{"mask": np.ones((n, 1), int), "labels": np.ones((n, 1), np.uint8)} for n in (1, 2)]
-    assert [field[0, 1, 0] for field in pad_collate(255)(samples).values()] == [255, 255]
+@pytest.mark.parametrize(("value", "dtype"), [(19, np.uint8), (255, np.int64)])
+def test_pictures_of_classes_keep_the_value(value, dtype):
+    samples = [{"mask": np.ones((n, 1), int), "labels": np.ones((n, 1), dtype)} for n in (1, 2)]
+    assert [field[0, 1, 0] for field in pad_collate(value)(samples).values()] == [value, value]
+
+
+@in_any_form
+@pytest.mark.parametrize("prefix", ["", "prompt_"])
+def test_a_mask_stays_beside_its_tokens(make, prefix):
+    ids, mask, rows = f"{prefix}input_ids", f"{prefix}attention_mask", [[1], [1, 1]]
+    samples = make(**{ids: rows, mask: rows, "decoder_attention_mask": rows})
+    batch = pad_collate(side={ids: "left"}, multiple_of={ids: 3})(samples)
+    assert [field[0] for field in plain(batch).values()] == [[0, 0, 1], [0, 0, 1], [1, 0]]
+
+
+@in_any_form
+def test_the_side_of_labels_is_not_guessed(make):
+    samples, left = make(input_ids=[[5], [5, 5]], labels=[[5], [5, 5]]), {"input_ids": "left"}
+    with pytest.raises(CollateError, match="where to pad 'labels'"):
+        pad_collate(side=left)(samples)
+    assert plain(pad_collate(side=left | {"labels": "right"})(samples))["labels"][0] == [5, -100]
+    assert pad_collate(side=left)([{"input_ids": [5], "labels": 1}])["labels"].tolist() == [1]
 
 
 def test_labels_that_cannot_be_ignored_are_refused():
