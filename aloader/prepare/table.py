@@ -100,21 +100,22 @@ class Table:
         A batch has few, so plain Python beats NumPy.
         """
         kinds, starts, offsets, all_lengths = self._viewed[name]
-        words, check = self._words.item, self._pages.check_one
+        words, check, locate = self._words.data, self._pages.check_one, self._locate_one
+        sizes, typed = self._sizes, self._typed
         parts, lengths = [], []
         for index, start, stop in ranges:
-            block, row = self._locate_one(index)
+            block, row = locate(index)
             if (length := all_lengths[block]) == RAGGED:
                 check(at := offsets[block] + 8 * row, at + 16)
-                first = words(at // 8)
-                length = words(at // 8 + 1) - first
+                first = words[at >> 3]
+                length = words[(at >> 3) + 1] - first
             else:
                 first = row * length
-            size = self._sizes[kind := kinds[block]]
+            size = sizes[kind := kinds[block]]
             first += starts[block] // size
             start, stop = first + start, first + (stop if stop < length else length)
             check(start * size, stop * size)
-            parts.append(self._typed[kind][start:stop])
+            parts.append(typed[kind][start:stop])
             lengths.append(length)
         return parts, lengths
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from aloader.datasets.columns import Columns
 from aloader.datasets.dataset import Dataset
 from aloader.datasets.packing.documents import Documents, PackedField
-from aloader.datasets.packing.plan import PackPlan
+from aloader.datasets.packing.plan import PackPlan, Portion
 from aloader.datasets.packing.rows import MASK, TOKENS, Row, columns_of
 from aloader.datasets.protocol import (
     Blocks,
@@ -42,7 +41,8 @@ class PackedRows(Dataset):
         self._documents, self._length = Documents(inner, fields, chosen), plan.length
         self._paddings = {TOKENS if name is None else name: like for name, like in fields}
         self._paddings.pop(MASK, None)
-        self._form = [(name, like.dtype.str, like.shape) for name, like in self._paddings.items()]
+        shapes = [(name, like.dtype.str, like.shape) for name, like in self._paddings.items()]
+        self._form = shapes, ignored
 
     def __len__(self) -> int:
         return self._plan.count
@@ -60,7 +60,7 @@ class PackedRows(Dataset):
         return {name: column[0] for name, column in columns.items()}
 
     def read_batch(self, indices: np.ndarray, out: Out) -> Columns:
-        return Columns(columns_of(self._rows(indices.tolist(), out), out))
+        return Columns(columns_of(self._rows(indices.tolist(), out), self._ignored, out))
 
     def _read_with(
         self, parts: Sequence[Any], places: Sequence[np.ndarray], indices: np.ndarray, out: Out
@@ -72,7 +72,7 @@ class PackedRows(Dataset):
             read = part._rows([rows[at] for at in mine], out._apart(mine))
             for at, row in zip(mine, read, strict=True):
                 rows[at] = row
-        return Columns(columns_of(rows, out))
+        return Columns(columns_of(rows, self._ignored, out))
 
     def read_lengths(self, name: str) -> np.ndarray | None:
         return np.full(len(self), self._length, np.int64) if name in self._paddings else None
@@ -93,7 +93,7 @@ class PackedRows(Dataset):
 
     def version(self) -> str | None:
         pads = [repr(like.flat[0].item()) for like in self._paddings.values() if like.size]
-        facts = [self._whole, self._plan.facts(), repr(self._form), pads, repr(self._ignored)]
+        facts = [self._whole, self._plan.facts(), repr(self._form), pads]
         return (inner := version_of(self._inner)) and digest([inner, facts])
 
     @functools.cached_property
@@ -101,8 +101,10 @@ class PackedRows(Dataset):
         return Selection(self._inner, self._plan)
 
     def _rows(self, indices: list[int], out: Out) -> list[Row]:
-        planned = [*map(self._plan.pieces, indices)]
-        numbers = [number for number, pieces in enumerate(planned) for _ in pieces]
-        parts = self._documents.read([*itertools.chain(*planned)], numbers, out)
-        bounds = itertools.pairwise(itertools.accumulate(map(len, planned), initial=0))
-        return [(parts[first:stop], self._paddings, self._ignored) for first, stop in bounds]
+        pieces, numbers, bounds = list[Portion](), list[int](), []
+        for number, own in enumerate(map(self._plan.pieces, indices)):
+            bounds.append(slice(len(pieces), len(pieces) + len(own)))
+            pieces += own
+            numbers += [number] * len(own)
+        parts = self._documents.read(pieces, numbers, out)
+        return [(parts[row], self._paddings) for row in bounds]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,56 +18,52 @@ MASK, USE_CACHE = "attention_mask", "use_cache"
 mask, and turns the cache off with an empty tuple: unlike False, that is still false in a batch."""
 
 
-Row = tuple[Sequence[Sequence[np.ndarray]], Mapping[Any, np.ndarray], Any]
-"""Its pieces, each with a part for each field; a row of each field's padding; the label of none."""
+Row = tuple[Sequence[Sequence[np.ndarray]], Mapping[Any, np.ndarray]]
+"""Its pieces, each with a part for each field, and a row of each field's padding."""
 
 
-def columns_of(rows: Sequence[Row], out: Out) -> dict[Any, Any]:
+def columns_of(rows: Sequence[Row], ignored: Any, out: Out) -> dict[Any, Any]:
     """A batch. The rows are laid end to end, so that one call fills each field."""
     likes = rows[0][1]
-    length = len(next(iter(likes.values())))
-    ramp, zeros = _ramp_and_zeros(length)
-    parts, positions, pieces_at, padded, at = list[Sequence[np.ndarray]](), [], [], [], 0
-    for pieces, paddings, ignored in rows:
-        end = at + length
+    ramp = _ramp(length := len(next(iter(likes.values()))))
+    parts, sizes, numbers, padded = list[Sequence[np.ndarray]](), list[int](), list[int](), []
+    for row, (pieces, paddings) in enumerate(rows):
         parts += pieces
-        for number, piece in enumerate(pieces, 1):
-            positions.append(ramp[: (size := len(piece[0]))])
-            pieces_at.append((at, at := at + size, number, ignored))
-        if at < end:
-            parts.append([padding[: end - at] for padding in paddings.values()])
-            positions.append(zeros[: end - at])
-            padded.append((at, at := end, ignored))
+        sizes += (own := [len(piece[0]) for piece in pieces])
+        numbers += range(1, len(own) + 1)
+        if rest := length - sum(own):
+            parts.append([padding[:rest] for padding in paddings.values()])
+            sizes.append(rest)
+            numbers.append(0)
+            padded.append((row, slice(-rest, None)))
 
     def column(name: Any, like: np.ndarray) -> np.ndarray:
         columns[name] = block = out.empty((len(rows), *like.shape), like.dtype)
-        return block.reshape(at, *like.shape[1:])
+        return block.reshape(len(rows) * length, *like.shape[1:])
 
     columns: dict[Any, Any] = {}
     flat = {name: column(name, like) for name, like in likes.items()}
-    for target, own in zip(flat.values(), zip(*parts, strict=True), strict=True):
-        np.concatenate(own, out=target, casting="unsafe")
+    for target, values in zip(flat.values(), zip(*parts, strict=True), strict=True):
+        np.concatenate(values, out=target, casting="unsafe")
     if LABELS not in flat and TOKENS in flat:
         flat[LABELS] = column(LABELS, likes[TOKENS])
         flat[LABELS][:] = flat[TOKENS]
-    np.concatenate(positions, out=column(POSITIONS, ramp))
-    segments, labels = column(SEGMENTS, ramp), flat.get(LABELS)
-    for start, stop, number, ignored in pieces_at:
-        segments[start:stop].fill(number)
-        if labels is not None:
-            labels[start] = ignored
-    for start, stop, ignored in padded:
-        segments[start:stop] = 0
-        if labels is not None:
-            labels[start:stop] = ignored
+    np.concatenate([ramp[:size] for size in sizes], out=column(POSITIONS, ramp))
+    column(SEGMENTS, ramp)[:] = np.array(numbers, np.int32).repeat(sizes)
+    for place in padded:
+        columns[POSITIONS][place] = 0
+    if LABELS in flat:
+        flat[LABELS][[0, *itertools.accumulate(sizes[:-1])]] = ignored
+        for place in padded:
+            columns[LABELS][place] = ignored
     if TOKENS in flat:
         columns[USE_CACHE] = [()] * len(rows)
     return columns
 
 
 @functools.lru_cache(8)
-def _ramp_and_zeros(length: int) -> tuple[np.ndarray, np.ndarray]:
-    return np.arange(length, dtype=np.int64), np.zeros(length, np.int64)
+def _ramp(length: int) -> np.ndarray:
+    return np.arange(length, dtype=np.int64)
 
 
 def cu_seqlens(batch: Any) -> Any:

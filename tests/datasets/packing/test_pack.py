@@ -180,6 +180,8 @@ def test_datasets_of_different_kinds_join_and_mix(tmp_path):
     parts = [SOURCES[name](tmp_path, DOCUMENTS) for name in ("megatron", "prepared", "parquet")]
     assert rows_of(pack(sum(parts), 16)) == [*map(arrays_of, pack(DOCUMENTS * 3, 16))]
     packs = [pack(part, 16, whole=True, pad=n) for n, part in enumerate(parts)]
+    other = pack(DOCUMENTS, 16, whole=True, pad={"labels": -1})
+    assert rows_of(packs[0] + other) == rows_of(packs[0]) + rows_of(other)
     assert rows_of(sum(packs)) == [row for each in packs for row in rows_of(each)]
     for sources in packs, [packs[0][:9], packs[1]]:
         assert len(rows_of(mix(sources, [1] * len(sources)))) == sum(map(len, sources))
