@@ -126,6 +126,12 @@ def test_joined_files_are_refused_and_not_given_in_part(kind):
             assert "joined" in refusal(sound(kind) + between + sound(second))
 
 
+def test_long_flac_files_that_were_joined_are_refused():
+    noise = np.random.default_rng(0).uniform(-1, 1, 150_000)
+    for count in range(100_000, 150_000, 7001):
+        assert "joined" in refusal(encoded(noise[:count], 16_000) * 2)
+
+
 def test_a_wav_with_more_samples_than_it_states_is_refused():
     data = bytearray(sound("wav"))
     data[4:8], data[40:44] = struct.pack("<I", 8036), struct.pack("<I", 8000)

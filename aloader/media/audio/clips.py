@@ -15,7 +15,7 @@ import numpy as np
 
 from aloader._util.threads import interrupts_deferred
 from aloader.errors import DataError, require
-from aloader.media.audio.containers import playable
+from aloader.media.audio.containers import check_flac_end, playable
 from aloader.media.file_parts import FileParts, Read
 from aloader.media.images import quoted
 from aloader.media.specs import Audio
@@ -126,6 +126,8 @@ def _opened(read: Read, size: int, name: str, thorough: bool) -> Iterator[tuple[
             if samples < 1:
                 raise ValueError("it holds no samples")
             yield file, Header(file.format, file.samplerate, file.channels, samples), part.slack
+            if thorough and file.format == "FLAC":
+                check_flac_end(within, part.start, size, file.name.tell())
     except (ValueError, failure) as error:
         if not failed_reads:
             cause = str(error)

@@ -21,6 +21,7 @@ _WAVS = b"RIFF", b"RIFX", b"RF64"
 # A program that writes WAV to a pipe can't know the size, and states about 2 or 4 GiB.
 _UNKNOWN_SIZES = range(0x7FFF0000, 0x80000001), range(0xFFFF0000, 1 << 32)
 _MOST_CHUNKS = 1000
+_FLAC_READ_AHEAD = 1 << 15  # Four times libFLAC's buffer.
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _OGG_PAGE = struct.Struct("<4sxB16xIB")
 _FIRST_PAGE, _LAST_PAGE = 2, 4
@@ -58,8 +59,6 @@ def playable(read: Read, size: int, thorough: bool) -> Playable:
         _check_sphere(read(start, 1024), size - start)
         if thorough:
             _check_alone(read(start + 1, size))
-    elif head.startswith(b"fLaC") and thorough:
-        _check_alone(read(_flac_frames(read, start), size))
     elif head.startswith(b"OggS") and thorough:
         return Playable(start, start + _ogg_size(read(start, size - start)))
     elif mp3.is_frame(head):
@@ -129,14 +128,17 @@ def _check_wav_end(read: Read, at: int, size: int, order: str) -> None:
             )
 
 
-def _flac_frames(read: Read, start: int) -> int:
-    """Where they begin. The blocks before them may hold the header of the file it was made from."""
+def check_flac_end(read: Read, start: int, size: int, taken: int) -> None:
+    """Only the decoder knows where the frames end: a little before the bytes that it has ``taken``.
+
+    The blocks before the frames are passed over. They may hold the header of the original file.
+    """
     at = start + 4
     while len(block := read(at, 4)) == 4:
         at += 4 + int.from_bytes(block[1:])
         if block[0] & 0x80:
             break
-    return at
+    _check_alone(read(max(at, start + taken - _FLAC_READ_AHEAD), size))
 
 
 def _check_alone(data: bytes) -> None:
