@@ -82,7 +82,7 @@ class Tape:
             if kind is tuple:
                 check(f"{', '.join(names)}, = {name}")
                 return tuple(map(self._plan, node, names))
-            check(f"if len({name}) != {len(node)}: break")
+            check(f"if [*{name}] != {named([*node])}: break")  # A batch keeps their order.
             self._checks += (f"{n} = {name}[{named(k)}]" for n, k in zip(names, node, strict=True))
             return dict(zip(node, map(self._plan, node.values(), names), strict=True))
         column: list[Any] = []

@@ -93,6 +93,7 @@ ODDITIES = [
 CASES = {
     "fields": lambda i: {"x": row(i), "y": (i, i / 2, str(i), None, np.int8(1)), "z": row(i, 0)},
     "refilled": refilled,
+    "keys in another order": lambda i: {"x": i, "y": 0} if i % 7 else {"y": 0, "x": i},
     "lists": lambda i: {"ids": [i, i], "name": np.str_("a" * (i % 7))},
     "growing": lambda i: row(i, 1 << 14 if i > 90 else 2),
     "draws": lambda i: (aloader.rng().random(), np.random.random(), random.random()),
