@@ -151,6 +151,8 @@ class Driver:
             self._metrics.worker_lost(worker, death.how)
             if not (recovery.serving or any(job_id in recovery for job_id, _, _ in jobs)):
                 self.warn(f"aloader's {death.how}. It is replaced, and its batches are made again.")
+        elif self._tuning is not None:  # The workers are leaving for ones with another recipe.
+            self._tuning.forget_batches()
         if self._watchdog is not None:
             self._watchdog.forget(worker)
         for job_id, step, older in jobs:

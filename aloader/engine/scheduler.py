@@ -87,6 +87,10 @@ class Scheduler:
         return len(self._steps) - len(self._ahead.jobs)
 
     @property
+    def _begun(self) -> int:
+        return len(self._steps) - len(self._again)
+
+    @property
     def stocked(self) -> bool:
         """Whether every worker will still have work after its next job ends."""
         if self._by_samples:
@@ -244,6 +248,8 @@ class Scheduler:
         self.stalled = False
         passed_over: set[int] = set()
         while (worker := self._least_loaded(passed_over)) is not None:
+            if self._again and waiting and self._begun + waiting >= self.capacity:
+                break  # These were taken while the window was larger.
             if not (self._again or self._take_step(waiting, worker)):
                 if not self._by_lanes:
                     break

@@ -133,6 +133,11 @@ class Tuner:
         self.limits, self._trial = self.limits._replace(workers=workers), None
         self._change(self.choice._replace(workers=min(workers, self.choice.workers)))
 
+    def forget_batches(self) -> None:
+        prefetch = LEAST_PREFETCH if self.limits.prefetch else self.choice.prefetch
+        if self._change(Choice(self.choice.workers, prefetch)):
+            self._trial = None
+
     def _change(self, choice: Choice) -> bool:
         if choice == self.choice:
             return False

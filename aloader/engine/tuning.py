@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from aloader.engine.metrics import Metrics
 from aloader.engine.scheduler import Scheduler
-from aloader.engine.tuner import Measurement, Tuner
+from aloader.engine.tuner import LARGEST_BUNDLED, Measurement, Tuner
 from aloader.executors.base import Executor
 
 # Readings start short, so that a short run gains too, and get longer, so that noise matters less.
 _FIRST_READING, _LONGEST_READING, _GROWTH = 0.01, 1.0, 1.4
 # A reading also outlasts this many times what is prefetched, since batches arrive in bursts.
 _ROUNDS = 2
+_GROWN = 4  # Batches this many times as large call for less prefetch before the reading ends.
 
 
 class _Totals(NamedTuple):
@@ -30,9 +31,13 @@ class Tuning:
         self._tuner, self._scheduler, self._executor = tuner, scheduler, executor
         self._metrics, self._length = metrics, _FIRST_READING
         self._start = self._totals()
+        self._batch_bytes = 0
         metrics.choice = tuner.choice
 
     def look(self) -> None:
+        if self._executor.largest_batch > _GROWN * max(self._batch_bytes, LARGEST_BUNDLED):
+            self._batch_bytes = self._executor.largest_batch
+            self.forget_batches()
         scheduler, start = self._scheduler, self._start
         if self._metrics.batches - start.delivered < _ROUNDS * scheduler.window:
             return
@@ -43,8 +48,16 @@ class Tuning:
         if scheduler.all_ready and now.made > start.made:
             self._length = min(self._length * _GROWTH, _LONGEST_READING)
             changes = [new - old for new, old in zip(now, start, strict=True)]
-            self._tuner.hear(Measurement._make([*changes, *self._executor.sizes()]))
+            reading = Measurement._make([*changes, *self._executor.sizes()])
+            self._batch_bytes = reading.batch_bytes
+            self._tuner.hear(reading)
             self._apply()
+
+    def forget_batches(self) -> None:
+        """They may no longer be as small as those that the prefetch was chosen for."""
+        self._tuner.forget_batches()
+        self._start, self._length = self._totals(), _FIRST_READING
+        self._apply()
 
     def start_again(self) -> None:
         """A reading that spans a worker's start would say nothing of how things now are."""

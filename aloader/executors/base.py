@@ -82,6 +82,9 @@ class Listener(Protocol):
 
 
 class Executor(abc.ABC):
+    largest_batch = 0
+    """In bytes, since the last call of ``sizes``."""
+
     @abc.abstractmethod
     async def start(self, listener: Listener) -> None:
         """Start the workers. Each takes jobs once it has been reported ready."""

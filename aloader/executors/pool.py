@@ -87,7 +87,6 @@ class WorkerPool(Executor):
         """``_count`` is the most that there may be."""
         self._hired: set[int] = set()
         self._bundles: set[int] = set()
-        self._largest = 0
         self._workers: dict[int, Link] = {}
         self._held: dict[int, set[int]] = {number: set() for number in range(self._count)}
         self._restarts: set[asyncio.Task[None]] = set()
@@ -203,7 +202,7 @@ class WorkerPool(Executor):
         self._in_background(self._let_go(worker))
 
     def sizes(self) -> tuple[int, int]:
-        largest, self._largest = self._largest, 0
+        largest, self.largest_batch = self.largest_batch, 0
         return largest, 0
 
     def time_out(self, worker: int) -> None:
@@ -369,7 +368,7 @@ class WorkerPool(Executor):
                     self._bundles.remove(message.id)
                     listener.bundle_done(worker, message.id, self._read_bundle(worker, message))
                 else:
-                    self._largest = max(self._largest, message.used)
+                    self.largest_batch = max(self.largest_batch, message.used)
                     listener.job_done(worker, message.id, self._read_batch(worker, message))
             except SlabUnreadable:
                 listener.job_undone(worker, message.id)
@@ -393,7 +392,7 @@ class WorkerPool(Executor):
             outcomes = outcomes_of(Bundled._make(reply), self._objects, self._read_error)
         except BaseException:  # Sent one by one, the jobs will show which is at fault.
             return []
-        self._largest = max(self._largest, done.used // max(1, len(outcomes)))
+        self.largest_batch = max(self.largest_batch, done.used // max(1, len(outcomes)))
         return outcomes
 
     def _read_batch(self, worker: int, done: Done) -> Outcome:
