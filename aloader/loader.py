@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
 
+from aloader._util import checks
 from aloader._util.threads import call_on, holding
 from aloader.config import assemble, check_config, rank_variables
 from aloader.datasets.sources import kind_of
@@ -25,6 +26,7 @@ from aloader.engine.trace import Trace
 from aloader.errors import LoaderError, StateError
 from aloader.executors.in_process import LocalWorker
 from aloader.executors.ray.settings import RayWorkers
+from aloader.foresight import reads_nothing_else
 from aloader.order.feed import Feed
 from aloader.order.lane_order import IterableOrder
 from aloader.order.lane_pass import LanePass
@@ -66,6 +68,9 @@ class Loader:
             threads for sync code (1 by default).
         prefetch: Batches ahead for each worker, raised as far as ``concurrency`` needs. By default
             as many as help.
+        across_epochs: Whether workers begin the next epoch before this one ends. By default only
+            where no code of yours makes the samples. True promises that the files and whatever
+            else your code reads stay the same from one epoch to the next.
         ordered: With False, batches are delivered as they finish.
         max_wait: For a live source, the seconds after a batch's first item at which it leaves,
             full or not.
@@ -91,6 +96,7 @@ class Loader:
     """The recipe as the workers have it. None if there are none."""
     _metrics: Metrics | None = None
     _drew_ahead = False
+    _across_epochs: bool | None = None
 
     def __init__(
         self,
@@ -113,6 +119,7 @@ class Loader:
         workers: int | RayWorkers | None = None,
         concurrency: int | None = None,
         prefetch: int | None = None,
+        across_epochs: bool | None = None,
         ordered: bool = True,
         max_wait: float | None = None,
         device: Any = None,
@@ -151,6 +158,11 @@ class Loader:
         order = shuffle, seed, drop_last, even, sampler, batch_sampler, weights, balance, max_wait
         asked = self._asked = Sampling(batch_size, placement, *order)
         self._sampler = choose_sampler(kind, dataset, asked, self._config.workers)
+        if self._sampler._may_block and (limits := self._config.limits) is not None:
+            # The user's own sampler may follow the training, so it is drawn no further ahead.
+            self._config = replace(self._config, limits=limits._replace(prefetch=False))
+        if across_epochs is not None:
+            self._across_epochs = checks.boolean("across_epochs", across_epochs)
         unsized = batch_size is None or batch_sampler is not None
         self._batch_size = None if unsized else int(batch_size or 0)
         self._closed = False
@@ -289,12 +301,18 @@ class Loader:
         sampler_pass = self._begin_order(on_demand=False)
         if self._feed is None or self._feed[0] is not sampler_pass:
             self._follow_recipe()
-            if self._survey is not None and self._survey.holds_still:
+            if self._may_work_ahead():
                 self._sampler._foresee(sampler_pass)
         engine = self._engine or self._start()
         if self._feed is None or self._feed[0] is not sampler_pass:
             self._feed = sampler_pass, self._feed_for(sampler_pass, engine, loop or engine.loop)
         return EnginePass(engine, sampler_pass, self._monitor(), self._check_open, self._feed[1])
+
+    def _may_work_ahead(self) -> bool:
+        if self._survey is None or not self._survey.holds_still:
+            return False
+        promise = self._across_epochs
+        return reads_nothing_else(self._config.recipe) if promise is None else promise
 
     def _begin_order(self, on_demand: bool) -> SamplerPass:
         if isinstance(self._sampler, IterableOrder):

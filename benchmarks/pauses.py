@@ -28,7 +28,7 @@ def waits(library: str, spins: int, seconds: float) -> dict[str, float]:
     else:
         from aloader import Loader
 
-        loader = Loader(dataset, BATCH_SIZE, shuffle=True)
+        loader = Loader(dataset, BATCH_SIZE, shuffle=True, across_epochs=True)
     list(loader)
     found: dict[str, list[float]] = {"first": [], "other": []}
     asked = began = time.perf_counter()

@@ -111,12 +111,6 @@ def gate(tmp_path):
     return Gate(tmp_path / "gate")
 
 
-@pytest.fixture
-def one_epoch_at_a_time(monkeypatch):
-    """For tests that count reads, which work on the next epoch would add to."""
-    monkeypatch.setattr("aloader.order.sampler.Sampler._foresee", lambda *_: None)
-
-
 @pytest.fixture(params=[0, 2], ids="workers={}".format)
 def workers(request):
     return request.param

@@ -371,7 +371,6 @@ async def test_loading_goes_on_while_the_consumer_blocks_the_loop(workers, gate)
 
 
 @pytest.mark.both_loops
-@pytest.mark.usefixtures("one_epoch_at_a_time")
 async def test_other_tasks_run_even_when_every_batch_is_ready(gate):
     async with Loader(Made(6, gate.note), prefetch=6, workers=1) as loader:
         batches = aiter(loader)

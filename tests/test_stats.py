@@ -115,7 +115,6 @@ def test_async_code_that_waits_is_suspected_of_blocking_its_loop():
     assert "no sync call blocks" in measure(Made(N), transform=block, workers=1, prefetch=N).advice
 
 
-@pytest.mark.usefixtures("one_epoch_at_a_time")
 def test_it_names_too_few_lanes_and_short_epochs():
     stats = measure(Shards([range(N)], lambda shard: map(wait, shard)), workers=3)
     assert "fewer shards or lanes than workers" in stats.advice

@@ -9,6 +9,7 @@ import pytest
 import aloader
 from aloader import Loader, Shards
 from aloader.engine.scheduler import Scheduler
+from aloader.foresight import reads_nothing_else
 from aloader.order.batch_sampler import BatchSampler
 from tests import faults
 from tests.resuming import plain, with_draw
@@ -29,7 +30,7 @@ def source(kind, gate):
 def loaders(kind, gate):
     for workers, notes in (1, gate), (0, type("Silent", (), {"note": int})):
         dataset, options = source(kind, notes)
-        options = {"batch_size": 2, "shuffle": True, "prefetch": 2} | options
+        options = {"batch_size": 2, "shuffle": True, "prefetch": 2, "across_epochs": True} | options
         yield Loader(dataset, workers=workers, transform=with_draw, **options)
 
 
@@ -61,7 +62,7 @@ def test_a_wrong_guess_is_dropped(kind, gate):
 
 def test_a_changed_dataset_or_list_of_indices_shows_from_the_first_batch(gate):
     dataset, indices = Made(6, gate.note), [0, 1, 2, 3]
-    with Loader(dataset, 2, sampler=indices, workers=1, prefetch=2) as loader:
+    with Loader(dataset, 2, sampler=indices, workers=1, prefetch=2, across_epochs=True) as loader:
         list(loader)
         eventually(lambda: len(gate.notes()) == 8)
         indices[3] = 5
@@ -73,7 +74,8 @@ def test_a_changed_dataset_or_list_of_indices_shows_from_the_first_batch(gate):
 
 def test_nothing_is_begun_early_over_shared_memory(tmp_path, gate):
     shared = np.memmap(tmp_path / "value", np.uint8, "w+", shape=1)
-    with Loader(Made(4, lambda _: gate.note(int(shared[0]))), 2, workers=1) as loader:
+    dataset = Made(4, lambda _: gate.note(int(shared[0])))
+    with Loader(dataset, 2, workers=1, across_epochs=True) as loader:
         for value in range(3):
             shared[0] = value
             assert plain(list(loader)) == [[value] * 2] * 2
@@ -91,12 +93,69 @@ def test_what_failed_early_is_tried_again_in_its_own_pass(kind, gate, tmp_path):
     dataset = Made(6, make)
     if kind == "shards":
         dataset = Shards([range(6)], lambda shard: (make(index) for index in shard))
-    with Loader(dataset, 2, workers=1, prefetch=2) as loader:
+    with Loader(dataset, 2, workers=1, prefetch=2, across_epochs=True) as loader:
         list(loader)
         eventually(lambda: len(gate.notes()) > 6)
         eventually(lambda: not loader._engine.driver._scheduler.oldest)
         Path(tmp_path, "arrived").touch()
         assert plain(asyncio.run(outcomes(loader))) == [[0, 1], [2, 3], [4, 5]]
+
+
+def works_ahead(loader):
+    with loader:
+        list(loader)
+        eventually(lambda: not loader._engine.driver._scheduler.oldest)
+        return loader._metrics.made > len(loader)
+
+
+@pytest.fixture
+def rows(tmp_path):
+    np.save(tmp_path / "rows.npy", np.zeros(4, int))
+    return aloader.Arrays(tmp_path / "rows.npy")
+
+
+@pytest.mark.parametrize("where", ["dataset", "wrapped", "map", "transform", "collate", "shards"])
+def test_labels_that_are_rewritten_between_epochs_are_never_stale(where, rows, tmp_path):
+    path = tmp_path / "label"
+
+    def label(_):  # It opens nothing, so no watch on files would see it.
+        return path.stat().st_size
+
+    dataset, options = {
+        "dataset": (Made(4, label), {}),
+        "wrapped": (aloader.Dataset(Made(4, label))[:4], {}),
+        "map": (rows.map(label)[:2] + rows.map(label)[2:], {}),
+        "transform": (rows, {"transform": label}),
+        "collate": (rows, {"collate": lambda samples: np.array([*map(label, samples)])}),
+        "shards": (Shards([range(4)], lambda shard: map(label, shard)), {}),
+    }[where]
+    with Loader(dataset, 2, workers=1, **options) as loader:
+        for epoch in range(3):
+            path.write_bytes(bytes(epoch))
+            assert plain(list(loader)) == [[epoch] * 2] * 2
+            eventually(lambda: not loader._engine.driver._scheduler.oldest)
+
+
+def test_aloaders_own_datasets_are_begun_early_unless_told_otherwise(rows):
+    assert works_ahead(Loader(rows[:2] + rows[2:], 2, workers=1, prefetch=4))
+    assert not works_ahead(Loader(rows, 2, workers=1, prefetch=4, across_epochs=False))
+    with pytest.raises(TypeError, match="across_epochs"):
+        Loader(rows, across_epochs="no")
+
+
+@pytest.mark.torch
+def test_torchs_views_and_transforms_count_until_they_hold_the_users_code(rows):
+    from torch.utils.data import ConcatDataset, Subset
+    from torchvision.transforms import v2
+
+    def is_known(dataset, transform=None):
+        return reads_nothing_else(Loader(dataset, transform=transform)._config.recipe)
+
+    usual = [v2.RandomResizedCrop(8), v2.RandomApply([v2.ColorJitter(1)]), v2.Normalize([0], [1])]
+    assert is_known(Subset(ConcatDataset([rows, rows.map(v2.ToImage())]), [0]), v2.Compose(usual))
+    assert not is_known(rows, v2.Compose([*usual, v2.RandomApply([v2.Lambda(np.load)])]))
+    assert not is_known(rows, type("Mine", (v2.Identity,), {"__module__": __name__})())
+    assert not is_known(Subset(ConcatDataset([rows, Made(4)]), [0]))
 
 
 def test_after_a_wrong_guess_none_is_run_until_one_would_have_been_right():

@@ -249,7 +249,6 @@ async def test_a_dropped_loader_closes_itself(gate):
         gc.enable()
 
 
-@pytest.mark.usefixtures("one_epoch_at_a_time")
 async def test_closing_cancels_async_samples_and_runs_exit_hooks(workers, gate):
     async def make(index):
         try:

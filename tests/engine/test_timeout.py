@@ -47,7 +47,6 @@ def test_a_worker_that_is_stuck_once_costs_nothing(fault, gate):
         (Awaited, wait_for_ever, 64),
     ],
 )
-@pytest.mark.usefixtures("one_epoch_at_a_time")
 def test_a_stuck_sample_is_tried_twice_then_named_with_its_stack(kind, fault, concurrency, gate):
     dataset = kind(9, lambda index: (gate.note(index) and fault()) if index == 4 else index)
     with Loader(dataset, 3, workers=2, concurrency=concurrency, timeout=TIMEOUT) as loader:

@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 
+import numpy as np
 import pytest
 
 import aloader
@@ -75,10 +76,31 @@ def test_tiny_batches_come_to_be_bundled_unless_prefetch_leaves_no_room():
         assert (loader.stats().prefetch, loader.stats().batches_per_message) == (3, 1)
 
 
-def test_a_live_source_is_read_no_further_ahead():
-    with Loader(iter(range(2000)), 4, workers=1) as loader:
-        list(loader)
-        assert loader.stats().prefetch == 2
+def test_a_live_source_or_the_users_sampler_is_read_no_further_ahead():
+    for dataset, sampler in (iter(range(2000)), None), (range(2000), iter(range(2000))):
+        with Loader(dataset, 4, sampler=sampler, workers=1) as loader:
+            list(loader)
+            assert loader.stats().prefetch == 2
+
+
+@pytest.mark.parametrize("when", ["within a pass", "between passes"])
+def test_a_prefetch_for_tiny_batches_is_not_kept_for_large_ones(when, gate):
+    def large(index):
+        time.sleep(0.01)
+        return np.full(1 << 18, gate.note(index), np.int32)
+
+    dataset = Made(10**9, lambda index: large(index) if gate.is_open() else np.array([index]))
+    with Loader(dataset, workers=1) as loader:
+        until(lambda: loader.stats().prefetch >= 128, batches := iter(loader))
+        if when == "between passes":
+            dataset.make, batches = large, iter(loader)
+        gate.open()
+        while (batch := next(batches)).size == 1:
+            pass
+        eventually(lambda: not loader._engine.driver._scheduler.oldest)
+        assert len(gate.notes()) < 40
+        found = [int(next(batches)[0, 0]) - int(batch[0, 0]) for _ in range(40)]
+        assert found == [*range(1, 41)]
 
 
 def test_workers_that_dont_fit_in_memory_are_ended(monkeypatch):

@@ -123,13 +123,11 @@ def test_the_same_global_batch_gives_the_same_steps_and_draws(length, chain):
     assert found == unbroken
 
 
-@pytest.mark.usefixtures("one_epoch_at_a_time")
 async def test_no_skipped_sample_is_read(make, gate, workers):
     async with resumed(make, 1, 3, dataset=Made(12, gate.note), workers=workers) as loader:
         assert await lists(loader) == [gate.notes()] == order(make, 1)[3:]
 
 
-@pytest.mark.usefixtures("one_epoch_at_a_time")
 async def test_prefetching_does_not_move_the_position(make, gate):
     async with make(Made(12, gate.note), prefetch=8) as loader:
         await anext(aiter(loader))

@@ -22,7 +22,7 @@ ODD = 40  # In the middle of a batch, in the middle of the second bundle.
 
 
 @pytest.fixture
-def run(monkeypatch, one_epoch_at_a_time):
+def run(monkeypatch):
     """Gives a pass's outcomes, bundled from the start or not at all."""
     bundle, sent, real = [1], [], WorkerPool.run_bundle
 

@@ -244,7 +244,6 @@ async def test_unordered_lanes_give_each_sample_once(reader):
     assert [epoch for _, epoch in seen] == [0] * (len(seen) - 1) + [1]
 
 
-@pytest.mark.usefixtures("one_epoch_at_a_time")
 async def test_async_lanes_are_read_side_by_side(gate):
     async def waiting(shard):
         gate.note(shard.start)
