@@ -22,7 +22,7 @@ ODD = 40  # In the middle of a batch, in the middle of the second bundle.
 
 
 @pytest.fixture
-def run(monkeypatch, one_epoch_at_a_time):
+def run(monkeypatch):
     """Gives a pass's outcomes, bundled from the start or not at all."""
     bundle, sent, real = [1], [], WorkerPool.run_bundle
 
@@ -93,6 +93,7 @@ ODDITIES = [
 CASES = {
     "fields": lambda i: {"x": row(i), "y": (i, i / 2, str(i), None, np.int8(1)), "z": row(i, 0)},
     "refilled": refilled,
+    "keys in another order": lambda i: {"x": i, "y": 0} if i % 7 else {"y": 0, "x": i},
     "lists": lambda i: {"ids": [i, i], "name": np.str_("a" * (i % 7))},
     "growing": lambda i: row(i, 1 << 14 if i > 90 else 2),
     "draws": lambda i: (aloader.rng().random(), np.random.random(), random.random()),
