@@ -24,7 +24,7 @@ test-windows:
 	PYTHON=$(PYTHON) bash .ci/wine $(ELSEWHERE) --timeout 600 -o faulthandler_timeout=500 $(ARGS)
 
 test-posix: .venv-posix/.core
-	.venv-posix/bin/python -c "import os; assert not hasattr(os, 'memfd_create')"
+	.venv-posix/bin/python -c "from aloader.memory import linux; assert not linux.HAS_MEMFD"
 	.venv-posix/bin/python $(ELSEWHERE) $(ARGS)
 
 test-newest: .venv-newest/.core

@@ -40,7 +40,7 @@ def _was_sized(descriptor, _):
 
 
 def _find_function(library, name, find=ctypes.CDLL.__getitem__):
-    if name == "mallopt":
+    if name in ("mallopt", "memfd_create"):
         raise AttributeError(name)
     function = find(library, name)
     if name == "mmap":

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import inspect
-import os
 import sys
 
 import hypothesis
@@ -18,7 +17,7 @@ hypothesis.settings.load_profile("aloader")
 # A marker, what it says, and whether this is such a system. Nothing else may skip a core test.
 _SYSTEMS = {
     "posix": ("isn't for Windows", sys.platform != "win32"),
-    "linux": ("is for Linux only", hasattr(os, "memfd_create")),
+    "linux": ("is for Linux only", resources.IS_LINUX),
     "windows": ("is for Windows only", sys.platform == "win32"),
 }
 

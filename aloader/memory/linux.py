@@ -6,19 +6,30 @@ A name is valid while the process in it holds the descriptor.
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import functools
 import os
+import sys
+from typing import Any
 
 from aloader.memory import posix
 from aloader.memory.mapping import Segment
 
 PREFIX = "/proc/"
+_CLOSE_ON_EXEC = 1
+# From the C library, since a Python that was built for old systems, as conda's is, lacks it in os.
+_memfd_create: Any = sys.platform == "linux" and getattr(
+    ctypes.CDLL(None, use_errno=True), "memfd_create", None
+)
+HAS_MEMFD = bool(_memfd_create)
 
 
 def open_anonymous(size: int) -> int:
     """A descriptor of new memory whose pages are reserved, so that a write can't be a SIGBUS."""
-    descriptor = os.memfd_create("aloader", os.MFD_CLOEXEC)
+    descriptor: int = _memfd_create(b"aloader", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
     try:
         os.fchmod(descriptor, 0o600)
         os.posix_fallocate(descriptor, 0, size)

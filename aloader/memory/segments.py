@@ -16,13 +16,11 @@ if sys.platform == "win32":
 else:
     from aloader.memory import posix as _named
 
-_HAS_MEMFD = hasattr(os, "memfd_create")
-
 
 def open_anonymous(size: int) -> int:
     """A descriptor of new shared memory, for a child process to inherit."""
     with _explained(size):
-        return linux.open_anonymous(size) if _HAS_MEMFD else _named.open_anonymous(size)
+        return linux.open_anonymous(size) if linux.HAS_MEMFD else _named.open_anonymous(size)
 
 
 def map_descriptor(descriptor: int, size: int, *, private: bool = False) -> Segment:
@@ -42,7 +40,7 @@ def new_label() -> str:
 
 def probe_for(descriptor: int) -> str | None:
     """What another process passes to ``Segments``, to learn which names work between the two."""
-    return linux.name_of(descriptor) if _HAS_MEMFD else None
+    return linux.name_of(descriptor) if linux.HAS_MEMFD else None
 
 
 class Segments:

@@ -16,7 +16,7 @@ from tests.optional import torch, with_torch
 from tests.scripts import run_script
 from tests.support import Awaited, Made, assert_whole, collect, eventually, picture
 
-MEMFD = hasattr(os, "memfd_create")
+MEMFD = resources.IS_LINUX
 
 
 @pytest.fixture(params=[pytest.param("memfd", marks=pytest.mark.linux), "named"])

@@ -12,7 +12,7 @@ if sys.platform == "win32":
 else:
     from tests.resources import linux as _system
 
-_HAS_TEMPLATES = hasattr(os, "memfd_create")
+IS_LINUX = sys.platform == "linux" and "as_macos" not in sys.modules
 count_handles = _system.count_handles
 descriptors = _system.descriptors
 give_back_freed_memory = _system.give_back_freed_memory
@@ -31,7 +31,7 @@ def workers(pid=None):
     found = []
     for child in psutil.Process(pid).children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += child.children() if _HAS_TEMPLATES else [child]
+            found += child.children() if IS_LINUX else [child]
     return found
 
 

@@ -16,11 +16,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from aloader.executors.launch.private import private
+from aloader.memory.linux import HAS_MEMFD
 from aloader.worker.system.posix import IGNORED_SIGNALS
 
 assert sys.platform != "win32"
 
-HAS_TEMPLATES = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/task")
+HAS_TEMPLATES = HAS_MEMFD and os.path.isdir("/proc/self/task")
 """Only Linux's own libraries are known to survive a fork, and it can tell what else has begun."""
 KILLED = -signal.SIGKILL
 """The exit code of a worker that its parent killed."""
