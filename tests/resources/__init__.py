@@ -1,7 +1,6 @@
 """What this process holds that a loader could leak."""
 
 import contextlib
-import os
 import sys
 import threading
 
