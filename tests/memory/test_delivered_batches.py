@@ -33,7 +33,7 @@ def is_in_a_slab(array):
 
 async def test_large_fields_are_views_of_reused_slabs_and_small_ones_are_copies(segment_kind):
     addresses, labels = set(), []
-    async with Loader(Made(400, picture), 2, workers=2) as loader:
+    async with Loader(Made(400, picture), 2, workers=2, prefetch=2) as loader:
         async for batch in loader:
             assert_whole(batch)
             assert is_in_a_slab(batch["image"]) and not is_in_a_slab(batch["index"])
@@ -70,7 +70,7 @@ def test_keeping_3000_batches_takes_no_descriptor_or_mapping_each(tmp_path, loop
             resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
         async def main():
-            async with aloader.Loader(Made(3000, picture), workers=2) as loader:
+            async with aloader.Loader(Made(3000, picture), workers=2, prefetch=2) as loader:
                 kept = await collect(loader)
                 assert len(resources.mappings()) <= 40 and len(resources.descriptors()) <= 64
             for index, batch in enumerate(kept):
@@ -115,7 +115,7 @@ def test_38_mb_batches_work_with_a_64_mb_dev_shm(tmp_path):
 async def test_batches_that_grow_and_shrink_keep_the_pool_bounded(segment_kind):
     sizes = [2**power * 1000 for power in range(11)] * 3 + [1000] * 600
     dataset = Made(2 * len(sizes), lambda i: np.full(sizes[i // 2], i, np.int64))
-    async with Loader(dataset, 2, workers=1) as loader:
+    async with Loader(dataset, 2, workers=1, prefetch=2) as loader:
         step = 0
         async for batch in loader:
             assert batch.shape == (2, sizes[step])
