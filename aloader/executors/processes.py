@@ -114,7 +114,8 @@ class ProcessPool(WorkerPool):
         return self._template is not None and self._template.process is None
 
     async def _start_template(self, worker: WorkerProcess, setup: Any) -> None:
-        from aloader.executors.launch.template import Template
+        with worker.explaining():  # An import needs a descriptor too.
+            from aloader.executors.launch.template import Template
 
         with between_forks(), worker.explaining(), contextlib.ExitStack() as stack:
             stand_in_for_closed_streams(stack)
