@@ -1,9 +1,12 @@
 """Measure the wait at an epoch's start, and what threads cost where samples are quick."""
 
+import tempfile
 import time
 from collections.abc import Iterator
 from statistics import median
 from typing import Any
+
+import numpy as np
 
 from benchmarks import datasets
 from benchmarks.harness import Trial, alternate
@@ -25,10 +28,18 @@ def waits(library: str, spins: int, seconds: float) -> dict[str, float]:
 
         options = {"num_workers": WORKERS, "persistent_workers": True}
         loader = DataLoader(dataset, BATCH_SIZE, shuffle=True, **options)
-    else:
-        from aloader import Loader
+        return _medians(loader, seconds)
+    from aloader import Arrays, Loader
 
-        loader = Loader(dataset, BATCH_SIZE, shuffle=True, across_epochs=True)
+    if library == "aloader":
+        return _medians(Loader(dataset, BATCH_SIZE, shuffle=True, across_epochs=True), seconds)
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := f"{folder}/rows.npy", np.zeros((len(dataset), 128), np.int32))
+        with Loader(Arrays(path), BATCH_SIZE, shuffle=True) as loader:
+            return _medians(loader, seconds)
+
+
+def _medians(loader: Any, seconds: float) -> dict[str, float]:
     list(loader)
     found: dict[str, list[float]] = {"first": [], "other": []}
     asked = began = time.perf_counter()
@@ -52,13 +63,14 @@ def cpu_seconds(concurrency: int) -> float:
 
 def epochs(repeats: int, seconds: float) -> Iterator[Check]:
     given = {"spins": datasets.spins_for(2 * datasets.PYTHON_SECONDS), "seconds": seconds}
-    trials = {name: Trial(waits, {"library": name, **given}) for name in ("aloader", "torch")}
+    names = "aloader over Arrays", "aloader", "torch"
+    trials = {name: Trial(waits, {"library": name, **given}) for name in names}
     for name, runs in alternate(trials, repeats).items():
         first, other = (median(run[kind] for run in runs) for kind in ("first", "other"))
         yield Check(f"{name}: wait for an epoch's first batch", 1e3 * first, template="{:.2f} ms")
         yield Check(f"{name}: wait for any other", 1e3 * other, template="{:.2f} ms")
         ratio = (first + STEP_SECONDS) / (other + STEP_SECONDS)
-        goal = SAME if name == "aloader" else None
+        goal = None if name == "torch" else SAME
         yield Check(f"{name}: an epoch's first step, against any other", ratio, at_most=goal)
 
 

@@ -73,7 +73,14 @@ class Driver:
         self.outbox = outbox
         self._scheduler.begin(feed)
         self._recovery.clear()
-        self.advance()
+        if self._scheduler.due and self._copier is None and not self.stopping:
+            # These were made ahead. The first needn't wait for `advance`, which taking it calls.
+            self.will_advance, self.room_below, self.between_passes = False, sys.maxsize, False
+            outbox.ready += self._scheduler.due
+            self._scheduler.due.clear()
+            outbox.wake()
+        else:
+            self.advance()
 
     def offer(self, step: Step, outcome: Outcome) -> None:
         if step is not self._offered:
