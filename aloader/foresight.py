@@ -13,7 +13,7 @@ from aloader.datasets.views.mapped import Mapped
 from aloader.datasets.views.wrapped import Wrapped
 from aloader.wire.recipe import Recipe, is_built_in
 
-_TORCHS_VIEWS = {"Subset": lambda view: [view.dataset], "ConcatDataset": lambda view: view.datasets}
+_TORCHS_VIEWS = "Subset", "ConcatDataset"
 _TRANSFORMS = "aloader.media.transforms", "torchvision.transforms.", "torch.nn.modules.container"
 
 
@@ -25,7 +25,8 @@ def reads_nothing_else(recipe: Recipe) -> bool:
 def _is_aloaders(dataset: Any) -> bool:
     kind = type(dataset)
     if kind.__module__ == "torch.utils.data.dataset" and kind.__name__ in _TORCHS_VIEWS:
-        return all(map(_is_aloaders, _TORCHS_VIEWS[kind.__name__](dataset)))
+        parts = [dataset.dataset] if kind.__name__ == "Subset" else dataset.datasets
+        return all(map(_is_aloaders, parts))
     if kind is Wrapped or (kind is Mapped and not _only_computes(dataset._function)):
         return False
     is_own = str(kind.__module__).startswith("aloader.") and isinstance(dataset, Indexed)

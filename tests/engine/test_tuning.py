@@ -84,14 +84,21 @@ def test_a_live_source_or_the_users_sampler_is_read_no_further_ahead():
 
 
 @pytest.mark.parametrize("when", ["within a pass", "between passes"])
-def test_a_prefetch_for_tiny_batches_is_not_kept_for_large_ones(when, gate):
+def test_a_prefetch_for_tiny_batches_is_not_kept_for_large_ones(when, gate, monkeypatch):
+    def hear(self, _):
+        if not gate.is_open():
+            self.choice = Choice(1, 256, 64)
+
     def large(index):
         time.sleep(0.01)
         return np.full(1 << 18, gate.note(index), np.int32)
 
+    monkeypatch.setattr(Tuner, "hear", hear)
     dataset = Made(10**9, lambda index: large(index) if gate.is_open() else np.array([index]))
     with Loader(dataset, workers=1) as loader:
-        until(lambda: loader.stats().prefetch >= 128, batches := iter(loader))
+        until(lambda: loader.stats().prefetch == 256, batches := iter(loader))
+        for _ in range(300):  # Past the jobs that went out singly.
+            next(batches)
         if when == "between passes":
             dataset.make, batches = large, iter(loader)
         gate.open()
