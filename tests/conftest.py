@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import inspect
-import os
 import sys
 
 import hypothesis
@@ -18,7 +17,7 @@ hypothesis.settings.load_profile("aloader")
 # A marker, what it says, and whether this is such a system. Nothing else may skip a core test.
 _SYSTEMS = {
     "posix": ("isn't for Windows", sys.platform != "win32"),
-    "linux": ("is for Linux only", hasattr(os, "memfd_create")),
+    "linux": ("is for Linux only", resources.IS_LINUX),
     "windows": ("is for Windows only", sys.platform == "win32"),
 }
 
@@ -109,12 +108,6 @@ def pytest_runtest_call(item):
 @pytest.fixture
 def gate(tmp_path):
     return Gate(tmp_path / "gate")
-
-
-@pytest.fixture
-def one_epoch_at_a_time(monkeypatch):
-    """For tests that count reads, which work on the next epoch would add to."""
-    monkeypatch.setattr("aloader.order.sampler.Sampler._foresee", lambda *_: None)
 
 
 @pytest.fixture(params=[0, 2], ids="workers={}".format)

@@ -73,7 +73,14 @@ class Driver:
         self.outbox = outbox
         self._scheduler.begin(feed)
         self._recovery.clear()
-        self.advance()
+        if self._scheduler.due and self._copier is None and not self.stopping:
+            # These were made ahead. The first needn't wait for `advance`, which taking it calls.
+            self.will_advance, self.room_below, self.between_passes = False, sys.maxsize, False
+            outbox.ready += self._scheduler.due
+            self._scheduler.due.clear()
+            outbox.wake()
+        else:
+            self.advance()
 
     def offer(self, step: Step, outcome: Outcome) -> None:
         if step is not self._offered:
@@ -151,6 +158,8 @@ class Driver:
             self._metrics.worker_lost(worker, death.how)
             if not (recovery.serving or any(job_id in recovery for job_id, _, _ in jobs)):
                 self.warn(f"aloader's {death.how}. It is replaced, and its batches are made again.")
+        elif self._tuning is not None:  # The workers are leaving for ones with another recipe.
+            self._tuning.forget_batches()
         if self._watchdog is not None:
             self._watchdog.forget(worker)
         for job_id, step, older in jobs:
