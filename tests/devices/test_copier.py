@@ -388,7 +388,7 @@ def test_a_retired_slab_is_unpinned_and_then_unmapped_while_the_loader_runs():
             unpinned.append(any(where.startswith(start) for where in resources.mappings()))
 
     growing = Made(60, lambda index: np.zeros(20_000 << index // 10, np.uint8))
-    with Loader(growing, None, workers=1, device=Checking()) as loader:
+    with Loader(growing, None, workers=1, prefetch=2, device=Checking()) as loader:
         for _ in loader:
             pass
         eventually(lambda: unpinned)
@@ -401,7 +401,7 @@ def test_slabs_are_retired_safely_among_copies_in_flight():
     growing = Made(60, lambda index: np.full((20_000 << index // 10, 1), index, np.uint8))
     with (
         SimulatedDevice(copy_time=0.002) as device,
-        Loader(growing, None, workers=2, device=device) as loader,
+        Loader(growing, None, workers=2, prefetch=2, device=device) as loader,
     ):
         assert numbers(list(loader)) == [*range(60)]
         eventually(lambda: "unpin" in device.calls)
