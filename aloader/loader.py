@@ -14,6 +14,7 @@ from typing import Any, Literal, Self
 from aloader._util import checks
 from aloader._util.threads import call_on, holding
 from aloader.config import assemble, check_config, rank_variables
+from aloader.datasets.protocol import blocks_of
 from aloader.datasets.sources import kind_of
 from aloader.devices.choice import choose_device
 from aloader.engine.engine import Engine
@@ -35,7 +36,7 @@ from aloader.order.ranks import Placement, as_launched, torchs_group
 from aloader.order.sampler import Sampler, SamplerPass
 from aloader.sampling import Sampling, choose_sampler, resized
 from aloader.stats import Stats, summarise
-from aloader.wire.survey import Survey, survey
+from aloader.wire.snapshot import Snapshot, snapshot
 
 
 class Loader:
@@ -95,7 +96,7 @@ class Loader:
     """Of a pass that may be taken up again, with all that it has read ahead."""
     _ranks: tuple[Any, Any] | None = None
     """What the workers were told of the ranks."""
-    _survey: Survey | None = None
+    _snapshot: Snapshot | None = None
     """The recipe as the workers have it. None if there are none."""
     _metrics: Metrics | None = None
     _drew_ahead = False
@@ -173,7 +174,15 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy hasn't started. Workers get one wherever the dataset or a function leads here."""
-        running = ("_engine", "_local", "_feed", "_survey", "_metrics", "_drew_ahead", "_starting")
+        running = (
+            "_engine",
+            "_local",
+            "_feed",
+            "_snapshot",
+            "_metrics",
+            "_drew_ahead",
+            "_starting",
+        )
         return {name: value for name, value in vars(self).items() if name not in running}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -321,10 +330,15 @@ class Loader:
         return EnginePass(engine, sampler_pass, self._monitor(), self._check_open, self._feed[1])
 
     def _may_work_ahead(self) -> bool:
-        if self._survey is None or not self._survey.holds_still:
+        if self._snapshot is None or not self._snapshot.holds_still:
             return False
-        promise = self._across_epochs
-        return reads_nothing_else(self._config.recipe) if promise is None else promise
+        if self._across_epochs is not None:
+            return self._across_epochs
+        if not reads_nothing_else(self._config.recipe):
+            return False
+        # A loader that makes only one pass would fetch a whole window of blocks in vain.
+        blocks = blocks_of(self._dataset) if self._engine is None else None
+        return blocks is None or not blocks.windowed
 
     def _begin_order(self, on_demand: bool) -> SamplerPass:
         if isinstance(self._sampler, IterableOrder):
@@ -368,8 +382,8 @@ class Loader:
         config = self._config
         if not config.workers:
             return False
-        earlier, self._survey = self._survey, survey(config.recipe, config.ray is None)
-        if (engine := self._engine) is None or self._survey.same_as(earlier):
+        earlier, self._snapshot = self._snapshot, snapshot(config.recipe, config.ray is None)
+        if (engine := self._engine) is None or self._snapshot.same_as(earlier):
             return False
         engine.begin(None)  # No job of an earlier pass is run again.
         call_on(engine.loop, engine.executor.renew, replace(config.recipe, group=torchs_group()))

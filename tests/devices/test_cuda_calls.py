@@ -82,7 +82,7 @@ def test_one_batch_takes_these_calls_on_these_threads(cuda):
 
 
 async def test_slabs_are_pinned_in_place_once_and_reused(cuda):
-    async with Loader(Made(400, picture), 4, workers=1, device="cuda:1") as loader:
+    async with Loader(Made(400, picture), 4, workers=1, prefetch=2, device="cuda:1") as loader:
         assert all([batch["image"].was_pinned async for batch in loader])
     assert len(cuda.names("register")) == len(cuda.names("unregister")) < 20
 

@@ -18,7 +18,7 @@ import aloader
 from aloader.batch.collation import collate
 from aloader.datasets.sources import SourceKind
 from aloader.wire.recipe import Recipe
-from aloader.wire.survey import survey
+from aloader.wire.snapshot import snapshot
 from tests.scripts import run_script
 from tests.support import Made
 
@@ -79,8 +79,8 @@ def flat(loader):
     return [value for batch in loader for value in batch.tolist()]
 
 
-def survey_of(dataset, transform=None):
-    return survey(Recipe(SourceKind.INDEXED, dataset, transform, collate, None, True, 1))
+def snapshot_of(dataset, transform=None):
+    return snapshot(Recipe(SourceKind.INDEXED, dataset, transform, collate, None, True, 1))
 
 
 def test_workers_have_the_settings_of_the_users_modules_in_each_pass(project):
@@ -290,7 +290,7 @@ def test_a_change_is_seen_in_a_small_array_and_in_what_is_set_on_first_use():
         lambda: setattr(dataset, "lock", 0),
     ):
         change()
-        digests.add(survey_of(dataset).digest)
+        digests.add(snapshot_of(dataset).digest)
     assert len(digests) == 4
 
 
@@ -348,13 +348,13 @@ def test_aloaders_own_datasets_are_not_read_for_changes_but_what_they_hold_is(tm
     np.save(tmp_path / "rows.npy", np.arange(10))
     own, mine, added = aloader.open_dataset(tmp_path / "rows.npy"), Made(3), [1]
     dataset = aloader.mix([own[2:].map(lambda row: row + added[0]) + mine], [1])
-    first = survey_of(dataset)
+    first = snapshot_of(dataset)
     own.cannot_be_pickled = threading.Lock()
-    assert survey_of(dataset).same_as(first)
+    assert snapshot_of(dataset).same_as(first)
     added[0] = 2
-    assert not (second := survey_of(dataset)).same_as(first)
+    assert not (second := snapshot_of(dataset)).same_as(first)
     mine.make = float
-    assert not survey_of(dataset).same_as(second)
+    assert not snapshot_of(dataset).same_as(second)
     assert not first.shares_memory
 
 
@@ -375,7 +375,7 @@ class Doubles:
 
 
 def check_stays_shared(*memories):
-    assert all(survey_of(Doubles(memory)).shares_memory for memory in memories)
+    assert all(snapshot_of(Doubles(memory)).shares_memory for memory in memories)
     views, pids = [getattr(memory, "buf", memory) for memory in memories], set()
     with aloader.Loader(Doubles(*memories), workers=1) as loader:
         for number in 3, 4:

@@ -52,7 +52,7 @@ def test_every_byte_crosses_the_pipes_unchanged(kind):
 
 def test_segments_and_descriptors_do_not_pile_up_and_the_leak_check_sees_both():
     before = resources.held()
-    with Loader(Made(1000, picture), workers=1) as loader:
+    with Loader(Made(1000, picture), workers=1, prefetch=2) as loader:
         for number, batch in enumerate(loader):
             if number % 100 == 99:
                 kinds = [item.split()[0] for item in resources.held() - before]

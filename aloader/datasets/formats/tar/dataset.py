@@ -114,7 +114,7 @@ class TarShards(IndexedFiles):
             return False
         return may_list_litter(self._index.of(number, "names").tobytes())
 
-    def _check_choices(self, choices: dict[str, fields.Choice]) -> None:
+    def _check_choices(self, choices: dict[str, fields.Alternatives]) -> None:
         """``_known`` are some samples' fields. Any other is looked for among all the names."""
         for name, choice in choices.items():
             if self._known.keys().isdisjoint(choice.extensions) and not any(
@@ -197,7 +197,7 @@ class TarShards(IndexedFiles):
         if (spec := self._clip_spec(name)) is None:
             return None
         if not self._choices:
-            self._check_choices({name: fields.Choice([name], False)})
+            self._check_choices({name: fields.Alternatives([name], False)})
         return clip_lengths(spec, range(len(self)), functools.partial(self._header, name))
 
     def _header(self, field: str, index: int) -> Header | None:
@@ -231,7 +231,7 @@ class TarShards(IndexedFiles):
     def _entry(self, number: int, row: int) -> _Entry:
         return self._chosen(self._listed(number, row), self._choices)
 
-    def _chosen(self, entry: _Entry, choices: dict[str, fields.Choice] | None) -> _Entry:
+    def _chosen(self, entry: _Entry, choices: dict[str, fields.Alternatives] | None) -> _Entry:
         try:
             if choices is None:
                 fields.check_complete(self._usual, entry.members)

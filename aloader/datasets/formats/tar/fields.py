@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from aloader.datasets.formats.columns import check_names, repeated
 
 
-class Choice(NamedTuple):
+class Alternatives(NamedTuple):
     """One of ``columns``, such as ``"jpg;png"`` or ``"txt?"``."""
 
     extensions: list[str]
@@ -17,13 +17,15 @@ class Choice(NamedTuple):
     is_optional: bool
 
 
-def check_columns(columns: Any) -> dict[str, Choice] | None:
+def check_columns(columns: Any) -> dict[str, Alternatives] | None:
     if (listed := check_names("columns", columns)) is None:
         return None
     choices = []
     for column in listed:
         parts = column.lower().removesuffix("?").split(";")
-        choices.append(Choice([part.strip().lstrip(".") for part in parts], column.endswith("?")))
+        choices.append(
+            Alternatives([part.strip().lstrip(".") for part in parts], column.endswith("?"))
+        )
     if (twice := repeated(choice.extensions[0] for choice in choices)) is not None:
         raise ValueError(f"columns has {twice!r} twice")
     named = {each.extensions[0]: each for each in choices if each.extensions != ["__key__"]}
@@ -32,7 +34,7 @@ def check_columns(columns: Any) -> dict[str, Choice] | None:
     return named
 
 
-def chosen_extensions(choices: dict[str, Choice], stored: Collection[str]) -> dict[str, str]:
+def chosen_extensions(choices: dict[str, Alternatives], stored: Collection[str]) -> dict[str, str]:
     """Each field's member. Raises ``ValueError`` if one that isn't optional is missing."""
     chosen = {}
     for name, choice in choices.items():

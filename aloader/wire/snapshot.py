@@ -15,7 +15,7 @@ from aloader.wire.recipe import Recipe
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class Snapshot:
     digest: bytes | None
     """Of all that workers would be given. None if that can't be pickled."""
     shares_memory: bool
@@ -24,14 +24,14 @@ class Survey:
 
     @property
     def holds_still(self) -> bool:
-        """Whether the next survey would show any change to the samples."""
+        """Whether the next snapshot would show any change to the samples."""
         return self.digest is not None and not self.shares_memory
 
-    def same_as(self, earlier: Survey | None) -> bool:
+    def same_as(self, earlier: Snapshot | None) -> bool:
         return earlier is not None and self.digest is not None and self.digest == earlier.digest
 
 
-def survey(recipe: Recipe, same_machine: bool = True) -> Survey:
+def snapshot(recipe: Recipe, same_machine: bool = True) -> Snapshot:
     """It takes about as long as pickling the user's part of the recipe."""
     digests, dataset = Digests(same_machine), recipe.dataset
     length = recipe.kind is SourceKind.INDEXED and isinstance(dataset, Sized) and len(dataset)
@@ -42,4 +42,4 @@ def survey(recipe: Recipe, same_machine: bool = True) -> Survey:
         # worker_init has run, and is run again only for some other reason.
         parts = sorted((str(each), each.digest or b"") for each in settings_behind(digests))
         digest = xxhash.xxh3_128_digest(repr((digest, parts)).encode())
-    return Survey(digest, digests.shares_memory, digests.by_identity)
+    return Snapshot(digest, digests.shares_memory, digests.by_identity)
