@@ -189,7 +189,9 @@ class _Consumer:
     def _open(self, workers):
         transform = functools.partial(samples.finish, self._strikes.path)
         options = {"transform": transform, "workers": workers, "timeout": self._plan.timeout}
-        self._loader, self._workers = self._source.open(self._place, **options), workers
+        # A prefetch that tunes itself would move the gauges, and hide a slow leak.
+        self._loader = self._source.open(self._place, prefetch=2, **options)
+        self._workers = workers
         self._batches = aiter(self._loader)
 
     async def _close(self):
