@@ -7,6 +7,7 @@ Nor can a Ctrl-C: nothing is called between counting a batch as delivered and re
 from __future__ import annotations
 
 import asyncio
+import operator
 import threading
 import time
 from collections import deque
@@ -44,7 +45,17 @@ def in_turn(turn: dict[None, int], take: Callable[[], Any]) -> Any:
             del turn[None]
 
 
-class EnginePass:
+class _Held:
+    """Tells the position when it is dropped.
+
+    A ``__del__`` in Python would swallow a Ctrl-C that came while it ran, so this one is all C.
+    """
+
+    _leave: Callable[[], Any] = int
+    __del__: Any = property(operator.attrgetter("_leave"))
+
+
+class EnginePass(_Held):
     def __init__(
         self,
         engine: Engine,
@@ -59,13 +70,10 @@ class EnginePass:
             monitor,
             check_open,
         )
-        self._number = sampler_pass.number
+        self._number, self._leave = sampler_pass.number, sampler_pass.on_leaving()
         self._outbox = engine.begin(feed)
         self._turn_ends = 0.0
         self._turn: dict[None, int] = {}
-
-    def __del__(self) -> None:
-        self._pass.left(self._number)
 
     async def next_async(self) -> Any:
         self._attend(asyncio.get_running_loop())
@@ -147,7 +155,7 @@ class EnginePass:
             return Outcome(error=deliverable(error, "while handing the batch over"))
 
 
-class OnDemandPass:
+class OnDemandPass(_Held):
     """Sync ``for`` over sync code with ``workers=0``: batches are made on the caller's thread.
 
     With a device, one batch is made ahead, so that its copy overlaps the consumer's step.
@@ -171,13 +179,10 @@ class OnDemandPass:
         self._copies = (
             None if engine is None else EnginePass(engine, sampler_pass, monitor, check_open, None)
         )
-        self._number = sampler_pass.number
+        self._number, self._leave = sampler_pass.number, sampler_pass.on_leaving()
         self._count = sampler_pass.deliveries  # Batches delivered, or sent to be copied.
         self._step: Step | None = None
         self._due: deque[tuple[Step, Outcome]] = deque()
-
-    def __del__(self) -> None:
-        self._pass.left(self._number)
 
     def next_blocking(self) -> Any:
         self._check_open()

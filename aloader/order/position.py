@@ -11,6 +11,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from aloader.errors import warn
@@ -37,7 +39,7 @@ class Position:
         self._peeks = self._may_peek = False
         self._peek: tuple[Point, Point | None] | None = None
         """The point and the loaded one, from before a batch that may turn out to be a peek."""
-        self._left = False
+        self._left: list[int] = []
 
     @property
     def epoch(self) -> int:
@@ -52,9 +54,9 @@ class Position:
     def allow_peeks(self) -> None:
         self._peeks = self._may_peek = True
 
-    def left(self, number: int) -> None:
-        """No one holds that pass any more."""
-        self._left |= number == self.passes
+    def on_leaving(self) -> Callable[[], None]:
+        """To call when no one holds the current pass any more. It runs no Python code."""
+        return functools.partial(self._left.append, self.passes)
 
     def ran_out(self) -> None:
         """The consumer has asked for more than the pass has, so it was no peek."""
@@ -91,7 +93,7 @@ class Position:
             self._choose(Point(self.point.epoch + 1))
         elif self._chosen is not None:
             self._choose(self._chosen)
-        self._chosen, self._left = None, False
+        self._chosen, self._left = None, []
         self.passes += 1
         return self.point
 

@@ -216,9 +216,9 @@ class SamplerPass(Feed):
                 "one pass at a time. For two at once, make two loaders."
             )
 
-    def left(self, number: int) -> None:
-        """The iterator that had this pass under that number has gone."""
-        self._position.left(number)
+    def on_leaving(self) -> Callable[[], None]:
+        """To call when the iterator that now has this pass has gone."""
+        return self._position.on_leaving()
 
     def failed(self, step: Step) -> None:
         """Its error is being raised. A state stays before it until the consumer goes on."""

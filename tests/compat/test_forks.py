@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import io
 import itertools
@@ -187,7 +188,10 @@ def test_no_batch_is_lost_with_a_worker_or_the_template(kind, victim):
                 assert (batch["image"] == batch["index"]).all()
                 if len(found) == 10:
                     (template,) = psutil.Process().children()
-                    (template if victim == "template" else template.children()[0]).kill()
+                    lost = template.children()[: None if victim == "template" else 1]
+                    (template if victim == "template" else lost[0]).kill()
+                    for each in lost:  # Or the pass may end first.
+                        eventually(functools.partial(resources.is_gone, each.pid))
             assert found == list(range(60))
         assert loader.stats().restarts == (4 if victim == "template" else 2)
 
