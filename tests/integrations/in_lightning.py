@@ -187,12 +187,46 @@ def alone_it_resumes_several_loaders():
     check_resumes(make, "[234]-*")
 
 
-def alone_an_epochs_first_hook_comes_before_its_first_batch():
+def alone_it_resumes_from_a_callback_that_saves_before_ours_has_run():
+    class SavesFirst(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.save_checkpoint(f"{trainer.global_step}.ckpt", False)
+
+    for make in data_loader, shards:
+        unbroken = fit(make, SavesFirst(), SavesEverywhere())
+        for done in 1, 3, 4:
+            for path in f"{done}.ckpt", f"all/{done}-batch.ckpt":
+                expect(fit(make, resume=path), unbroken[done:], f"{make.__name__} from {path}")
+
+
+def alone_it_resumes_an_epoch_that_the_module_ended_early():
+    class Ends(Validated):
+        def on_train_batch_start(self, batch, index):
+            return -1 if index == 2 else None
+
+    by_steps = {"val_check_interval": 2, "check_val_every_n_epoch": None}
+    check_resumes(data_loader, "2-epoch", model=Ends, **by_steps)
+
+
+def alone_another_release_of_lightning_is_left_to_itself():
+    unbroken = fit(loader, SavesEverywhere())
+    for release in "2.5.5", "3.0.0":
+        with mock.patch.object(type(trainer_of().callbacks[0]), "_release", release):
+            with pytest.warns(UserWarning, match=f"Lightning 2.6 .* this is {release}"):
+                seen = fit(loader, ModelCheckpoint(".", release), resume="all/2-batch.ckpt")
+            expect(seen, unbroken[2:])
+            expect("aloader" in torch.load(f"{release}.ckpt"), False)
+            with warnings.catch_warnings(record=True, action="always") as heard:
+                fit(lambda: data.DataLoader(Rows(2)), max_epochs=1)
+            expect([each for each in heard if "this is" in str(each.message)], [])
+
+
+def alone_an_epoch_that_a_hook_gives_the_dataset_holds_after_a_resume():
     class SetsEpoch(Model):
         def on_train_epoch_start(self):
             self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch)
 
-    check_resumes(lambda: aloader.DataLoader(Stream(6), 2), "3-*", model=SetsEpoch)
+    check_resumes(lambda: aloader.DataLoader(Stream(6), 2), "[345]-*", model=SetsEpoch)
 
 
 def alone_it_resumes_workers():
@@ -252,6 +286,7 @@ def alone_the_stored_form_still_opens():
     place |= {"last": False, "validates": False, "validated": False}
     states = checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
     own = {"states": states, "delivered": 2, "stage": "within", "generators": {}}
+    own |= {"dataset_epochs": [None]}
     expect(checkpoint["aloader"], {"version": 1, "place": place, "ranks": [own]})
     torch.save(checkpoint | {"aloader": {"version": 2}}, "later.ckpt")
     with pytest.raises(aloader.StateError, match="Upgrade aloader"):
@@ -259,6 +294,18 @@ def alone_the_stored_form_still_opens():
     del checkpoint["aloader"]
     torch.save(checkpoint, "earlier.ckpt")
     expect(fit(loader, resume="earlier.ckpt"), unbroken[2:])
+
+
+def alone_a_save_after_a_test_resumes_too():
+    class Tested(Model):
+        def test_step(self, batch):
+            pass
+
+    unbroken = fit(loader)
+    (trainer := trainer_of(max_epochs=1)).fit(model := Tested(loader))
+    trainer.test(model, data.DataLoader(range(1)), verbose=False)
+    trainer.save_checkpoint("tested.ckpt", False)
+    expect(fit(loader, resume="tested.ckpt"), unbroken[3:])
 
 
 def alone_a_second_copy_of_the_callback_does_nothing():

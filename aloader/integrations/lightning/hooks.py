@@ -4,7 +4,8 @@ That is not always where the loaders stand. Lightning reads a batch ahead from o
 and it saves in the middle of a step on an exception or a signal. So states are noted as the fit
 goes, and a checkpoint gets the latest that isn't too far on. What it gets is a stored format.
 
-Without a loader of ours, each hook returns at once and a checkpoint is left as it is.
+Without a loader of ours, each hook returns at once and a checkpoint is left as it is. So it is
+under a release of Lightning whose loops we don't know, which any environment may have.
 """
 
 from __future__ import annotations
@@ -30,6 +31,8 @@ class _Note(NamedTuple):
 
 
 class ResumeHooks:
+    _release: str
+    """Lightning's."""
     _place: FitPlace | None = None
     """None unless a loader of ours is being trained on."""
     _notes: tuple[_Note, ...] = ()
@@ -45,7 +48,12 @@ class ResumeHooks:
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         loaded, self._loaded = self._loaded, None
-        if not (_ours(trainer) and self._is_first(trainer)):
+        if not self._knows_release() and steering.is_ours(trainer.train_dataloader):
+            warn(
+                f"aloader resumes exactly under Lightning 2.6 or a later 2.x, and this is "
+                f"{self._release}. A resumed run may repeat or lose batches."
+            )
+        if not (self._is_in_charge(trainer) and _ours(trainer)):
             return
         self._has_iterator = trainer.current_epoch == 0 or trainer.ckpt_path is not None
         if loaded is not None:
@@ -74,6 +82,7 @@ class ResumeHooks:
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._place is None:
             return
+        self._catch_up(trainer)
         self._has_iterator = False
         stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if self._place.last or not stopped:
@@ -81,6 +90,7 @@ class ResumeHooks:
             self._note_place(trainer)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._catch_up(trainer)
         if (place := self._place) is None:
             return
         note = self._latest(place)
@@ -89,13 +99,14 @@ class ResumeHooks:
             self._note_generators()  # The module's own end of the epoch comes after ours.
         if place.last and not place.validates:
             place, note = place.next_epoch(), note and note._replace(delivered=0)
-        own = note and {**note._asdict(), "generators": self._generators}
+        epochs = [_epoch_of(loader.dataset) for loader in _ours(trainer)]
+        own = note and {**note._asdict(), "generators": self._generators, "dataset_epochs": epochs}
         ranks = _gathered(trainer, own)
         if None not in ranks:
             checkpoint[_KEY] = {"version": _VERSION, "place": place._asdict(), "ranks": ranks}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if _KEY not in checkpoint or trainer.state.fn != "fit" or not self._is_first(trainer):
+        if _KEY not in checkpoint or trainer.state.fn != "fit" or not self._is_in_charge(trainer):
             return
         saved, loop = checkpoint[_KEY], checkpoint["loops"]["fit_loop"]
         if saved["version"] > _VERSION:
@@ -111,16 +122,26 @@ class ResumeHooks:
         # Lightning would load rank 0's states on every rank.
         self._loaded = place, own, loop["state_dict"].pop("combined_loader", [])
 
-    def _is_first(self, trainer: Any) -> bool:
+    def _knows_release(self) -> bool:
+        major, minor = self._release.split(".")[:2]
+        return major == "2" and minor.isdecimal() and int(minor) >= 6
+
+    def _is_in_charge(self, trainer: Any) -> bool:
         """A trainer that is given another's callbacks has this one twice."""
-        return self is next(each for each in trainer.callbacks if isinstance(each, ResumeHooks))
+        copies = (each for each in trainer.callbacks if isinstance(each, ResumeHooks))
+        return self._knows_release() and self is next(copies)
+
+    def _catch_up(self, trainer: Any) -> None:
+        """We hear of a batch's end after the user's callbacks, and never if it was skipped."""
+        if self._place is not None and self._place.is_behind(trainer):
+            self.on_train_batch_end(trainer)
 
     def _resume(self, trainer: Any, place: FitPlace, own: dict[str, Any], all_: list[Any]) -> None:
         note, loop = _Note(own["states"], own["delivered"], own["stage"]), trainer.fit_loop
         self._place, self._notes, self._generators = place, (note,), own["generators"]
         reloads = _reloads(trainer, place, note.stage)
         if not reloads:
-            _load(trainer, note, between_epochs=not place.batches)
+            _load(trainer, note, own.get("dataset_epochs", []), between_epochs=not place.batches)
         if place.epoch and not place.batches and note.stage != "within":
             # It is then like any epoch, whose iterator Lightning makes after the first hooks.
             loop._resuming_from_checkpoint = loop.epoch_loop.restarting = False
@@ -158,7 +179,8 @@ class ResumeHooks:
         except StateError:  # It has none now. If a checkpoint is due, Lightning raises this.
             self._notes = ()
         else:
-            self._notes = (*self._notes[-1:], note) if stage == "within" else (note,)
+            earlier = [each for each in self._notes if each.delivered < delivered]
+            self._notes = (*earlier[-1:], note) if stage == "within" else (note,)
             self._generators = {
                 name: saved
                 for state in note.states
@@ -178,7 +200,8 @@ class ResumeHooks:
 
 
 def _loaders(trainer: Any) -> list[Any]:
-    return list(trainer.fit_loop._combined_loader.flattened)
+    combined = trainer.fit_loop._combined_loader  # A test after the fit drops it.
+    return [] if combined is None else list(combined.flattened)
 
 
 def _ours(trainer: Any) -> list[Any]:
@@ -198,7 +221,13 @@ def _reloads(trainer: Any, place: FitPlace, stage: _Stage) -> bool:
     return stage == "after" and bool(every) and epoch % every == 0
 
 
-def _load(trainer: Any, note: _Note, *, between_epochs: bool) -> None:
+def _epoch_of(dataset: Any) -> int | None:
+    """Programs set it in ``on_train_epoch_start``, which a resume within an epoch leaves out."""
+    epoch = getattr(dataset, "epoch", None)
+    return epoch if type(epoch) is int and hasattr(dataset, "set_epoch") else None
+
+
+def _load(trainer: Any, note: _Note, epochs: list[int | None], *, between_epochs: bool) -> None:
     loaders = _ours(trainer)
     try:
         if len(loaders) != len(note.states):
@@ -207,6 +236,9 @@ def _load(trainer: Any, note: _Note, *, between_epochs: bool) -> None:
             loader.load_state_dict(state)
             if note.stage != "within":
                 steering.leave_loaded_pass(loader)
+        for loader, epoch in zip(loaders, epochs, strict=False):
+            if epoch is not None and _epoch_of(loader.dataset) not in (None, epoch):
+                loader.dataset.set_epoch(epoch)
     except StateError as error:
         if not between_epochs:
             raise

@@ -42,6 +42,12 @@ class FitPlace(NamedTuple):
             validates = (batches if epochs else total) % interval == 0
         return cls(trainer.current_epoch, batches, total, last, validates)
 
+    def is_behind(self, trainer: Any) -> bool:
+        """Whether the fit has finished with a batch since."""
+        batches = trainer.fit_loop.epoch_loop.batch_progress
+        is_idle = batches.current.processed == batches.current.ready
+        return bool(is_idle and batches.total.ready > self.total_batches)
+
     def next_epoch(self) -> FitPlace:
         return FitPlace(self.epoch + 1, 0, self.total_batches)
 
