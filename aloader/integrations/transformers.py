@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from aloader.errors import require
+from aloader.errors import StateError, require
 
 if not TYPE_CHECKING:
     require("transformers", "transformers", "aloader.integrations.transformers")
@@ -33,6 +33,8 @@ class _TrainingLoader(PreparedLoader):
     resumed = False
     skip = 0
     """Batches to read and drop, where a checkpoint has no position."""
+    before_step: tuple[int, dict[str, Any]] | None = None
+    """A count of steps, and the state before the next one's batches were read."""
     _lead = 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -41,8 +43,10 @@ class _TrainingLoader(PreparedLoader):
         super().set_epoch(epoch + self._lead)
 
     def __iter__(self) -> Iterator[Any]:
-        skip, self.skip = self.skip, 0
-        return itertools.islice(super().__iter__(), skip, None)
+        batches, skip, self.skip = super().__iter__(), self.skip, 0
+        for _ in itertools.islice(batches, skip):  # Now, so that a state comes after them.
+            pass
+        return batches
 
 
 class Trainer(transformers.Trainer):
@@ -88,8 +92,25 @@ class Trainer(transformers.Trainer):
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         # A run that resumes from an epoch's last step leaves out that epoch's evaluation.
         may_be_missed = self.is_in_train and self.args.eval_strategy == "epoch"
-        with Generators(None, None).kept() if may_be_missed else contextlib.nullcontext():
-            return super().evaluation_loop(self._made_by(lambda: dataloader), *arguments, **options)
+        with contextlib.ExitStack() as stack:
+            if may_be_missed:
+                stack.enter_context(Generators(None, None).kept())
+            loader = self._made_by(lambda: dataloader)
+            if isinstance(loader, PreparedLoader) and loader.batch_size:
+                # Trainer weighs each batch's loss by the arguments' size, whatever the loader's is.
+                size = -(-loader.batch_size // max(1, self.args.n_gpu))
+                stack.enter_context(_replaced(self.args, "per_device_eval_batch_size", size))
+            return super().evaluation_loop(loader, *arguments, **options)
+
+    def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
+        # A checkpoint within the step, as on a signal, must lead to these batches again.
+        loader, before = self._aloader_training, None
+        with contextlib.suppress(StateError):  # It has none now, which a save will report.
+            before = None if loader is None else (self.state.global_step, loader.state_dict())
+        batches, items = super().get_batch_samples(*arguments, **options)
+        if loader is not None and batches:
+            loader.before_step = before
+        return batches, items
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._aloader_training is None:
@@ -101,8 +122,9 @@ class Trainer(transformers.Trainer):
     def _save_rng_state(self, output_dir: str) -> None:
         """The one step of a checkpoint that every process takes, before it counts as whole."""
         super()._save_rng_state(output_dir)
-        if self._aloader_training is not None:
-            self._aloader_training._save(output_dir, _NAME)
+        if (loader := self._aloader_training) is not None:
+            steps, earlier = loader.before_step or (None, None)
+            loader._save(output_dir, _NAME, earlier if steps == self.state.global_step else None)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         loader, loaded = self._aloader_training, self._aloader_checkpoint is None
@@ -112,9 +134,10 @@ class Trainer(transformers.Trainer):
     def _resume(self, loader: _TrainingLoader) -> bool:
         """The generators go back now. Trainer would wait until batches have drawn from them."""
         checkpoint = self._aloader_checkpoint
-        if checkpoint is None or not loader._load(checkpoint, _NAME):
+        if checkpoint is None or not loader._files(checkpoint, _NAME):
             return False
         super()._load_rng_state(checkpoint)
+        loader._load(checkpoint, _NAME)  # Last, since its generators may be from before the step.
         loader.resumed, self._aloader_checkpoint = True, None
         return True
 

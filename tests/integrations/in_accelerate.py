@@ -133,6 +133,33 @@ def alone_each_loader_has_its_own_file_and_a_dropped_one_has_none():
         accelerator.load_state("saved")
 
 
+def alone_a_mean_that_is_repeated_for_each_sample_counts_none_too_often():
+    for loader in DataLoader(Rows(5), 3), DataLoader(Stream(5), 3), split(5, 3):
+        accelerator = accelerator_of()
+        counts = [
+            len(accelerator.gather_for_metrics(torch.zeros(3)))
+            for _ in prepare(accelerator, loader)
+        ]
+        expect(counts, [3, 2], loader.dataset)
+    expect(len(gathered(DataLoader(Rows(7), 2, sampler=Unsized()))), 6)
+
+
+def alone_a_state_that_was_loaded_before_prepare_is_not_dropped():
+    next(iter(native := split(4)))
+    (given := split(4)).load_state_dict(native.state_dict())
+    expect(gathered(given), [2, 3])
+    (given := DataLoader(Rows(4), 2)).load_state_dict(given.state_dict())
+    with pytest.raises(aloader.StateError, match="Prepare it first"):
+        prepare(accelerator_of(), given)
+
+
+def ranks_follow_a_sampler_that_the_program_changes():
+    sampler = data.WeightedRandomSampler([1, 0], 4)
+    loader = prepare(accelerator_of(), DataLoader(range(2), 2, sampler=sampler))
+    sampler.weights = sampler.weights.flip(0)
+    expect([batch.tolist() for batch in loader], [[1, 1]])
+
+
 def ranks_get_the_batches_that_accelerate_gives_from_torchs_loader():
     def batches(kind, prepare, config, options):
         seed_all(0)
@@ -184,15 +211,26 @@ def ranks_gather_each_sample_once_for_metrics():
 
 
 def ranks_resume_from_a_state_that_only_the_first_saved():
-    accelerator = accelerator_of()
-    batches = iter(loader := prepare(accelerator, split(12, shuffle=True)))
-    next(batches)
-    if accelerator.is_main_process:
-        accelerator.save_state("first")
-    rest = [batch.tolist() for batch in batches]
-    accelerator.wait_for_everyone()
-    accelerator.load_state("first")
-    expect([batch.tolist() for batch in loader], rest)
+    def shuffled(**options):
+        return DataLoader(range(12), 2, shuffle=True, **options)
+
+    def own_generator():
+        return shuffled(generator=torch.Generator().manual_seed(rank()))
+
+    for make in lambda: split(12, shuffle=True), shuffled, own_generator:
+        seed_all(rank())
+        accelerator = accelerator_of()
+        batches = iter(loader := prepare(accelerator, make()))
+        next(batches)
+        if accelerator.is_main_process:
+            accelerator.save_state("first")
+        rest = [batch.tolist() for batch in batches]
+        accelerator.wait_for_everyone()
+        seed_all(100 + rank())
+        loader = prepare(accelerator := accelerator_of(), make())
+        accelerator.load_state("first")
+        expect([batch.tolist() for batch in loader], rest, make.__name__)
+        accelerator.wait_for_everyone()
 
 
 def ranks_all_hear_of_an_error_in_a_stream_and_of_bad_settings():

@@ -97,6 +97,48 @@ def check_predictions():
     expect(type(trainer.get_eval_dataloader(Rows(2)).loader), aloader.DataLoader)
 
 
+def check_losses(ranks):
+    class Mean(Model):
+        def forward(self, x, labels=None):
+            return {"loss": x.float().mean()}
+
+    trainer = trainer_of(None)
+    trainer.model = trainer.model_wrapped = Mean()
+    # At these lengths, no batch has both real samples and repeats.
+    datasets = [Rows(4 + ranks, fixed), Stream(5, fixed)]
+    datasets += [aloader.DataLoader(Rows(5 + 2 * ranks, fixed), 3)]
+    datasets += [aloader.Loader(Rows(7, fixed), 3, distributed=True, workers=0)]
+    for dataset in datasets:
+        mean = (getattr(dataset, "dataset", dataset).length - 1) / 2
+        expect(round(trainer.evaluate(dataset)["eval_loss"], 4), mean, dataset)
+    expect(trainer.args.per_device_eval_batch_size, 2)
+
+
+def check_sudden_saves(ranks):
+    """As ``enable_jit_checkpoint`` makes them, once a step's batches have been read."""
+
+    def stopped(dataset, step, hook, **options):
+        trainer = trainer_of(dataset, folder=hook, enable_jit_checkpoint=True, **options)
+        [jit] = [
+            each for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager")
+        ]
+
+        def signal(arguments, state, control, **_):
+            jit.jit_manager.is_checkpoint_requested = state.global_step == step
+
+        setattr(signals := transformers.TrainerCallback(), hook, signal)
+        trainer.callback_handler.callbacks.insert(0, signals)
+        trainer.train()
+        of_all_ranks(None)
+        return f"{hook}/checkpoint-{step}"
+
+    for kind, make, options in (Rows, sample, {}), (Stream, fixed, {"max_steps": 8}):
+        unbroken = train(kind(6 * ranks, make), **options)
+        for step, hook in (3, "on_step_begin"), (4, "on_pre_optimizer_step"), (4, "on_step_end"):
+            folder = stopped(kind(6 * ranks, make), step, hook, **options)
+            expect(train(kind(6 * ranks, make), folder, **options), unbroken[step:], folder)
+
+
 def alone_the_guides_program_runs():
     expect(run_program("transformers")["trainer"].state.global_step, 12)
 
@@ -111,6 +153,14 @@ def alone_it_has_the_order_of_transformers_own():
 
 def alone_it_predicts_each_sample_once():
     check_predictions()
+
+
+def alone_its_loss_counts_each_sample_once():
+    check_losses(1)
+
+
+def alone_it_resumes_from_a_save_within_a_step():
+    check_sudden_saves(1)
 
 
 def alone_it_resumes_workers_from_the_last_checkpoint():
@@ -144,6 +194,14 @@ def alone_it_goes_with_another_subclass():
 
 def ranks_resume_without_reading_what_they_skip():
     check_everything(2)
+
+
+def ranks_resume_from_a_save_within_a_step():
+    check_sudden_saves(2)
+
+
+def ranks_count_each_sample_once_in_the_loss():
+    check_losses(2)
 
 
 def ranks_have_the_order_of_transformers_own():

@@ -44,17 +44,22 @@ def dealt(batches: Iterator[MarkedBatch] | None, ranks: Ranks) -> Iterator[Marke
             return
 
 
+def rows_of(batch: Any) -> int:
+    """-1 if it has none to count or repeat."""
+    try:
+        return int(find_batch_size(batch))
+    except (TypeError, ValueError, IndexError):
+        return -1
+
+
 def _step(batches: Iterator[MarkedBatch], count: int) -> list[MarkedBatch]:
     hands = list(itertools.islice(batches, count))
     if not hands or (len(hands) == count and not hands[-1].last):
         return hands
     taken = [hand.batch for hand in hands]
     filled, real = list(itertools.islice(itertools.cycle(taken), count)), -1
-    try:
-        sizes = [find_batch_size(batch) for batch in taken]
-    except (TypeError, ValueError, IndexError):  # It has no rows to count or repeat.
-        sizes = []
-    if sizes and len(set(sizes[:-1])) <= 1 and 0 < sizes[-1] <= sizes[0]:
+    sizes = [rows_of(batch) for batch in taken]
+    if len(set(sizes[:-1])) <= 1 and 0 < sizes[-1] <= sizes[0]:
         filled[len(taken) - 1], real = _grown(taken[-1], sizes[-1], sizes[0]), sum(sizes)
         filled[len(taken) :] = [taken[0]] * (count - len(taken))
     return [MarkedBatch(batch, True, real) for batch in filled]

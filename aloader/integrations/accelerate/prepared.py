@@ -14,9 +14,10 @@ from accelerate.data_loader import DataLoaderStateMixin, SeedableRandomSampler
 from accelerate.utils import send_to_device, synchronize_rng_states
 
 from aloader.checkpoint import read_state, write_state
+from aloader.datasets.sources import is_torch_iterable
 from aloader.errors import StateError
 from aloader.integrations import steering
-from aloader.integrations.accelerate.dealing import MarkedBatch, dealt
+from aloader.integrations.accelerate.dealing import MarkedBatch, dealt, rows_of
 from aloader.integrations.accelerate.sharing import share_of
 from aloader.order import state as states
 from aloader.stats import Stats
@@ -28,7 +29,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     """What ``prepare`` gives for a loader. Each loop over it is an epoch.
 
     Attributes:
-        loader: The copy that it reads from. The loader that was given is left as it was.
+        loader: The copy that it reads from. The loader that was given keeps its position.
     """
 
     _drop_last = True
@@ -106,6 +107,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         """Make the next pass go on from ``state``, as ``accelerator.load_state`` does by itself."""
         state = states.unseal(state, _KIND)
         if self._reads:
+            self._seed_as_saved(state[states.FOREIGN])
             self.loader.load_state_dict(state[states.FOREIGN])
         if state["sampler_seed"] is not None and (sampler := self._seedable()) is not None:
             sampler.initial_seed = state["sampler_seed"]
@@ -126,16 +128,21 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _save(self, folder: str, name: str) -> None:
+    def _save(self, folder: str, name: str, state: dict[str, Any] | None = None) -> None:
         """Each process writes a file of its own, so that none waits for another."""
         if not (self._is_native and self.loader.sampler._kind == "live"):
             os.makedirs(folder, exist_ok=True)
-            write_state(self.state_dict(), os.path.join(folder, f"{name}_{self._process}.json"))
+            path = os.path.join(folder, f"{name}_{self._process}.json")
+            write_state(state or self.state_dict(), path)
+
+    def _files(self, folder: str, name: str) -> list[str]:
+        """Rank 0's and then this one's, of those that exist."""
+        paths = (os.path.join(folder, f"{name}_{each}.json") for each in (0, self._process))
+        return list(filter(os.path.exists, paths))
 
     def _load(self, folder: str, name: str) -> bool:
         """Whether there was a state. Rank 0's stands in for a missing one, where that can work."""
-        paths = [os.path.join(folder, f"{name}_{each}.json") for each in (0, self._process)]
-        if not (found := [read_state(path) for path in paths if os.path.exists(path)]):
+        if not (found := [read_state(path) for path in self._files(folder, name)]):
             return False
         # Beside rank 0's may lie those of an earlier save, by another number of ranks.
         state = found[-1] if found[0].get("processes") == self._processes else found[0]
@@ -144,6 +151,13 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         except StateError as error:
             raise StateError(f"the loader can't resume from {folder}: {error}") from None
         return True
+
+    def _seed_as_saved(self, state: Mapping[str, Any]) -> None:
+        """Ranks share this generator, but a loader takes another rank's only if seeded alike."""
+        if (generator := self._share.generator) is not None:
+            name = "loader" if generator is self.loader.generator else "sampler"
+            if (seed := state.get("generator_seeds", {}).get(name)) is not None:
+                generator.manual_seed(seed)
 
     def _seedable(self) -> Any:
         sampler = None if self._is_native else self._samplers()[-1]
@@ -175,18 +189,25 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
                 if len(self._held) > 1:
                     yield MarkedBatch(self._held.pop(0), False)
             if self._held:
-                yield MarkedBatch(self._held.pop(), True)
+                yield self._last(self._held.pop(), 0)
             return
         offset = self._offset()
         for batch in self.loader:
             if steering.has_ended(self.loader):
-                yield MarkedBatch(batch, True, self._real_samples(offset))
+                yield self._last(batch, offset)
             else:
                 offset = self._offset()
                 yield MarkedBatch(batch, False)
 
     def _offset(self) -> int:
         return self.loader.sampler._position.point.offset if self._is_native else 0
+
+    def _last(self, batch: Any, offset: int) -> MarkedBatch:
+        is_stream = not self._is_native and is_torch_iterable(self.dataset)
+        is_whole_step = is_stream and self._processes == 1 and self.batch_size is not None
+        return MarkedBatch(
+            batch, True, rows_of(batch) if is_whole_step else self._real_samples(offset)
+        )
 
     def _real_samples(self, offset: int) -> int:
         """In the last step. After a resume with another batch size, steps count from ``offset``."""

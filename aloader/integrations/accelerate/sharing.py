@@ -21,6 +21,7 @@ from torch.utils import data
 
 from aloader.datasets.sources import is_torch_iterable
 from aloader.devices.choice import choose_device
+from aloader.errors import StateError
 from aloader.integrations.steering import is_loader
 from aloader.offloading import offload
 from aloader.order.batch_sampler import BatchSampler, SplitSampler
@@ -33,7 +34,7 @@ class Share(NamedTuple):
     ranks: Ranks
     """Those that get different batches. Under tensor parallelism, several processes are one."""
     step_size: int | None = None
-    """Samples in a step of all ranks, if repeats at the end of a short last one fill it up."""
+    """Samples in a step of all ranks, if a short last one's real samples come before any others."""
     generator: torch.Generator | None = None
     """The sampler's, which must be the same on every rank."""
     dealt: bool = False
@@ -41,6 +42,11 @@ class Share(NamedTuple):
 
 
 def share_of(accelerator: Any, loader: Any) -> Share:
+    if not is_loader(loader) and loader._aloader_state.loaded is not None:
+        raise StateError(
+            "this DataLoader has a loaded state, which doesn't say where its prepared copy stands. "
+            "Prepare it first, and save and load the state of the result."
+        )
     share = _of_loader if is_loader(loader) else _of_data_loader
     device = accelerator.device if accelerator.device_placement else None
     return share(accelerator, copy.copy(loader), _ranks_of(accelerator), device)
@@ -121,11 +127,11 @@ def _of_indexed(accelerator: Any, loader: Any, ranks: Ranks) -> Share:
         )
         source = _around(source, seedable) if is_batched else seedable
     elif ranks.world_size > 1 and hasattr(sampler, "generator"):
-        sampler = copy.copy(sampler)
+        # Not a copy, since the program may go on changing it, as with a sampler's weights.
         if sampler.generator is None:
             seed = torch.empty((), dtype=torch.int64).random_()
             sampler.generator = torch.Generator().manual_seed(int(seed))
-        source, generator = _around(source, sampler) if is_batched else sampler, sampler.generator
+        generator = sampler.generator
     step_size = None
     if ranks.world_size > 1:
         split, even = accelerator.split_batches, accelerator.even_batches
@@ -134,6 +140,8 @@ def _of_indexed(accelerator: Any, loader: Any, ranks: Ranks) -> Share:
         source = kind(batches, ranks.world_size, ranks.rank, split, even)
         if even and is_batched and source.batch_size and not source.drop_last:
             step_size = source.batch_size * (1 if split else ranks.world_size)
+    elif type(source) is data.BatchSampler and not source.drop_last and hasattr(sampler, "__len__"):
+        step_size = source.batch_size  # Programs gather a batch's mean, repeated to the full size.
     attributes[name] = source
     return Share(loader, ranks, step_size, generator)
 
