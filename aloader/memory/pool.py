@@ -121,8 +121,9 @@ class SlabPool:
 
         Any thread may call this.
         """
-        for _, slab in self._leases.copy().values():
-            slab.reusable = False
+        for reference, slab in self._leases.copy().values():
+            if reference() is not None:  # One that has ended may not have been collected yet.
+                slab.reusable = False
 
     def disown(self) -> None:
         """In a forked child: keep no slab alive, but for those that its arrays may be views of."""

@@ -103,9 +103,8 @@ def test_slabs_serve_one_pass_after_another_and_a_dropped_loader_lets_go_of_them
 
     assert sum(1 for _ in loader) == 20
     first = slabs()
-    next(batches := iter(loader))
+    next(iter(loader))
     assert first & slabs()
-    del batches  # Only now: ending its workers retires the slabs of their unfinished jobs.
     for _ in range(2):
         iter(loader)
         for batch in loader:
