@@ -6,7 +6,6 @@ import asyncio
 import copy
 import os
 import threading
-import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
@@ -425,9 +424,7 @@ class Loader:
         recipe = replace(self._config.recipe, group=torchs_group())
         config, local = replace(self._config, recipe=recipe), self._local_worker()
         engine = self._engine = assemble(config, local, device, variables, self._own_metrics())
-        finalizer = weakref.finalize(self, engine.abandon)
-        finalizer.atexit = False
-        engine.start(finalizer.detach)
+        engine.start(owner=self)
         if self._closed:  # By another thread, just now.
             engine.request_close()
         return engine

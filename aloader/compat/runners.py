@@ -236,9 +236,7 @@ class PassRunner:
         engine = assemble(self._config, self._local, device, variables, self._metrics)
         self._engine = engine
         self.engines.add(engine)
-        finalizer = weakref.finalize(self, engine.abandon)
-        finalizer.atexit = False
-        engine.start(finalizer.detach)
+        engine.start(owner=self)
         if self._closed:  # By another thread, just now.
             engine.request_close()
         return engine

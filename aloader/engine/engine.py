@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -73,12 +74,17 @@ class Engine:
         self._newest = Outbox()  # The latest pass's. The driver gets it a moment later.
         self._closed = Outbox()
         self._reader: ThreadPool | None = None
+        self._when_closed: Callable[[], object] = int
         self._thread = threading.Thread(target=self._run, name="aloader-engine", daemon=True)
 
     # From any thread.
 
-    def start(self, when_closed: Callable[[], object] = int) -> None:
-        self._when_closed = when_closed
+    def start(self, owner: object = None) -> None:
+        """If ``owner`` is dropped while this runs, it closes."""
+        if owner is not None:
+            finalizer = weakref.finalize(owner, self.abandon)
+            finalizer.atexit = False
+            self._when_closed = finalizer.detach
         shutdown.register(self)
         self._thread.start()
 

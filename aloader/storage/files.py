@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, BinaryIO
@@ -88,6 +89,10 @@ class File(Cached):
         if not self.compression:
             return self._stored.local_path()
         return self._opened.keep("pin", self._content(pin=True)).path
+
+    def content_size(self) -> int:
+        """In bytes. A compressed file is decompressed to find it."""
+        return os.path.getsize(self.local_path()) if self.compression else self.size
 
     def sibling(self, name: str) -> File | None:
         stored = self._stored.sibling(name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import os
 import struct
 from typing import Any, ClassVar
 
@@ -31,7 +30,7 @@ class ArrowScanner(Scanner):
     arrays: ClassVar = {"ends": "<i8", "groups": "<i8", "shared": "<i8"}
 
     def scan(self, file: File) -> Scan:
-        size = os.path.getsize(file.local_path()) if file.compression else file.size
+        size = file.content_size()
         with damage_named(repr(file.name), "Arrow"):
             try:
                 return (yield from _scan(file, size))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import os
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -36,7 +35,7 @@ class ParquetScanner(Scanner):
     arrays: ClassVar = {"ends": "<i8", "ranges": "<i8", "sizes": "<i8"}
 
     def scan(self, file: File) -> Scan:
-        size = os.path.getsize(file.local_path()) if file.compression else file.size
+        size = file.content_size()
         with damage_named(repr(file.name), "Parquet"):
             reader = Stored(file.read, size).open()
             schema, footer = reader.schema_arrow, reader.metadata
