@@ -35,7 +35,7 @@ from aloader.order.ranks import Placement, as_launched, torchs_group
 from aloader.order.sampler import Sampler, SamplerPass
 from aloader.sampling import Sampling, choose_sampler, resized
 from aloader.stats import Stats, summarise
-from aloader.wire.snapshot import Snapshot, snapshot
+from aloader.wire.snapshot import Snapshot, snapshot, snapshot_in_passing
 
 
 class Loader:
@@ -314,13 +314,22 @@ class Loader:
         if self._engine is not None and self._engine.inherited:
             raise LoaderError("this loader was started before a fork. Make a new one in the child.")
 
-    def _begin(self, loop: asyncio.AbstractEventLoop | None) -> EnginePass:
-        """``loop`` is the consumer's, if it has one."""
+    async def _look(self) -> Snapshot | None:
+        self._check_open()
+        config = self._config
+        if not config.workers:
+            return None
+        return await snapshot_in_passing(config.recipe, config.ray is None)
+
+    def _begin(
+        self, loop: asyncio.AbstractEventLoop | None, seen: Snapshot | None = None
+    ) -> EnginePass:
+        """``loop`` is the consumer's, if it has one, and ``seen`` is from ``_look``."""
         self._check_open()
         self._follow_ranks()
         sampler_pass = self._begin_order(on_demand=False)
         if self._feed is None or self._feed[0] is not sampler_pass:
-            self._follow_recipe()
+            self._follow_recipe(seen)
             if self._may_work_ahead():
                 self._sampler._foresee(sampler_pass)
         engine = self._engine or self._start()
@@ -376,17 +385,16 @@ class Loader:
     def _follow_length(self) -> None:
         vars(self._sampler).update(resized(self._sampler, self._dataset, self._asked))
 
-    def _follow_recipe(self) -> bool:
-        """Whether it has changed since the last pass. If so, its workers are replaced."""
-        config = self._config
+    def _follow_recipe(self, seen: Snapshot | None) -> None:
+        """If it has changed since the last pass, its workers are replaced."""
+        config, earlier = self._config, self._snapshot
         if not config.workers:
-            return False
-        earlier, self._snapshot = self._snapshot, snapshot(config.recipe, config.ray is None)
-        if (engine := self._engine) is None or self._snapshot.same_as(earlier):
-            return False
-        engine.begin(None)  # No job of an earlier pass is run again.
-        call_on(engine.loop, engine.executor.renew, replace(config.recipe, group=torchs_group()))
-        return True
+            return
+        self._snapshot = seen or snapshot(config.recipe, config.ray is None)
+        if (engine := self._engine) is not None and not self._snapshot.same_as(earlier):
+            engine.begin(None)  # No job of an earlier pass is run again.
+            recipe = replace(config.recipe, group=torchs_group())
+            call_on(engine.loop, engine.executor.renew, recipe)
 
     def _follow_ranks(self) -> None:
         """A dataset may ask its worker for the rank, so workers don't outlast a change of it."""
@@ -449,8 +457,11 @@ class _AsyncBatches(_Batches):
 
     async def __anext__(self) -> Any:
         if (loader := self._loader) is not None:
-            loop = asyncio.get_running_loop()
-            own = self._pass or holding(loader._starting, self._begun, loader._begin, loop)
+            if (own := self._pass) is None:
+                loop, seen = asyncio.get_running_loop(), await loader._look()
+                if self._loader is None:  # Another task has read the whole pass meanwhile.
+                    raise StopAsyncIteration
+                own = holding(loader._starting, self._begun, loader._begin, loop, seen)
             if (batch := await own.next_async()) is not END:
                 return batch
             self._loader = self._pass = None

@@ -97,10 +97,19 @@ class _SecurityAttributes(ctypes.Structure):
     _fields_ = (("length", DWORD), ("descriptor", c_void_p), ("inherit", BOOL))
 
 
-def commit_room() -> tuple[int, int]:
-    """The bytes that can still be committed, and the limit: memory and paging files together."""
+def _memory_status() -> Any:
     status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size.
     _GlobalMemoryStatus(status)
+    return status
+
+
+def physical_memory() -> int:
+    return int(_memory_status()[1])
+
+
+def commit_room() -> tuple[int, int]:
+    """The bytes that can still be committed, and the limit: memory and paging files together."""
+    status = _memory_status()
     return status[4], status[3]
 
 
@@ -130,16 +139,3 @@ def user() -> str:
         return str(text.value)
     finally:
         _LocalFree(text)
-
-
-class _MemoryStatus(ctypes.Structure):
-    _fields_ = (("length", DWORD), ("load", DWORD), ("bytes", ctypes.c_uint64 * 7))
-
-
-_GlobalMemoryStatus = _declare(_kernel32.GlobalMemoryStatusEx, _check, BOOL, c_void_p)
-
-
-def physical_memory() -> int:
-    status = _MemoryStatus(ctypes.sizeof(_MemoryStatus))
-    _GlobalMemoryStatus(byref(status))
-    return int(status.bytes[0])

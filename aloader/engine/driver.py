@@ -76,8 +76,7 @@ class Driver:
         if self._scheduler.due and self._copier is None and not self.stopping:
             # These were made ahead. The first needn't wait for `advance`, which taking it calls.
             self.will_advance, self.room_below, self.between_passes = False, sys.maxsize, False
-            outbox.ready += self._scheduler.due
-            self._scheduler.due.clear()
+            self._move_due()
             outbox.wake()
         else:
             self.advance()
@@ -188,14 +187,7 @@ class Driver:
             self._tuning.look()
             for worker in scheduler.dismiss():
                 self._executor.let_go(worker)
-        if copier is None and not self._recovery.serving:
-            outbox.ready += scheduler.due
-            scheduler.due.clear()
-        while scheduler.due:
-            if copier is None:
-                self._deliver(*scheduler.due.popleft())
-            else:
-                self._copy(copier, *scheduler.due.popleft())
+        self._move_due()
         waiting = len(outbox.ready)
         if copier is not None:  # Batches on the device don't count against prefetch.
             waiting = max(0, waiting + copier.pending - AHEAD)
@@ -217,6 +209,18 @@ class Driver:
             outbox.end()
         elif outbox.ready:
             outbox.wake()
+
+    def _move_due(self) -> None:
+        """To the copier, or else to the outbox."""
+        due, copier = self._scheduler.due, self._copier
+        if copier is None and not self._recovery.serving:
+            self.outbox.ready += due
+            due.clear()
+        while due:
+            if copier is None:
+                self._deliver(*due.popleft())
+            else:
+                self._copy(copier, *due.popleft())
 
     def _copy(self, copier: Copier, step: Step, outcome: Outcome) -> None:
         copy = Copy(outcome.batch, outcome.slab, outcome.error)

@@ -20,6 +20,7 @@ from aloader.executors.job_slabs import JobSlabs, SlabUnreadable
 from aloader.executors.launch.private import between_forks
 from aloader.executors.launch.process import GARBLED
 from aloader.executors.restarts import OUT_OF_MEMORY, Restarts
+from aloader.memory.pool import Slab
 from aloader.wire import logs
 from aloader.wire.failures import Failure, FailureReport, name_samples
 from aloader.wire.messages import (
@@ -162,11 +163,7 @@ class WorkerPool(Executor):
                 asyncio.get_running_loop().call_soon(self._unsent, worker, job_id, failure)
                 return
             packed, job = (tree, arena.used), job._replace(indices=(), cargo=None)
-        if slab is None:
-            message = Run(job_id, job[:], None, None, packed, may_grow)
-        else:
-            attach = self._slabs.address(worker, slab)
-            message = Run(job_id, job[:], slab.id, attach, packed, may_grow)
+        message = Run(job_id, job[:], *self._way_to(worker, slab), packed, may_grow)
         self._workers[worker].outgoing.append(message)
 
     def run_bundle(self, worker: int, first: int, jobs: Sequence[Job]) -> None:
@@ -182,11 +179,8 @@ class WorkerPool(Executor):
                 asyncio.get_running_loop().call_soon(self._unsent, worker, first, failure)
                 return
             jobs = [job._replace(indices=()) for job in jobs]
-        slab_id, attach = None, None
-        if slab is not None:
-            slab_id, attach = slab.id, self._slabs.address(worker, slab)
         job, *rest = map(tuple, jobs)
-        message = Run(first, job, slab_id, attach, packed, may_grow, rest)
+        message = Run(first, job, *self._way_to(worker, slab), packed, may_grow, rest)
         self._workers[worker].outgoing.append(message)
 
     def want(self, workers: int) -> None:
@@ -227,6 +221,9 @@ class WorkerPool(Executor):
 
     def before_fork(self) -> None:
         self._slabs.pool.spend_leases()
+
+    def _way_to(self, worker: int, slab: Slab | None) -> tuple[int | None, tuple[str, int] | None]:
+        return (None, None) if slab is None else (slab.id, self._slabs.address(worker, slab))
 
     def _know(self, objects: list[Any]) -> None:
         self._objects = objects

@@ -19,9 +19,7 @@ from aloader.memory.mapping import Segment
 PREFIX = "/proc/"
 _CLOSE_ON_EXEC = 1
 # From the C library, since a Python that was built for old systems, as conda's is, lacks it in os.
-_memfd_create: Any = sys.platform == "linux" and getattr(
-    ctypes.CDLL(None, use_errno=True), "memfd_create", None
-)
+_memfd_create: Any = sys.platform == "linux" and getattr(posix.libc(), "memfd_create", None)
 HAS_MEMFD = bool(_memfd_create)
 
 

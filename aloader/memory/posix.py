@@ -40,11 +40,11 @@ def open_anonymous(size: int) -> int:
 def map_descriptor(descriptor: int, size: int, *, private: bool = False) -> Segment:
     # One call that fills the page tables is far cheaper than a fault for each page.
     flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    address = libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
-    return Segment(address, size, functools.partial(_libc().munmap, address, size))
+    return Segment(address, size, functools.partial(libc().munmap, address, size))
 
 
 def close(descriptor: int) -> None:
@@ -91,13 +91,13 @@ def unlink(name: str) -> None:
 
 
 @functools.cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
+def libc() -> ctypes.CDLL:
+    library = ctypes.CDLL(None, use_errno=True)
     pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_long]
-    libc.mmap.restype = pointer
-    libc.munmap.argtypes = [pointer, size]
-    return libc
+    library.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_long]
+    library.mmap.restype = pointer
+    library.munmap.argtypes = [pointer, size]
+    return library
 
 
 def _open(name: str, flags: int) -> int:

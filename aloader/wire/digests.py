@@ -13,6 +13,7 @@ import functools
 import marshal
 import pickle
 import types
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -30,13 +31,15 @@ CODE = (type, types.FunctionType, types.ModuleType, types.CodeType, functools._l
 """What leads from a value to the settings of the user's modules."""
 _USERS_PARTS = ("_dataset", "_function")
 _SMALL = 4096
+_HASHED_PER_PICKLED = 128  # Bytes, in the same time.
 
 
 class Digests:
     """Each call gives one value's digest, or None if it can't be pickled."""
 
-    def __init__(self, same_machine: bool = True) -> None:
-        self.same_machine, self.files = same_machine, MappedFiles()
+    def __init__(self, same_machine: bool = True, spend: Callable[[int], object] = int) -> None:
+        """``spend`` is told of the work as it goes, in bytes of pickle."""
+        self.same_machine, self.spend, self.files = same_machine, spend, MappedFiles()
         self.shares_memory = False
         self.code: list[Any] = []
         """What the values have led to so far."""
@@ -92,9 +95,13 @@ def _token(*facts: Any) -> None:
 
 
 class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, digests: Digests, write: Any) -> None:
+    def __init__(self, digests: Digests, update: Any) -> None:
+        def write(data: Any) -> None:  # In Python, where other threads get their turn.
+            digests.spend(memoryview(data).nbytes)
+            update(data)
+
         super().__init__(types.SimpleNamespace(write=write), pickle.HIGHEST_PROTOCOL)
-        self._digests, self._write = digests, write
+        self._digests, self._write = digests, update
 
     def reducer_override(self, value: Any) -> Any:
         kind, digests = type(value), self._digests
@@ -147,6 +154,7 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
             # A descriptor's number could be another file's by the next pass.
             digests.by_identity.append(array)
             return _token, (file.arguments, address_of(array) - file.address, *form)
+        digests.spend(array.nbytes // _HASHED_PER_PICKLED)
         low, high = bounds_of(array)
         if high - low > array.nbytes:
             self._write(array.tobytes())

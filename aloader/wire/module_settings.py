@@ -8,6 +8,8 @@ stays the worker's own if it has the like of it. Otherwise the start is refused.
 from __future__ import annotations
 
 import argparse
+import contextlib
+import enum
 import functools
 import importlib
 import io
@@ -41,6 +43,8 @@ class Setting(NamedTuple):
     """Whether the code only might read it, so that it is left out if it can't travel."""
     openers: frozenset[int] = frozenset()
     """The functions, by number, that may set it on first use."""
+    parts: frozenset[tuple[bool, Any]] = frozenset()
+    """Of one that can't be pickled, the step to each part that it has."""
 
     @property
     def last_step(self) -> tuple[bool, Any]:
@@ -74,11 +78,12 @@ def settings_behind(digests: Digests) -> list[Setting]:
 
 def _settings_in(place: Place, path: Path, value: Any, digests: Digests) -> Iterator[Setting]:
     digest = None if isinstance(value, io.IOBase) else digests(value)
-    yield Setting(place, path, value, digest, _likeness(value))
+    parts = _parts(value) if digest is None else {}
+    yield Setting(place, path, value, digest, _likeness(value), parts=frozenset(parts))
     if _dispatches(value):
         yield from _settings_in(place, (*path, _REGISTRY), dict(value.registry), digests)
-    if digest is None and len(path) < _DEEPEST:
-        for step, part in _parts(value):
+    if len(path) < _DEEPEST:
+        for step, part in parts.items():
             yield from _settings_in(place, (*path, step), part, digests)
 
 
@@ -88,16 +93,26 @@ def _dispatches(value: Any) -> bool:
     return is_function and value.__globals__ is vars(functools) and hasattr(value, "registry")
 
 
-def _parts(value: Any) -> list[tuple[tuple[bool, Any], Any]]:
+def _parts(value: Any) -> dict[tuple[bool, Any], Any]:
     """What the user may have set in it. The inside of a library's object is that library's."""
     if isinstance(value, dict):
-        return [((True, key), part) for key, part in value.items() if type(key) in (str, int)]
+        return {(True, key): part for key, part in value.items() if _is_key(key)}
     if type(value) in (list, tuple):
-        return [((True, index), part) for index, part in enumerate(value)]
+        return {(True, index): part for index, part in enumerate(value)}
     is_plain = type(value) in (types.SimpleNamespace, argparse.Namespace)
     if is_plain or own_modules.is_own(sys.modules.get(type(value).__module__)):
-        return [((False, name), part) for name, part in getattr(value, "__dict__", {}).items()]
-    return []
+        return {(False, name): part for name, part in getattr(value, "__dict__", {}).items()}
+    return {}
+
+
+def _is_key(key: Any) -> bool:
+    """Whether it finds the same item in a worker."""
+    if type(key) is tuple:
+        return all(map(_is_key, key))
+    if isinstance(kind := type(key) if isinstance(key, enum.Enum) else key, type):
+        named = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get(kind.__qualname__)
+        return named is kind and kind.__module__ != "__main__"
+    return key is None or type(key) in (str, int, bool, float, bytes)
 
 
 def _likeness(value: Any) -> tuple[str, ...]:
@@ -120,7 +135,7 @@ def packed(setting: Setting, pickle: Callable[[Any], bytes]) -> Setting:
 
 def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
     """In a worker. Names that had one object in the parent get one object here."""
-    digests, changes, reopened = Digests(), [], set[int]()
+    digests, changes, removals, reopened = Digests(), [], [], set[int]()
     for setting in settings:  # All are compared first, since one may be a part of another.
         try:
             holder = _holder_of(setting)
@@ -138,6 +153,18 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
             _likeness(own) != setting.likeness or setting.likeness[1] == _MADE_TO_SHARE
         ):
             raise _refusal(setting, f"it is a {setting.likeness[0]} that can't be pickled")
+        elif _likeness(own) == setting.likeness:
+            removals += [
+                (setting, own, step)
+                for step, part in _parts(own).items()
+                if step not in setting.parts and not (setting.optional and digests(part) is None)
+            ]
+    for setting, own, (is_item, key) in reversed(removals):  # A list's last item first.
+        if type(own) is not tuple:
+            with contextlib.suppress(LookupError):  # Two names may have led to it.
+                del (own if is_item else vars(own))[key]
+        elif not setting.optional:
+            raise _refusal(setting, "it is a tuple that can't be pickled")
     values: dict[int, Any] = {}
     for setting, holder in changes:
         if setting.openers & reopened:

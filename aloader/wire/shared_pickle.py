@@ -93,8 +93,15 @@ def install(portable: Portable) -> Address:
     return Address(descriptor, *portable.places)
 
 
+class _Yielding(io.BytesIO):
+    """Pickling plain data runs no Python but this, and so would keep the GIL from start to end."""
+
+    def write(self, data: Any) -> int:
+        return super().write(data)
+
+
 def _pack(recipe: Recipe, same_machine: bool) -> tuple[Portable, _Packer]:
-    file, digests = io.BytesIO(), Digests(same_machine)
+    file, digests = _Yielding(), Digests(same_machine)
     packer = _Packer(file, digests)
     try:
         packer.dump(recipe)
@@ -120,7 +127,7 @@ def _pack_settings(main: _Packer, digests: Digests) -> list[module_settings.Sett
 
     def dumps(value: Any) -> bytes:
         if id(value) not in made:
-            packer = _Packer(file := io.BytesIO(), digests)
+            packer = _Packer(file := _Yielding(), digests)
             packer.arrays, packer.mapped = main.arrays, main.mapped
             packer.dump(value)
             main.known += packer.known

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
 
+from aloader._util.threads import PATIENCE, ThreadPool
 from aloader.datasets.sources import SourceKind
 from aloader.wire.digests import Digests
 from aloader.wire.module_settings import settings_behind
 from aloader.wire.recipe import Recipe
+
+_AT_ONCE = 256 * 1024  # Bytes of pickle, which take about 5 ms.
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +36,46 @@ class Snapshot:
         return earlier is not None and self.digest is not None and self.digest == earlier.digest
 
 
+class _Spent(BaseException):
+    pass
+
+
+@dataclass(slots=True)
+class _Budget:
+    limit: float
+    spent: int = 0
+
+    def spend(self, size: int) -> None:
+        self.spent += size
+        if self.spent > self.limit:
+            raise _Spent
+
+
 def snapshot(recipe: Recipe, same_machine: bool = True) -> Snapshot:
     """It takes about as long as pickling the user's part of the recipe."""
-    digests, dataset = Digests(same_machine), recipe.dataset
+    return _snapshot(_users_part(recipe), Digests(same_machine))
+
+
+async def snapshot_in_passing(recipe: Recipe, same_machine: bool) -> Snapshot:
+    """A large one is taken on a thread, so that the loop goes on."""
+    whole, budget = _users_part(recipe), _Budget(_AT_ONCE)
+    with contextlib.suppress(_Spent):
+        return _snapshot(whole, Digests(same_machine, budget.spend))
+    thread, budget.limit = ThreadPool(1, "aloader-snapshot"), math.inf
+    try:
+        return await thread.run(_snapshot, whole, Digests(same_machine, budget.spend))
+    finally:
+        budget.limit = 0  # After a cancellation, this stops the thread.
+        thread.close(PATIENCE)
+
+
+def _users_part(recipe: Recipe) -> tuple[Any, ...]:
+    dataset = recipe.dataset
     length = recipe.kind is SourceKind.INDEXED and isinstance(dataset, Sized) and len(dataset)
-    whole = dataset, length, recipe.transform, recipe.collate
+    return dataset, length, recipe.transform, recipe.collate
+
+
+def _snapshot(whole: tuple[Any, ...], digests: Digests) -> Snapshot:
     # Reading a sample in this process may have opened a file, which is no change for the workers.
     digest = digests(whole) or digests.without_handles(whole)
     if digest is not None:

@@ -1,5 +1,6 @@
 """Workers see the dataset, the user's modules and shared memory as the program has them."""
 
+import asyncio
 import functools
 import importlib
 import mmap
@@ -104,6 +105,65 @@ def test_a_setting_that_cannot_travel_is_refused_by_name(project):
         pytest.raises(aloader.LoaderError, match=r"has set own_config\.BACKEND, which can't"),
     ):
         list(loader)
+
+
+HELD_BESIDE_A_LOCK = """
+    import enum, threading, types
+    Side = enum.Enum("Side", "LEFT RIGHT")
+    TABLE = {"lock": threading.Lock(), "a": 1, (1, 2): 2, Side.LEFT: 3, Side.RIGHT: 4, float: 5}
+    STEPS = [threading.Lock(), 1, 2, 3]
+    FIXED = threading.Lock(), 1
+    SPACE = types.SimpleNamespace(lock=threading.Lock(), a=1, b=2)
+
+    def look(_):
+        return repr([[*TABLE.items()][1:], STEPS[1:], FIXED[1:], sorted(vars(SPACE))])
+"""
+
+
+def test_what_was_removed_or_changed_beside_a_lock_is_so_in_workers(project, tmp_path):
+    (tmp_path / "own_held.py").write_text(textwrap.dedent(HELD_BESIDE_A_LOCK))
+    importlib.invalidate_caches()
+    held = importlib.import_module("own_held")
+    try:
+        del held.TABLE["a"], held.TABLE[held.Side.LEFT], held.STEPS[2:], held.SPACE.a
+        held.TABLE.update({(1, 2): 6, held.Side.RIGHT: 7, float: 8})
+        with aloader.Loader([0], None, transform=held.look, workers=1) as loader:
+            assert list(loader) == [held.look(0)]
+            held.FIXED = held.FIXED[:1]
+            with pytest.raises(aloader.LoaderError, match=r"has set own_held\.FIXED, which can't"):
+                list(loader)
+    finally:
+        del sys.modules["own_held"]
+
+
+class Gate:
+    """Pickling it waits until the loop has had a turn."""
+
+    def __init__(self):
+        self.reached, self.opened = threading.Event(), threading.Event()
+
+    def __reduce__(self):
+        self.reached.set()
+        assert threading.current_thread() is not threading.main_thread() and self.opened.wait(60)
+        return int, ()
+
+
+async def test_a_large_dataset_is_checked_for_changes_while_the_loop_goes_on():
+    gate = Gate()
+    dataset = [*((n, str(n)) for n in range(50_000)), gate]
+    async with aloader.Loader(dataset, None, sampler=[7], workers=1) as loader:
+        first = asyncio.ensure_future(anext(aiter(loader)))
+        while not gate.reached.is_set():
+            await asyncio.sleep(0.001)
+        gate.opened.set()
+        assert await first == (7, "7")
+        dataset[7] = "changed"
+        cancelled = asyncio.ensure_future(anext(aiter(loader)))
+        await asyncio.sleep(0)
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
+        assert "aloader-snapshot" not in [thread.name for thread in threading.enumerate()]
+        assert [batch async for batch in loader] == ["changed"]
 
 
 TRICKY = """
