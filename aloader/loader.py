@@ -50,7 +50,8 @@ class Loader:
             ``__getitems__`` is used where there is one.
         batch_size: Samples in a batch, for each rank. None if each sample is already a batch:
             ``collate``, if given, then gets that one sample.
-        shuffle: A new order in each epoch, which depends only on the seed and the epoch.
+        shuffle: A new order in each epoch, from the seed and the epoch. For data that is read a
+            few blocks at a time, the batch size and the number of ranks count too.
         seed: For the order, ``aloader.rng()`` and the workers' global generators.
         drop_last: Leave out an epoch's last batch if it is short.
         sampler: A sequence of indices, which is shuffled and split as a dataset would be. Or your

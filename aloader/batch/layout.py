@@ -2,7 +2,8 @@
 
 The pickle refers to each array by its offset, so arrays inside any object travel without being
 serialised, and one that was collated in the buffer isn't copied at all. The usual batch, a tuple,
-list or dict of arrays, needs no pickle of its own, which would be a fifth of a tiny batch's cost.
+list or dict of arrays and plain lists, needs no pickle of its own, which would be a fifth of a tiny
+batch's cost.
 """
 
 from __future__ import annotations
@@ -28,6 +29,8 @@ _SMALL_SHARE = 256
 _ALIGNMENT = 64
 _MOST_FLAT = 16
 _NAMES = {np.dtype(code): np.dtype(code).str for code in "?bhiqBHIQefdFD"}
+_PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
+_LIST = "list"  # In the place of a torch dtype: the array is the pickle of a plain list.
 _FORMS: dict[type, Any] = {tuple: "tuple", list: "list"}
 
 Tree = bytes | tuple[int, int] | list[Any]
@@ -46,6 +49,8 @@ class Arena:
         self.buffer = buffer
         self.used = 0
         self._grow = grow
+        self._given: dict[int, tuple[np.ndarray, np.ndarray, int]] = {}
+        """By id: each array that lies in a buffer, that buffer, and its offset."""
 
     def expect(self, size: int) -> None:
         """Get a larger buffer now, if there is nothing yet to move into it."""
@@ -58,7 +63,9 @@ class Arena:
         if size > _INLINE_ARRAY and not dtype.hasobject:
             self.expect(size)
             if self.buffer is not None and self.used + size <= self.buffer.size:
-                return np.ndarray(shape, dtype, self.buffer, self.claim(size))
+                array: np.ndarray = np.ndarray(shape, dtype, self.buffer, at := self.claim(size))
+                self._given[id(array)] = array, self.buffer, at
+                return array
         return np.empty(shape, dtype)
 
     def claim(self, size: int) -> int:
@@ -82,6 +89,8 @@ class Arena:
     def offset_of(self, array: np.ndarray) -> int | None:
         if self.buffer is None or array.base is None or not array.flags.c_contiguous:
             return None
+        if (given := self._given.get(id(array))) is not None and given[1] is self.buffer:
+            return given[2]  # Asking for an address is slow.
         offset = address_of(array) - address_of(self.buffer)
         return offset if 0 <= offset < self.buffer.size else None
 
@@ -140,7 +149,12 @@ def _flat(value: Any, arena: Arena, pending: list[Any]) -> list[Any] | None:
     arrays, inline = [], 0
     for field in fields:
         name = None
-        if type(field) is not np.ndarray:
+        if type(field) is list:
+            kinds = set(map(type, field))
+            if not (kinds <= _PLAIN or (kinds == {tuple} and not any(field))):
+                return None
+            field, name = np.frombuffer(pickle.dumps(field, 5), np.uint8), _LIST
+        elif type(field) is not np.ndarray:
             if not tensors.is_plain(field) or tensors.is_channels_last(field):
                 return None
             field, name = tensors.to_array(field), tensors.dtype_name(field.dtype)
@@ -198,8 +212,11 @@ def unpack(
     if isinstance(tree, list):
         form, fields = tree[0], []
         for description, name in tree[1:]:
-            array = read_array(*description)
-            fields.append(array if name is None else tensors.from_array(array, name))
+            if name == _LIST:
+                fields.append(pickle.loads(_bytes_of(buffer, *description)))
+            else:
+                array = read_array(*description)
+                fields.append(array if name is None else tensors.from_array(array, name))
         if type(form) is list:
             return dict(zip(form, fields, strict=True))
         return fields[0] if form is None else tuple(fields) if form == "tuple" else fields
@@ -209,6 +226,10 @@ def unpack(
     unpacker = Unpacker(io.BytesIO(tree))
     unpacker.readers = {"_array": read_array, "_known": known.__getitem__}
     return unpacker.load()
+
+
+def _bytes_of(buffer: Any, where: int | bytearray, shape: tuple[int], dtype: Any) -> Any:
+    return buffer[where : where + shape[0]].data if isinstance(where, int) else where
 
 
 def _array(*description: Any) -> Any:

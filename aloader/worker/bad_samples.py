@@ -98,10 +98,12 @@ class BadSamples:
         indices = np.array(self.job.indices)
         if indices.dtype.kind != "i" or indices.ndim != 1:
             return None
-        if not 0 <= indices.min() <= indices.max() < len(self._recipe.dataset):
+        indices = indices.astype(np.int64, copy=False)
+        unsigned = indices.view(np.uint64)  # So that a negative one is out of range too.
+        if unsigned.item(unsigned.argmax()) >= len(self._recipe.dataset):
             return None
         try:
-            return await read((indices.astype(np.int64, copy=False), out))
+            return await read((indices, out))
         except BaseException as error:
             # After an outage the retries have been waited out, and once is enough.
             outage = isinstance(error, (ConnectionError, TimeoutError))

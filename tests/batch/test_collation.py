@@ -390,6 +390,20 @@ def test_a_flat_batch_arrives_as_it_would_in_a_pickle(dtypes, shapes, form, tens
     assert len(pickle.dumps(tree)) < 4096
 
 
+@pytest.mark.parametrize("room", [0, 1 << 20])
+@pytest.mark.parametrize(
+    "items", [[], ["é\ud800", None, b"b", 1.5, True], [()] * 3, ["long" * 99] * 99, [(), (1,)]]
+)
+def test_plain_lists_beside_arrays_arrive_as_they_were_and_hold_no_slab(items, room):
+    batch = {"items": items, "x": np.arange(500)}
+    arena = layout.Arena(np.zeros(room, np.uint8))
+    tree = layout.pack(batch, {}, arena)
+    assert (type(tree) is list) == (room > 0 and items != [(), (1,)])
+    found = layout.unpack(tree, [], arena.buffer, arena.used, lambda: pytest.fail("leased"))
+    arena.buffer[:] = 0
+    assert repr(found["items"]) == repr(items) and found["x"].tolist() == [*range(500)]
+
+
 def test_the_arrays_of_an_unpickled_dataset_need_no_pickle_either():
     dtype = pickle.loads(pickle.dumps(np.dtype("i4")))
     assert type(layout.pack((np.zeros(3, dtype), np.arange(2)), {}, layout.Arena())) is list
