@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # Importing pyarrow, as pandas does, would otherwise start a thread, and so rule out a template.
 _NO_THREADS = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
 # glibc then writes a large sample to its slab without first reading those bytes into the cache.
-_PAST_THE_CACHE = {"GLIBC_TUNABLES": "glibc.cpu.x86_non_temporal_threshold=0x20000"}
+_PAST_THE_CACHE = {"GLIBC_TUNABLES": "glibc.cpu.x86_non_temporal_threshold=0x80000"}
 _NEXT_TRY = 1.0
 
 
