@@ -26,6 +26,11 @@ _NO_CREDENTIALS = (
     "no credentials were found. Give them in storage_options or the environment, name a profile "
     "in AWS_PROFILE, or for public data pass storage_options={'skip_signature': True}"
 )
+_BILLED_PROJECT = "x-goog-user-project"  # It is no secret, and no option of obstore's sets it.
+_NO_HEADERS = (
+    "a bucket takes no default_headers, since obstore would send them on to any host that a "
+    "redirect names. Give credentials as the store's own storage_options, or use https:// URLs"
+)
 _CAUSES: Mapping[str, transport.Cause] = {
     "RangeNotSupported|NotPartial": transport.NO_RANGES,
     "MissingContentLength": (ErrorKind.NO_RANGES, "the server gave no length"),
@@ -41,7 +46,9 @@ _CAUSES: Mapping[str, transport.Cause] = {
 
 
 def perform(action: str, url: Url, options: StoreOptions, *args: Any) -> Generator[Any, None, None]:
-    obstore()
+    # Redirects can't be turned off. Even Authorization, which the first drops, is in the second.
+    if any(str(n).lower() != _BILLED_PROJECT for n in options.client.get("default_headers") or ()):
+        raise RequestError(ErrorKind.FINAL, _NO_HEADERS)
     store = None
     try:
         # obstore retries each page of a listing, since restarting a long one might never finish.
@@ -53,11 +60,6 @@ def perform(action: str, url: Url, options: StoreOptions, *args: Any) -> Generat
     except BaseException as error:  # A panic in obstore isn't an Exception.
         failure = _failure(error, url, options, sent=store is not None)
     raise failure
-
-
-def obstore() -> Any:
-    require("obstore", "obstore", "Reading from a bucket")
-    return require("obstore.store", "obstore", "Reading from a bucket")
 
 
 def variables(scheme: str) -> dict[str, str]:
@@ -138,6 +140,7 @@ def _store(root: Url, options: StoreOptions, retries: int) -> Any:
 
 
 def _new_store(root: Url, options: StoreOptions, retries: int) -> Any:
+    obstore = require("obstore.store", "obstore", "Reading from a bucket")
     config, environment = dict(options.values), variables(root.scheme)
     if root.scheme == "s3":
         config |= credentials.from_profile(settings_of(config), environment)
@@ -153,7 +156,7 @@ def _new_store(root: Url, options: StoreOptions, retries: int) -> Any:
         "backoff": {},
         "retry_timeout": timedelta(seconds=10),
     }
-    return obstore().from_url(root.name, **config)
+    return obstore.from_url(root.name, **config)
 
 
 def _failure(error: BaseException, url: Url, options: StoreOptions, sent: bool) -> RequestError:

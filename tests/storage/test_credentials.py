@@ -10,9 +10,10 @@ import aloader
 from aloader import DataError
 from tests.datasets.formats.tars import write_shard
 from tests.storage.servers import WebServer
-from tests.storage.support import QUICK, file_at, files_of, noise, whole
+from tests.storage.support import QUICK, as_s3, file_at, files_of, noise, whole
 
 SECRET = "hunter2hunter2"
+BILLED = "X-Goog-User-Project"
 SPELLINGS = [
     SECRET,
     base64.b64encode(f"me:{SECRET}".encode()).decode(),
@@ -91,6 +92,25 @@ def test_a_redirect_keeps_a_header_only_within_its_origin(tmp_path, web, header)
     assert_clean(other.requests)
 
 
+@pytest.mark.parametrize("header", ["X-Api-Key", "Authorization"])
+@pytest.mark.parametrize("name", ["a.bin", "*.bin"])
+def test_a_bucket_takes_no_header_that_a_redirect_would_pass_on(tmp_path, web, header, name):
+    noise(tmp_path / "b" / "a.bin", 10)
+    options = as_s3(web.url) | {"client_options": {"default_headers": {header: SECRET}}}
+    with WebServer(tmp_path) as other:
+        web.moved_to = other.url
+        words = "takes no default_headers.*redirect"
+        assert_fails_cleanly(DataError, words, files_of, f"s3://b/{name}", options)
+    assert web.requests == other.requests == []
+
+
+def test_a_bucket_takes_the_header_that_says_who_pays(tmp_path, web):
+    data = noise(tmp_path / "b" / "a.bin", 10)
+    options = as_s3(web.url) | {"client_options": {"default_headers": {BILLED: "ours"}}}
+    assert whole(file_at("s3://b/a.bin", options)) == data
+    assert "x-goog-user-project: ours" in web.gets[0].headers
+
+
 def assert_an_epoch_leaves_none(dataset, cache_dir):
     with aloader.Loader(dataset, 2, shuffle=True, workers=0) as loader:
         batches = iter(loader)
@@ -134,7 +154,7 @@ def test_an_error_from_a_worker_holds_none(tmp_path, web):
         ({"virtual_hosted_style_request": SECRET}, "can't open"),
         ({"session_token": SECRET + "\n"}, "such as a line break"),
         ({"access_key_id": SECRET + "\n"}, "such as a line break"),
-        ({"client_options": {"default_headers": {"X-Key": SECRET + "\n"}}}, "such as a line break"),
+        ({"client_options": {"default_headers": {BILLED: SECRET + "\n"}}}, "such as a line break"),
     ],
 )
 def test_a_bad_option_is_explained_without_its_value(bucket, capfd, extra, words):
