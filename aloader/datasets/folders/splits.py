@@ -18,11 +18,13 @@ _USES = {
     **dict.fromkeys(("holdout", "heldout", "hold_out", "held_out"), "holdout"),
     **{"dev": "dev", "trainval": "trainval"},
 }
+_STARTS = ("train", "val", "test", "eval", "hold", "held", "dev")
 _STANDS_FOR = {"dev": "validation", "eval": "test", "holdout": "test"}
 _ENDS = r"(?i:set|data(?:set)?|images|imgs)?(?=$|[-_. \d]|(?<=[a-z])[A-Z])"
 _WORD = re.compile(rf"(?:^|(?<=[-_. ]))((?i:{'|'.join(_USES)})){_ENDS}", re.ASCII)
 _LATER_WORD = re.compile(rf"(?<=[A-Za-z\d])((?:Train|Test)(?:ing)?|Val(?:id(?:ation)?)?){_ENDS}")
 UNLABELLED = re.compile(r"unlabell?ed|unsup(ervised)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[^\W_]*\d[^\W_]*")  # Or a hash.
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
 
@@ -90,6 +92,27 @@ def _divided_further(paths: Sequence[Parts], found: list[Split]) -> list[Split]:
         split if split.use and len(uses[outer]) > 1 else outer
         for outer, split in zip(found, inner, strict=True)
     ]
+
+
+def of_samples(paths: Sequence[Parts]) -> list[Split] | None:
+    """For files that are each a sample. None if their names tell no splits.
+
+    A picture may show a train or a test tube. So keywords count only where two files of a folder
+    are named alike but for those and their numbers, as ``train_0.jpg`` and ``test_7.jpg`` are.
+    """
+    text = "/".join([parts[-1] for parts in paths]).lower()  # There may be millions.
+    if sum(start in text for start in _STARTS) < 2:
+        return None
+    found, uses = [], defaultdict[Parts, set[str]](set)
+    for parts in paths:
+        word, use = _keyed(parts[-1])
+        found.append(Split(word.lower(), use) if use else OTHER)
+        if use:
+            rest = _LATER_WORD.sub("/", _WORD.sub("/", parts[-1].rsplit(".", 1)[0]))
+            form, numbers = _NUMBER.subn("0", rest)
+            if numbers:
+                uses[*parts[:-1], form].add(use)
+    return found if any(len(each) > 1 for each in uses.values()) else None
 
 
 def split_folders(folders: Iterable[Parts], classes: Collection[str]) -> dict[Parts, Split]:

@@ -174,3 +174,52 @@ def test_a_class_may_be_named_as_a_split_is(tmp_path):
         "test/1.png": 1,
         "train/1.png": 0,
     }
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("train_0.jpg Train_1.jpg", "test_0.jpg"),
+        ("set_train2014_09.jpg", "set_test2015_42.png"),
+        ("contest_train_0.jpg", "contest_test_0.jpg"),
+        ("3fa9-train.jpg", "b07c-test.jpg"),
+        ("cat/train0.jpg dog/train1.jpg", "cat/test0.jpg"),
+    ],
+)
+def test_splits_are_told_by_samples_that_are_named_alike(tmp_path, train, test):
+    tree(tmp_path, f"{train} {test}")
+    with pytest.raises(DataError, match=r"has the splits train \(\d files?\), test .*'all'$"):
+        open_dataset(tmp_path)
+    for split, names in {"train": train, "test": test, "all": f"{train} {test}"}.items():
+        assert labelled(tmp_path, split=split)[1].keys() == {*names.split()}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "test_tube.jpg train.jpg",
+        "test.jpg train.jpg cat.jpg",
+        "test_tube_1.jpg train_1.jpg train_2.jpg",
+        "0.jpg 1.jpg test_1.jpg",
+        "contest_1.jpg strain_1.jpg",
+        "exam/test_1.jpg rail/train_1.jpg",
+    ],
+)
+def test_a_sample_may_be_named_as_a_split_is(tmp_path, names):
+    assert labelled(tree(tmp_path, names))[1].keys() == {*names.split()}
+
+
+def test_samples_names_count_only_where_no_folder_or_table_tells(tmp_path):
+    tree(tmp_path / "a", "train/train_0.jpg train/val_0.jpg val/val_1.jpg")
+    assert [*labelled(tmp_path / "a", split="val")[1]] == ["val/val_1.jpg"]
+    names, table = "train_0.jpg val_0.jpg", "file,label\ntrain_0.jpg,3\nval_0.jpg,4\n"
+    assert len(open_dataset(tree(tmp_path / "b", names, train_csv=table))) == 2
+    tree(tmp_path / "c", names, labels_csv=table)
+    assert labelled(tmp_path / "c", split="val")[1] == {"val_0.jpg": 4}
+    with pytest.raises(DataError, match="lists that may hold labels"):
+        open_dataset(tree(tmp_path / "d", names, train_txt="train_0.jpg 3"), split="train")
+
+
+def test_the_names_of_clips_tell_their_splits_too(tmp_path):
+    with pytest.raises(DataError, match="has the splits train"):
+        open_dataset(tree(tmp_path, "train_0.wav dev_0.wav"))

@@ -180,3 +180,7 @@ def test_splits_that_are_packed_in_one_tar_are_not_joined_unasked(shard):
     assert len(joined.select(["/train/" in key for key in joined.column("__key__")])) == 2
     assert len(TarShards([packed("train/cat", "b.tar"), packed("val/cat", "c.tar")])) == 2
     assert len(TarShards(packed("bus car ship test_tube train", "d.tar"))) == 5
+    loose = {"train_0.txt": b"x", "val_0.txt": b"y"}
+    with pytest.raises(DataError, match="holds the splits train, val"):
+        TarShards(shard(loose, "e.tar"))
+    assert len(TarShards(shard(loose, "train-0.tar"))) == 2

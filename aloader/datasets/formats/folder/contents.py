@@ -76,7 +76,8 @@ def contents_of(survey: Survey, kind: SampleKind, options: Mapping[str, Any]) ->
         by_folder = has_classes and used <= folders.flat and not tables.name_any(in_classes)
         return Contents(entries, *tables.labels(rows, given, folders.names * by_folder), rows)
     if options.get("labels") is None and not rows:
-        lists.refuse_unread(survey, entries, has_classes and not used <= folders.flat)
+        has_splits = bool(survey.splits) and not tables.splits_are_in_names
+        lists.refuse_unread(survey, entries, has_classes and not used <= folders.flat, has_splits)
     if unlabelled:
         return Contents(entries, None, None, rows)
     if used <= folders.flat:

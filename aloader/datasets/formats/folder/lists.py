@@ -36,13 +36,15 @@ def open_list(file: File, storage: Storage) -> Any:
     return csv.Csv(Found([file], storage), header=names[: len(cells)], delimiter=delimiter)
 
 
-def refuse_unread(survey: Survey, chosen: Sequence[Entry], has_labels: bool) -> None:
+def refuse_unread(
+    survey: Survey, chosen: Sequence[Entry], has_labels: bool, has_splits: bool
+) -> None:
     """Without them, the samples would lack their labels, or their splits would be joined."""
     lists = [*filter(is_list, survey.left_out[COMPANION] + survey.left_out[ANOTHER_FORMAT])]
     needed = [
         entry
         for entry in lists
-        if not (has_labels if _OF_LABELS.fullmatch(entry.parts[-1]) else survey.splits)
+        if not (has_labels if _OF_LABELS.fullmatch(entry.parts[-1]) else has_splits)
     ]
     if not needed:
         return
@@ -56,7 +58,7 @@ def refuse_unread(survey: Survey, chosen: Sequence[Entry], has_labels: bool) -> 
     named = {e.name: named_first(e) if e.kind is EntryKind.FILE else MISSING for e in needed}
     fitting = [entry for entry in needed if named[entry.name] >= 0]
     fitting.sort(key=lambda entry: "train" not in of_file(entry.parts).use)
-    if survey.splits:  # The others are another split's.
+    if has_splits:  # The others are another split's.
         needed = fitting
     elif survey.has_format:  # A mere note may be called test.txt.
         needed = [e for e in needed if named[e.name] != MISSING or _is_telling(e)]

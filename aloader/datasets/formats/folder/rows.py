@@ -70,6 +70,7 @@ class Tables:
         self._by_folder = defaultdict[Any, list[int]](list)
         self._scopes: dict[Any, FileNames] = {}
         self._joins: list[Join] = []
+        self.splits_are_in_names = False
 
     def find(self, candidates: list[Entry], has_classes: bool) -> None:
         survey, strays, causes = self._survey, list[Entry](), list[str]()
@@ -119,7 +120,7 @@ class Tables:
         """The numbers of the samples that were asked for, and their rows."""
         survey, samples, count = self._survey, self._samples, len(self._samples)
         if not self._joins:
-            if all(kept := survey.choose(samples, self._splits, hint)):
+            if all(kept := self._choose(samples, self._splits, hint)):
                 return range(count), None
             survey.leave_out((e for e, k in zip(samples, kept, strict=True) if not k), OTHER_SPLIT)
             return [*itertools.compress(range(count), kept)], None
@@ -145,7 +146,7 @@ class Tables:
             self._check_rows(self._joins)
             if not items:
                 raise DataError(f"skip leaves out every file that {self._joins[0].name!r} names")
-        kept = survey.choose([samples[item[0]] for item in items], found, hint)
+        kept = self._choose([samples[item[0]] for item in items], found, hint)
         before, items = {item[0] for item in items}, [*itertools.compress(items, kept)]
         numbers = [item[0] for item in items]
         survey.leave_out((samples[n] for n in sorted(before.difference(numbers))), OTHER_SPLIT)
@@ -199,6 +200,14 @@ class Tables:
                 what = f"the label {value!r}, which classes lacks" if value else "no label"
                 raise DataError(f"{where!r} gives {file!r} {what}. Mend that, or use skip=")
         return given, np.fromiter(map(order.__getitem__, values), np.int32, len(values))
+
+    def _choose(self, samples: list[Entry], found: list[Split], hint: str) -> list[bool]:
+        """The samples' own names count where no folder or table tells their splits."""
+        if found.count(OTHER) == len(found) and (
+            told := splits.of_samples([entry.parts for entry in samples])
+        ):
+            found, hint, self.splits_are_in_names = told, "", True
+        return self._survey.choose(samples, found, hint)
 
     def _rows(self, items: list[tuple[int, int, int]], field: str) -> Rows | None:
         survey, used = self._survey, sorted({item[1] for item in items} - {-1})

@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import operator
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, Unpack
 
@@ -98,16 +99,20 @@ class TarShards(IndexedFiles):
     def _refuse_splits_within(self, entries: list[_Entry]) -> None:
         """A whole dataset may be packed in one archive, with its test samples."""
         for number, own in itertools.groupby(sorted(entries, key=_NUMBER), _NUMBER):
-            folders = {(*entry.key.split("/")[:-1],) for entry in own}
-            found = splits.split_folders(sorted(folders), ())
+            name, paths = self._files[number].name, [(*entry.key.split("/"),) for entry in own]
+            found = splits.split_folders(sorted({parts[:-1] for parts in paths}), ())
             if len({split.use for split in found.values() if split.use}) > 1:
                 names = sorted("/".join(parts) + "/" for parts in found)
-                raise Undecided(
-                    f"{self._files[number].name!r} holds the splits {', '.join(names)}. Unpack it "
-                    "and open the folder with split=, or join them with split='all' and then "
-                    "select() by the column '__key__'",
-                    {"split": "all"},
-                )
+            # A shard that is named as a split may be of samples that were divided anew.
+            elif not splits.use_of(os.path.basename(name)) and (told := splits.of_samples(paths)):
+                names = sorted({split.name for split in told})
+            else:
+                continue
+            raise Undecided(
+                f"{name!r} holds the splits {', '.join(names)}. Unpack it and open the folder with "
+                "split=, or join them with split='all' and then select() by the column '__key__'",
+                {"split": "all"},
+            )
 
     def _has_litter(self, number: int) -> bool:
         if "tidy" in self._index.summaries[number].facts:
