@@ -18,13 +18,13 @@ import io
 import json
 import os
 import time
-import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
 
+from aloader.errors import warn
 from aloader.storage import system
 from aloader.storage.cache_folder import TOUCH_INTERVAL, CacheFolder, room_for
 from aloader.storage.descriptors import Descriptor
@@ -155,10 +155,9 @@ class Cache:
         warned, health.warned = health.warned, True
         health.retry_at = time.monotonic() + _RETRY_DELAY
         if not warned:
-            warnings.warn(
+            warn(
                 f"{self._explain(failure)}, so remote data is fetched again each time that it is "
-                "read. Make room there, or set cache_dir= or ALOADER_CACHE to another folder",
-                stacklevel=2,
+                "read. Make room there, or set cache_dir= or ALOADER_CACHE to another folder"
             )
 
     @contextlib.contextmanager
@@ -189,7 +188,7 @@ class _Draft(io.RawIOBase):
     def __init__(
         self, folder: CacheFolder, key: str, expected: int, cutoff: float | None, health: _Health
     ) -> None:
-        self._folder, self._horizon, self._health = folder, cutoff, health
+        self._folder, self._cutoff, self._health = folder, cutoff, health
         self._written = self._claimed = self._checksum = 0
         self._path = folder.draft(key, expected)
         self._descriptor = system.open_file(self._path, _OVERWRITE)
@@ -213,10 +212,10 @@ class _Draft(io.RawIOBase):
 
     def claim(self, total: int) -> None:
         if (room := room_for(total)) > self._claimed:
-            fits = self._folder.claim(room - self._claimed, self._horizon)
+            fits = self._folder.claim(room - self._claimed, self._cutoff)
             self._claimed = room
-            if self._horizon and not fits:
-                self._health.full_at = max(self._health.full_at, self._horizon)
+            if self._cutoff and not fits:
+                self._health.full_at = max(self._health.full_at, self._cutoff)
                 raise Skipped
 
     def publish(self, path: str) -> None:

@@ -205,14 +205,14 @@ class _Prefetcher:
     """Downloads the next few chunks in the background, for a reader that goes in order."""
 
     def __init__(self, file: RemoteFile, stop: int, cutoff: float | None) -> None:
-        self._file, self._stop, self._horizon = file, stop, cutoff
+        self._file, self._stop, self._cutoff = file, stop, cutoff
         self._asked: dict[int, Future[None]] = {}
 
     def advance(self, number: int) -> None:
         file = self._file
         for later in range(number + 1, min(number + 1 + _AHEAD, self._stop)):
             if file._in_parts and later not in self._asked and not file._touch(later):
-                cutoff = self._horizon or cutoff_now()
+                cutoff = self._cutoff or cutoff_now()
                 self._asked[later] = in_background(fetch_pool(), file._prefetch, later, cutoff)
         if asked := self._asked.pop(number, None):
             asked.cancel()
@@ -224,7 +224,7 @@ class _Prefetcher:
 
 class _Stream(io.RawIOBase):
     def __init__(self, file: RemoteFile, cutoff: float | None) -> None:
-        self._file, self._horizon = file, cutoff
+        self._file, self._cutoff = file, cutoff
         self._prefetcher = _Prefetcher(file, file.numbers(0, file.size).stop, cutoff)
         self._position, self._number, self._chunk = 0, -2, memoryview(b"")
 
@@ -247,7 +247,7 @@ class _Stream(io.RawIOBase):
         if number != self._number:
             if number == self._number + 1:  # From the second chunk on: many scans read only one.
                 self._prefetcher.advance(number)
-            self._chunk = memoryview(self._file.chunk(number, self._horizon))
+            self._chunk = memoryview(self._file.chunk(number, self._cutoff))
             self._number = number
         piece = self._chunk[start : start + len(buffer)]
         buffer[: len(piece)] = piece

@@ -12,6 +12,8 @@ from aloader._util.threads import ThreadPool
 
 T = TypeVar("T")
 
+_AT_ONCE = 64
+
 
 class PerProcess(Generic[T]):
     """Calling it gives this process's value. A child never uses or frees its parent's."""
@@ -32,13 +34,13 @@ fetch_pool = PerProcess(lambda: ThreadPool(128, "aloader-fetch", elastic=True))
 read_ahead_pool = PerProcess(lambda: ThreadPool(8, "aloader-read-ahead", elastic=True))
 
 
-def thread_map(function: Callable[[Any], T], items: Iterable[Any], most: int = 64) -> list[T]:
+def thread_map(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
     """The results in order, or the error of the first item that has one."""
     results: list[T] = []
     running: deque[Future[T]] = deque()
     try:
         for item in items:
-            if len(running) == most:
+            if len(running) == _AT_ONCE:
                 results.append(running.popleft().result())
             running.append(fetch_pool().submit(function, item))
         while running:

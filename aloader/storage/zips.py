@@ -12,7 +12,7 @@ import os
 import stat
 import struct
 import zlib
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from typing import Any, BinaryIO, NamedTuple
 
 from aloader.errors import DataError
@@ -170,8 +170,7 @@ def _unpacked(
     source: BinaryIO, compression: str, name: str, packed: Packed
 ) -> Generator[bytes, None, None]:
     size = checksum = 0
-    pieces: Iterable[bytes] = decompress(source, compression, name, 1 << 63)
-    for piece in pieces if packed.length else ():
+    for piece in decompress(source, compression, name, 1 << 63) if packed.length else ():
         size, checksum = size + len(piece), zlib.crc32(piece, checksum)
         if size > packed.size:
             break

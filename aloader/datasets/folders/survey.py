@@ -51,7 +51,7 @@ class Survey:
     """Pass one to a folder's dataset in place of the source, so that it isn't listed twice."""
 
     def __init__(self, source: Any, options: Mapping[str, Any], folders: bool = False) -> None:
-        self.storage = storage_for(options)
+        self.storage = Storage(*map(options.get, ("cache_dir", "cache_size", "storage_options")))
         self.skip = Patterns("skip", options.get("skip"))
         self.include = Patterns("include", options.get("include"))
         self._wanted = _check_split(options.get("split"))
@@ -109,8 +109,8 @@ class Survey:
 
     def files(self, suffixes: Collection[str]) -> list[File]:
         """The shards of the format with those suffixes, in the splits that were asked for."""
-        declared = [e for e in self.entries if e.parts[-1] == "dataset_dict.json"]
-        declared += [e for e in self.left_out[COMPANION] if e.parts[-1] == "dataset_dict.json"]
+        listed = self.entries + self.left_out[COMPANION]
+        declared = [entry for entry in listed if entry.parts[-1] == "dataset_dict.json"]
         if ".parquet" in suffixes:
             self.drop_old_versions()
         unfinished = [e for e in self.entries if "_temporary" in e.parts[:-1]]
@@ -311,11 +311,6 @@ class Survey:
             )
         self.leave_out(entries, "empty")
         return [file for file in files if file.size]
-
-
-def storage_for(options: Mapping[str, Any]) -> Storage:
-    names = ("cache_dir", "cache_size", "storage_options")
-    return Storage(**{name: options.get(name) for name in names})
 
 
 def some(entries: Sequence[Entry]) -> str:

@@ -68,7 +68,6 @@ class IndexedFiles(Dataset):
     """The files of a folder that are this format's, such as ``".tar"``."""
     _always_windowed: ClassVar[bool] = False
     """True if even a plain local file is slow to read out of order."""
-    _options = ""
 
     def __init__(self, source: Source | Found, scanner: Scanner, options: FileOptions) -> None:
         for name in options.keys() - FileOptions.__annotations__.keys():
@@ -171,12 +170,12 @@ class IndexedFiles(Dataset):
         return files_fingerprint(self._files, sizes)
 
     def version(self) -> str:
-        files = [(file.name, file.size, str(file.version)) for file in self._files]
+        files = [(file.name, file.size, file.version) for file in self._files]
         return digest([self._scanner.key(), files, self._settings()])
 
     def _settings(self) -> Any:
         """The options that change the samples and not the index, as JSON holds them."""
-        return self._options
+        return ""
 
     def _window_bytes(self) -> int:
         """What all the blocks take once they are fetched and decoded."""

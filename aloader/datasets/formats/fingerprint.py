@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -22,10 +23,9 @@ def files_fingerprint(files: Sequence[File], sizes: Any) -> Fingerprint:
     content = None
     if not any(file.remote or file.compression for file in files):
         probed = files[:: -(-len(files) // _PROBED_FILES)]
-        try:
+        # A file that has gone must not keep a state from being saved.
+        with contextlib.suppress(DataError):
             content = checksum([*map(_probe, probed), len(probed) < len(files) and names])
-        except DataError:  # A file has gone, which must not keep a state from being saved.
-            content = None
     return Fingerprint(checksum(sizes), names, checksum(sorted(listed)), content)
 
 

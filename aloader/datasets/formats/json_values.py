@@ -20,6 +20,9 @@ from aloader.datasets.formats.limits import MAX_NESTING
 SPACE = " \t\r\n\ufeff"  # Files that were joined end to end have byte-order marks inside.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
+parse_at = json.JSONDecoder().raw_decode
+"""The value that starts at a place in some text, and where it ends."""
+
 
 def parse_json(data: bytes) -> Any:
     """What ``json.loads`` gives: the text may be UTF-8, 16 or 32, with a byte-order mark or not."""

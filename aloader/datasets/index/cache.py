@@ -10,9 +10,7 @@ is free was left by a killed process, and the next scan of any dataset removes i
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import io
-import json
 import os
 import re
 import uuid
@@ -21,6 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from aloader.datasets import protocol
 from aloader.datasets.index.part import Part, Unusable, write_part
 from aloader.datasets.index.scanner import Scan, Scanner
 from aloader.storage import File, Storage
@@ -34,7 +33,7 @@ class Unwritable(Exception):
 
 
 def digest(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
+    return protocol.digest(values)[:32]
 
 
 class IndexCache:

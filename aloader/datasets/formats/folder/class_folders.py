@@ -96,7 +96,7 @@ class ClassFolders:
             place = group.root, folder
             # Folders above a split that holds no folders are classes, and not subsets.
             above = folder[: len(group.split.above)] if folder[len(group.split.above) + 1 :] else ()
-            self.splits[place] = group.split._replace(above=above) if above else _bare(group.split)
+            self.splits[place] = group.split._replace(above=above)
             name = parts[depth] if parts[depth:] else None if tops else own
             self.classes[place] = None if is_flat else name
             if is_flat:
@@ -131,10 +131,6 @@ def _is_no_class(name: str, split: Split) -> bool:
     return bool(
         name == split.name or use_of(name) or _NO_CLASS.fullmatch(name) or _UNKNOWN.match(name)
     )
-
-
-def _bare(split: Split) -> Split:
-    return split._replace(above=()) if split.above else split
 
 
 def _real(name: str) -> str:

@@ -6,7 +6,6 @@ The samples are in the order of their paths whatever labels them, so a state out
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 from aloader.datasets.folders import companions
 from aloader.datasets.folders.splits import UNLABELLED
 from aloader.datasets.folders.survey import ANOTHER_FORMAT, COMPANION, Survey, some
+from aloader.datasets.formats.columns import repeated
 from aloader.datasets.formats.folder import label_tables, lists
 from aloader.datasets.formats.folder.class_folders import ClassFolders, Place
 from aloader.datasets.formats.folder.rows import Rows, Tables
@@ -221,7 +221,6 @@ def _check_classes(classes: Any) -> list[str] | None:
     listed = [*classes] if ordered else []
     if not listed or not all(isinstance(name, str) for name in listed):
         raise TypeError(f"classes must be a list of names, in the labels' order, not {classes!r}")
-    for name, count in Counter(listed).items():
-        if count > 1:
-            raise ValueError(f"classes has {name!r} twice")
+    if (twice := repeated(listed)) is not None:
+        raise ValueError(f"classes has {twice!r} twice")
     return [*map(str, listed)]

@@ -5,7 +5,6 @@ They have no header to say what their columns are, so one is read only if ``labe
 
 from __future__ import annotations
 
-import importlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -30,10 +29,11 @@ def is_list(entry: Entry) -> bool:
 
 def open_list(file: File, storage: Storage) -> Any:
     """Each line has a file's name, and may go on with its label and more."""
+    from aloader.datasets.formats.csv.dataset import Csv
+
     delimiter, cells = _first_line(file)
     names = ["file_name", "label", *(f"column_{n + 1}" for n in range(2, len(cells)))]
-    csv = importlib.import_module("aloader.datasets.formats.csv.dataset")
-    return csv.Csv(Found([file], storage), header=names[: len(cells)], delimiter=delimiter)
+    return Csv(Found([file], storage), header=names[: len(cells)], delimiter=delimiter)
 
 
 def refuse_unread(

@@ -9,13 +9,12 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from aloader.datasets.formats.json_values import SPACE, check_nesting, invalid
+from aloader.datasets.formats.json_values import SPACE, check_nesting, invalid, parse_at
 from aloader.datasets.formats.text import lines
 from aloader.errors import DataError
 
 _SPACES = re.compile(f"[{SPACE}]*")
 _LONGEST_WORD = 16  # A fault this near the end may be only a value that goes on, like -Infinity.
-_parse_at = json.JSONDecoder().raw_decode
 
 
 class Objects(NamedTuple):
@@ -93,7 +92,7 @@ class _Array:
     def _parse(self, at: int) -> tuple[dict[str, Any], int] | None:
         """None if the object goes on beyond what has been read."""
         try:
-            return _parse_at(self._text, at)
+            return parse_at(self._text, at)
         except json.JSONDecodeError as error:
             near_end = error.pos + _LONGEST_WORD > len(self._text)
             is_cut = near_end or error.msg.startswith("Unterminated")

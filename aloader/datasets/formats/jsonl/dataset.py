@@ -5,7 +5,6 @@ The scan parses every row, so a bad one is found on opening, and reading a row c
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Unpack
 
@@ -16,7 +15,7 @@ from aloader.datasets.columns import Column, Columns
 from aloader.datasets.formats.base import FileOptions, Found, Source
 from aloader.datasets.formats.column_values import python_values
 from aloader.datasets.formats.columns import check_known, check_names, disagreement
-from aloader.datasets.formats.json_values import SPACE, parse_columns, parse_rows
+from aloader.datasets.formats.json_values import SPACE, parse_at, parse_columns, parse_rows
 from aloader.datasets.formats.jsonl.scan import AS_ROWS, JsonScanner
 from aloader.datasets.formats.numbers import Nulls, Numbers, Plan, check_nulls, plan_for
 from aloader.datasets.formats.text.lines import check_encoding
@@ -24,8 +23,6 @@ from aloader.datasets.formats.text.rows import TextRows
 from aloader.datasets.protocol import Out
 from aloader.errors import DataError, warn
 from aloader.storage import File
-
-_parse_start = json.JSONDecoder().raw_decode
 
 
 class BadLine(NamedTuple):
@@ -60,7 +57,6 @@ class JsonLines(TextRows):
         **options: Unpack[FileOptions],
     ) -> None:
         self._columns, nulls = check_names("columns", columns), check_nulls(nulls)
-        self._options = repr([self._columns, nulls])
         if on_bad_line not in ("raise", "skip"):
             raise ValueError(f"on_bad_line must be 'raise' or 'skip', not {on_bad_line!r}")
         scanner = JsonScanner(check_encoding(encoding), on_bad_line == "skip")
@@ -118,7 +114,7 @@ class JsonLines(TextRows):
 
     def _sample(self, number: int, row: int) -> dict[str, Any]:
         try:
-            return self._finished(_parse_start(self._text(number, row).lstrip(SPACE))[0])
+            return self._finished(parse_at(self._text(number, row).lstrip(SPACE))[0])
         except (ValueError, TypeError, RecursionError) as error:
             raise self._changed(number, row, error) from None
 

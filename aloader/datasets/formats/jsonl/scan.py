@@ -10,7 +10,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from aloader.datasets.formats.json_values import SPACE, check_nesting, invalid, parse_lines
+from aloader.datasets.formats.json_values import (
+    SPACE,
+    check_nesting,
+    invalid,
+    parse_at,
+    parse_lines,
+)
 from aloader.datasets.formats.jsonl.array import Objects, array_objects
 from aloader.datasets.formats.jsonl.keys import KeyCounts
 from aloader.datasets.formats.text.lines import TextReader
@@ -20,7 +26,6 @@ from aloader.errors import DataError
 from aloader.storage import File
 
 AS_ROWS = "Save its rows as one array of objects, or with one object on each line"
-_parse_start = json.JSONDecoder().raw_decode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +91,7 @@ def _line_objects(text: TextReader, on_bad: Callable[[int, str], None] | None) -
 
 def _object(text: str) -> dict[str, Any]:
     check_nesting(text)
-    value, end = _parse_start(text)
+    value, end = parse_at(text)
     if end < len(text):
         raise json.JSONDecodeError("Extra data", text, end)
     if not isinstance(value, dict):

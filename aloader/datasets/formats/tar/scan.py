@@ -13,7 +13,7 @@ import re
 from array import array
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from types import MappingProxyType
+from typing import ClassVar
 
 import numpy as np
 
@@ -54,12 +54,12 @@ class TarScanner(Scanner):
     """``members`` has an offset and a size for each, and ``names`` has ``key\\0extension\\0...``.
 
     ``samples`` has a pair for each, and one after the last: where it starts in those two arrays.
-    A part without the fact ``tidy`` was made when litter and documents were taken for samples.
+    A part without the fact ``tidy`` may list litter and documents as samples.
     """
 
     name = "tar"
     version = 1
-    arrays = MappingProxyType({"samples": "<i8", "members": "<i8", "names": "u1"})
+    arrays: ClassVar = {"samples": "<i8", "members": "<i8", "names": "u1"}
 
     def scan(self, file: File) -> Scan:
         with contextlib.suppress(_NotInOrder), file.open() as stream:
@@ -194,14 +194,14 @@ def _gathered(reader: HeaderReader, members: list[Member]) -> Iterator[_Sample]:
 
 
 def _followed(reader: HeaderReader, link: Member, by_name: dict[bytes, Member]) -> Member:
-    member: Member | None = link
+    member = link
     for _ in range(_MAX_LINKS):
-        if member is not None and member.target is None:
+        if member.target is None:
             return member
-        if member is None or member.target is None or member.kind == HARD_LINK:
+        path = posixpath.normpath(posixpath.join(posixpath.dirname(member.name), member.target))
+        if member.kind == HARD_LINK or path not in by_name:
             break
-        path = posixpath.join(posixpath.dirname(member.name), member.target)
-        member = by_name.get(posixpath.normpath(path))
+        member = by_name[path]
     raise reader.error(
         link.offset - BLOCK,
         f"the member {shown(link.name)} links to {shown(link.target or b'')}, which is not a file "
