@@ -56,6 +56,7 @@ class LoaderState:
             if not latest.finished:
                 return latest  # It has read ahead, which torch's loader wouldn't have.
         self._mix = self._next_mix()
+        self._fingerprint = 0, None  # The dataset may change between passes.
         if is_torch_iterable(loader.dataset):
             seeds = self._next_seeds(loader) if saved is None else self._seeds
             assert seeds is not None
@@ -113,6 +114,7 @@ class LoaderState:
         if saved is not None or state[states.FOREIGN] is not None:
             settings["world_size"] = ranks.world_size
         states.require_same(state, settings)
+        self._fingerprint = 0, None
         if "data" in state:
             states.require_same_data(state, self._data(loader))
         seeds = _generators_of(loader).seeds()

@@ -70,6 +70,7 @@ class Sampler(abc.ABC):
             state: What ``state_dict`` gave.
         """
         state = states.unseal(state, self._kind)
+        self._forget_fingerprint()
         if "data" in state:
             states.require_same_data(state, self._fingerprint)
         before, self._mix = self._mix, self._mix.restored(state, state["epoch"])
@@ -90,6 +91,7 @@ class Sampler(abc.ABC):
         if last is not None and not last.finished and self._goes_on():
             last.renew()
             return last
+        self._forget_fingerprint()
         ranks = self._ranks_for_pass()
         start = self._position.begin(ranks.world_size > 1)
         new = self._new_pass(start, ranks, ordered)
@@ -119,6 +121,10 @@ class Sampler(abc.ABC):
     @functools.cached_property
     def _fingerprint(self) -> Fingerprint | None:
         return None if self._find_fingerprint is None else self._find_fingerprint()
+
+    def _forget_fingerprint(self) -> None:
+        """The dataset may change between passes."""
+        vars(self).pop("_fingerprint", None)
 
     def _close(self) -> None:  # noqa: B027
         """Close what a pass has opened in the consumer's own thread."""

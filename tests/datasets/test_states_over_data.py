@@ -126,6 +126,28 @@ def test_other_data_of_the_same_length_is_refused_within_an_epoch(tmp_path, kind
         assert loader.epoch == 1
 
 
+@pytest.mark.parametrize(
+    "kind", [lambda data: Loader(data, 4, workers=0), lambda data: DataLoader(data, 4)]
+)
+def test_a_state_is_of_the_selection_that_its_own_epoch_had(kind):
+    def subset(start):
+        return torch.utils.data.Subset(range(20), range(start, start + 8))
+
+    loader = kind(changing := subset(0))
+    next(batches := iter(loader))
+    first = loader.state_dict()
+    list(batches)
+    changing.indices = range(10, 18)
+    second = state_after(loader, 1)
+    with pytest.raises(StateError, match="other data"):
+        kind(subset(0)).load_state_dict(second)
+    (resumed := kind(subset(10))).load_state_dict(second)
+    assert [batch.tolist() for batch in resumed] == [[14, 15, 16, 17]]
+    changing.indices = range(8)
+    loader.load_state_dict(first)
+    assert [batch.tolist() for batch in loader] == [[4, 5, 6, 7]]
+
+
 def test_a_state_survives_a_move_new_names_and_other_code(tmp_path, web):
     files = [lines(tmp_path / "old" / f"{n}.jsonl", n * 10 + 10) for n in range(2)]
     state = state_after(Loader(open_dataset(files).map(dict), 4, workers=0), 1)
