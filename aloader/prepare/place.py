@@ -23,17 +23,12 @@ def root_for(source: Any, folder: Any) -> Path:
         return Path(os.path.expanduser(path)).absolute()
     while source is not None and not isinstance(source, (Storage, Prepared)):
         held = getattr(source, "__dict__", {})
-        names = ("_storage", "_objects", "_inner", "_dataset")
-        found = [held.get(name) for name in names]
+        found = [held.get(name) for name in ("_storage", "_inner", "_dataset")]
         found += source._parts[:1] if isinstance(source, Concat) else ()
-        source = next((each for each in found if _is_ours(each)), None)
+        source = next((each for each in found if isinstance(each, Indexed | Storage)), None)
     if isinstance(source, Prepared):
         return source.folder.parent
     cache = (source or Storage()).cache_dir
     with contextlib.suppress(OSError):  # It is private. A failure is met again, and named, later.
         cache.mkdir(0o700, parents=True, exist_ok=True)
     return cache / "prepared"
-
-
-def _is_ours(value: Any) -> bool:
-    return isinstance(value, Indexed) or type(value).__module__.startswith("aloader.")

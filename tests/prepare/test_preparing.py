@@ -118,6 +118,15 @@ def test_a_shuffled_selection_is_read_as_it_is_stored_and_keeps_its_order(batche
     assert {index // 100 for index in source.log[:PROBED]} == {0, 9}
 
 
+def test_a_folder_of_files_is_prepared_in_its_own_cache_folder(tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/a.txt").write_text("one")
+    notes = aloader.TextFolder(tmp_path / "notes", cache_dir=tmp_path / "own")
+    for source in notes, notes[:1] + notes, aloader.Dataset(notes, version="1"):
+        assert source.prepare(key="k", workers=0)[0]["text"] == "one"
+    assert len([*(tmp_path / "own").glob("prepared/*")]) == 3
+
+
 def test_other_files_operations_or_keys_are_prepared_apart(tmp_path):
     def values(dataset, key="k"):
         return dataset.prepare(key=key, workers=0).column("n").tolist()
