@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, Protocol
 
+from aloader._util.attributes import attributes_of
 from aloader.batch import tree
 from aloader.devices.base import Stream
 
@@ -93,16 +94,8 @@ def _marked(node: Any, owns: Callable[[Any], bool]) -> Any:
 def _arrays_in(node: Any, owns: Callable[[Any], bool], seen: set[int]) -> Iterator[Any]:
     if owns(node):
         yield node
-    elif id(node) not in seen and not isinstance(node, type | type(tree)):
+    elif id(node) not in seen and not isinstance(node, type | ModuleType):
         seen.add(id(node))
         is_container = tree.is_container(type(node))
-        for child in tree.children(node).values() if is_container else _attributes(node):
+        for child in tree.children(node).values() if is_container else attributes_of(node):
             yield from _arrays_in(child, owns, seen)
-
-
-def _attributes(node: Any) -> Iterator[Any]:
-    yield from getattr(node, "__dict__", {}).values()
-    for kind in type(node).__mro__:
-        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if inspect.ismemberdescriptor(slot):
-                yield getattr(node, name, None)

@@ -14,6 +14,8 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
+from aloader._util.attributes import attributes_of
+
 # What queues, sockets and the consumers of message brokers are read with.
 _TAKING = ("get_nowait", "recv", "receive", "getone", "poll")
 _COLLECTIONS = (list, tuple, dict, set, deque)
@@ -44,9 +46,7 @@ def _takes(held: Any) -> bool:
 
 
 def _held(source: Any) -> list[Any]:
-    kind = type(source)
-    names = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
-    held = [*getattr(source, "__dict__", {}).values(), *(getattr(source, n, None) for n in names)]
+    kind, held = type(source), [*attributes_of(source)]
     code = [getattr(kind, name, None) for name in ("__iter__", "__aiter__", "__next__")] + held
     for function in code:
         if not inspect.isfunction(function):

@@ -255,6 +255,16 @@ class Popping:
             yield self.items.pop(0)
 
 
+class Slotted:
+    __slots__ = ("__items",)
+
+    def __init__(self):
+        self.__items = iter(range(60))
+
+    def __iter__(self):
+        return (item for item in self.__items)
+
+
 class Nested:
     def __init__(self):
         self.inboxes = {"a": list(range(60))}
@@ -279,7 +289,7 @@ async def test_a_source_that_only_holds_other_things_starts_again():
         assert [(await anext(aiter(loader))).tolist() for _ in range(4)] == [[0, 1, 2, 3]] * 4
 
 
-@pytest.mark.parametrize("kind", [Inbox, Popping, Nested])
+@pytest.mark.parametrize("kind", [Inbox, Popping, Slotted, Nested])
 async def test_break_loses_nothing_of_a_source_that_reading_uses_up(kind, workers):
     async with Loader(kind(), 4, workers=workers) as loader:
         found = [loader.set_epoch(n) or await anext(aiter(loader)) for n in range(15)]
