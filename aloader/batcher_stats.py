@@ -35,21 +35,21 @@ class BatcherStats:
     mean_batch_size: float
     """The mean number of items in those batches."""
     tokens: int
-    """The sum of ``length`` over the items of those batches."""
+    """The sum of ``length`` over the items of those batches, or 0 without it."""
     padded_tokens: int
     """The sum of each batch's size times its longest length."""
     restarts: int
     """Workers that died or were stuck, and were replaced."""
     seconds: float
-    """For which the batcher has been open."""
+    """How long the batcher has been open."""
     handler_seconds: float
-    """For which the handler has been busy."""
+    """How long the handler has been busy."""
     transform_seconds: float
-    """Spent in the transform, summed over the workers."""
+    """The time in the transform, summed over the workers."""
     collate_seconds: float
-    """Spent collating, summed over the workers."""
+    """The time in collation, summed over the workers."""
     copy_seconds: float
-    """In which any copy to the device was under way."""
+    """How long any copy to the device has been under way."""
 
     def __str__(self) -> str:
         stages = ("handler", "transform", "collate", "copy")

@@ -19,8 +19,8 @@ import threading
 import time
 import zlib
 from collections.abc import Mapping
-from concurrent.futures import Executor, Future
-from typing import Any, ClassVar
+from concurrent.futures import Future
+from typing import Any
 
 import aiofiles.os
 import numpy as np
@@ -31,6 +31,8 @@ from aloader.errors import StateError, require, summary
 _VERSION = 1
 # Windows won't replace a file while a reader or a virus scanner has it open. Seconds between tries:
 _PAUSES = tuple(0.01 * 2**n for n in range(9)) if sys.platform == "win32" else ()
+_latest_saves: dict[tuple[int, str], Future[None]] = {}
+_lock = threading.RLock()
 
 
 async def save_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
@@ -46,16 +48,14 @@ async def save_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> 
         path: The file to write. It is JSON, with a checksum.
     """
     text = _as_text(state)
-    # One call on one thread, since nothing can cancel a thread between two of its steps.
-    path = os.fsdecode(path)
-    writer = _Writer(os.path.abspath(path))
+    written = holding(_lock, _begin_save, os.fsdecode(path), text)
     try:
-        await aiofiles.os.wrap(_replace)(path, text, executor=writer)
+        await asyncio.wrap_future(written)
     except asyncio.CancelledError as cancelled:
-        while not writer.written.done():
+        while not written.done():
             with contextlib.suppress(asyncio.CancelledError, Exception):
-                await asyncio.wrap_future(writer.written)
-        raise cancelled from writer.written.exception()
+                await asyncio.wrap_future(written)
+        raise cancelled from written.exception()
 
 
 def write_state(state: Mapping[str, Any], path: str) -> None:
@@ -74,36 +74,27 @@ def _as_text(state: Mapping[str, Any]) -> str:
     return f"{text}\n"
 
 
-class _Writer(Executor):
-    """Makes one call, which can't be cancelled, after those already begun for the same file."""
+def _begin_save(path: str, text: str) -> Future[None]:
+    """On a thread, which nothing can cancel, after the saves already begun for the same file."""
+    key = os.getpid(), os.path.abspath(path)  # A forked child has none of its parent's threads.
+    earlier, written = _latest_saves.get(key), Future[None]()
+    written.set_running_or_notify_cancel()
 
-    _latest: ClassVar[dict[str, Future[Any]]] = {}
-    _lock = threading.RLock()
-
-    def __init__(self, path: str) -> None:
-        self._path = f"{os.getpid()} {path}"  # A forked child has none of its parent's threads.
-        self.written: Future[Any] = Future()
-        self.written.set_running_or_notify_cancel()
-
-    def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        holding(self._lock, self._start, function)
-        return self.written
-
-    def _start(self, function: Any) -> None:
-        earlier = self._latest.get(self._path)
-        threading.Thread(target=self._write, args=(earlier, function)).start()
-        self._latest[self._path] = self.written
-
-    def _write(self, earlier: Future[Any] | None, function: Any) -> None:
+    def write() -> None:
         if earlier is not None:
             earlier.exception()
         try:
-            self.written.set_result(function())
+            _replace(path, text)
+            written.set_result(None)
         except BaseException as error:
-            self.written.set_exception(error)
-        with self._lock:
-            if self._latest.get(self._path) is self.written:
-                del self._latest[self._path]
+            written.set_exception(error)
+        with _lock:
+            if _latest_saves.get(key) is written:
+                del _latest_saves[key]
+
+    threading.Thread(target=write).start()
+    _latest_saves[key] = written
+    return written
 
 
 async def load_state(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -69,8 +69,7 @@ def _as_views(dataset: Any) -> Any:
 def _gives_channels_last(recipe: Recipe) -> bool:
     leaves = _leaves(_as_views(recipe.dataset), recipe.transform is None)
     images = [image for each, plain in leaves if each and plain for image in each.images]
-    is_plain = recipe.collate in (None, collate)
-    return is_plain and any(i.layout == "HWC" for i in images)
+    return recipe.collate in (None, collate) and any(i.layout == "HWC" for i in images)
 
 
 def _for_device(recipe: Recipe, device: Device | None) -> Any:

@@ -80,8 +80,9 @@ def _table(trials: Sequence[Trial], best: Trial) -> list[str]:
 
 
 def _as_python(fixed: dict[str, Any], settings: Settings, concurrency: int) -> str:
-    defaults = {"concurrency": concurrency}
-    given = fixed | {k: v for k, v in vars(settings).items() if v != defaults.get(k)}
+    given = fixed | vars(settings)
+    if settings.concurrency == concurrency:
+        del given["concurrency"]
     if "collate" in given:
         given["collate"] = "aloader.pad_collate()"
     return f"aloader.Loader(dataset, {', '.join(f'{k}={v}' for k, v in given.items())})"

@@ -24,7 +24,8 @@ def run(arguments: argparse.Namespace) -> Report:
     (dataset, survey), options, refusals = findings.open_somehow(
         arguments.sources, arguments.options
     )
-    length = len(dataset) if source.kind(dataset) is SourceKind.INDEXED else None
+    kind = source.kind(dataset)
+    length = len(dataset) if kind is SourceKind.INDEXED else None
     files, classes = source.files_of(dataset), _classes(dataset)
 
     fields, examined = dict[str, FieldSummary](), 0
@@ -43,8 +44,7 @@ def run(arguments: argparse.Namespace) -> Report:
 
     counts = findings.class_counts(dataset, classes)
     python = source.python_for(arguments.sources, options) if survey else None
-    format = files.format if files else source.kind(dataset).value
-    rows = [["Format", format]]
+    rows = [["Format", files.format if files else kind.value]]
     if files:
         rows.append(["Files", f"{files.number:,} ({in_units(files.size)})"])
     if survey:

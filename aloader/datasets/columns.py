@@ -41,10 +41,6 @@ class Ragged(Sequence[np.ndarray]):
         values = self.values
         return (values[start:stop] for start, stop in itertools.pairwise(self.ends.tolist()))
 
-    def take(self, rows: np.ndarray, out: Out | None = None) -> Ragged:
-        """A copy of those rows, in that order."""
-        return Ragged.of(self.views(rows), self.values, out)
-
     def views(self, rows: np.ndarray) -> list[np.ndarray]:
         values, starts, stops = self.values, self.ends[:-1][rows], self.ends[1:][rows]
         return [values[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
@@ -70,7 +66,9 @@ def _values(column: Column) -> Iterable[Any]:
 
 
 class Columns(Sequence[dict[str, Any]]):
-    """Samples with the same keys, which are made only if someone asks. Collation needn't.
+    """A batch of dict samples, held by column, for ``read_batch`` to return.
+
+    Collation takes the columns whole. A dict is made for each sample only if one is asked for.
 
     Args:
         columns: For each key, an array or a list with an entry for each sample.

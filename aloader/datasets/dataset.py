@@ -34,7 +34,8 @@ class Dataset(Indexed):
 
     Args:
         dataset: Anything with ``__len__`` and a sync or async ``__getitem__``.
-        version: Text that you change whenever its samples do. ``prepare`` needs it.
+        version: Text that you change whenever its samples do. ``prepare`` needs it for a dataset
+            of your own.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +59,7 @@ class Dataset(Indexed):
         return _joined(self, other)
 
     def __radd__(self, other: Any) -> Dataset:
-        """``sum`` starts from 0."""
+        """The samples of ``other``, and then these. ``sum(datasets)`` works too."""
         return self if type(other) is int and other == 0 else _joined(other, self)
 
     def column(self, name: Any) -> np.ndarray:
@@ -70,7 +71,7 @@ class Dataset(Indexed):
         return column_of(self._beneath("column"), name)
 
     def lengths(self, name: Any) -> np.ndarray:
-        """Each sample's length in one field. Stored and prepared fields aren't read for that.
+        """Each sample's length in one field. Where lengths are stored, no sample is read.
 
         Args:
             name: The field.
@@ -93,7 +94,8 @@ class Dataset(Indexed):
         Args:
             shares: Fractions that add up to 1, or counts that add up to the length.
             seed: Chooses the parts.
-            stratify: A column's name, or a value for each sample. Each value is shared out alike.
+            stratify: A column's name, or a value for each sample. Each part gets its share of
+                each value.
         """
         beneath, seed = self._beneath("split"), checks.seed(seed)
         strata = self.column(stratify) if isinstance(stratify, (str, int)) else stratify

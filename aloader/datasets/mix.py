@@ -50,14 +50,14 @@ def mix(
     """An indexed dataset that draws from ``datasets`` in proportion to ``weights``.
 
     A small source repeats, and a large one is read further in each of a loader's epochs. By the end
-    of any epoch, no sample of a source has been used twice more than another. The result is async
-    if any source is.
+    of any epoch, the samples of a source have been used equally often, give or take one. The result
+    is async if any source is.
 
     Args:
         datasets: The sources, which may be mixes themselves.
         weights: A source's share of the samples is its weight over their sum, whatever its size.
         length: Samples in an epoch. By default, as many as the sources with any weight hold.
-        seed: For the order in which each source is read.
+        seed: Chooses the order in which each source is read.
     """
     sources, shares = listed("datasets", datasets), fractions("weights", weights)
     seed = checks.seed(seed)

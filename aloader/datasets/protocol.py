@@ -31,9 +31,9 @@ class Blocks(NamedTuple):
     window: int | None
     """How many blocks a shuffle mixes at once. None where any sample is as near as any other."""
     size: int | None = None
-    """The bytes of all blocks. If they fit in a window's memory, they are shuffled as a whole."""
+    """The bytes of all blocks. Up to 256 MiB is shuffled as a whole, whatever ``window`` is."""
     arrange: Callable[[np.ndarray], np.ndarray] | None = None
-    """From places in the blocks to indices, for samples that aren't numbered as they are stored."""
+    """From places in the order of storage to indices, if samples are numbered in another order."""
     in_turn: bool = False
     """Whether the blocks are shuffled already, and are cheap only one after the other."""
 
@@ -43,22 +43,26 @@ class Blocks(NamedTuple):
 
 
 class Fingerprint(NamedTuple):
-    """Tells data from other data. It survives a move, and edits to code."""
+    """Checksums that tell one dataset from another, and survive a move and edits to code.
+
+    Make one with ``Fingerprint.of``.
+    """
 
     shape: int
-    """Of what can't change, such as the counts of samples."""
+    """A checksum of what must stay the same, such as the counts of samples."""
     names: int
-    """Of the files' names, in order. Files whose content is known may all be renamed."""
+    """A checksum of the files' names, in order. If their content is known, they may be renamed."""
     sorted_names: int
+    """A checksum of the sorted names, which shows when the same files are in another order."""
     content: int | None
-    """Of a few of the bytes, where they are at hand."""
+    """A checksum of a few of the bytes, or None if they aren't at hand."""
 
     @classmethod
     def of(cls, facts: Any, parts: Sequence[Fingerprint | None] = ()) -> Fingerprint:
-        """Of ``facts``, which JSON can hold, and of the datasets that this one is made from.
+        """The fingerprint of ``facts``, and of any datasets that this one is made from.
 
         Args:
-            facts: Whatever tells this data from other data after a move.
+            facts: Anything that JSON can hold, and that tells this data from other data.
             parts: The fingerprints of those datasets.
         """
         shapes, names, sets, contents = ([p[n] if p else 0 for p in parts] for n in range(4))

@@ -58,7 +58,7 @@ class Copy:
 
 
 class Copier:
-    def __init__(self, device: Device, stages: Sequence[Stage] = ()) -> None:
+    def __init__(self, device: Device, stages: Sequence[Stage]) -> None:
         self._device, self._stages = device, stages
         self._stream: Stream | None = None
         self._threads: list[ThreadPool] = []
@@ -215,7 +215,6 @@ class Copier:
         if copy.error is not None:
             return
         sources = self._unfenced
-
         path: list[Any] = []
         try:
             if sources:  # A stream that can't record takes no more copies, which would pile up.

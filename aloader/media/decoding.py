@@ -1,7 +1,7 @@
 """``Decoding``: a checked ``decode=`` argument, which decodes the pictures and clips of samples.
 
 A field's source is a file's bytes, or pixels that were decoded before. A sample takes three steps:
-``frames`` chooses boxes from the headers, a ``Picture`` gives the bytes of its box, and
+``_frames`` chooses boxes from the headers, a ``Picture`` gives the bytes of its box, and
 ``finishing`` writes them. ``sample`` and ``batch`` take the same steps and make the same draws.
 For a loader whose device takes the last steps, images come out as ``Unfinished``. A clip is
 decoded by itself, in ``audio/``.
@@ -198,7 +198,7 @@ class Decoding:
             return made
         return Columns({f: _column([s[f] for s in made], blocks.get(f)) for f in made[0]})
 
-    def frames(
+    def _frames(
         self, specs: Mapping[str, Image | Mask], opened: Mapping[str, Picture]
     ) -> dict[str, Frame]:
         """Each field's box, size and flip. Masks and random crops follow the first image."""
@@ -231,7 +231,7 @@ class Decoding:
             )
         opened = {field: open_picture(sample[field], name(field)) for field in specs}
         made = dict(sample)
-        for field, frame in self.frames(specs, opened).items():
+        for field, frame in self._frames(specs, opened).items():
             spec, picture = specs[field], opened[field]
             if isinstance(spec, Mask):
                 values = picture.values(frame)

@@ -10,11 +10,11 @@ import functools
 import importlib.util
 import io
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
 
 from aloader.errors import DataError, require
-from aloader.media.file_parts import FileParts
+from aloader.media.file_parts import FileParts, Read
 
 # Pillow knows dozens more, some through little-used parsers or, for EPS, an outside program.
 # The formats that it loads without importing all its other plug-ins come first.
@@ -35,11 +35,8 @@ LONG_FILE = 16 << 20
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
-def check_header(read: Callable[[int, int], bytes], length: int, name: str) -> None:
-    """Refuse a long file that is over the limit, or no image, before it is read into memory.
-
-    `read(offset, length)` gives a part of the file.
-    """
+def check_header(read: Read, length: int, name: str) -> None:
+    """Refuse a long file that is over the limit, or no image, before it is read into memory."""
     if length > LONG_FILE:
         with blamed_on(name, read(0, 32)):
             _open(io.BufferedReader(FileParts(read, length)))
@@ -80,7 +77,7 @@ def quoted(name: str) -> str:
 
 @functools.cache
 def _pillow() -> tuple[Any, tuple[str, ...]]:
-    """The `PIL.Image` module, and those of our formats that this version of it knows."""
+    """The ``PIL.Image`` module, and those of our formats that this version of it knows."""
     module = require("PIL.Image", "pillow", "Decoding images")
     has_avif = importlib.util.find_spec("PIL.AvifImagePlugin") is not None
     return module, tuple(name for name in _FORMATS if name != "AVIF" or has_avif)

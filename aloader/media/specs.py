@@ -29,8 +29,8 @@ class Image:
         scale: The least and greatest share of the area that a random crop takes.
         ratio: The least and greatest width of a random crop, over its height.
         flip: Mirror left to right, half of the time.
-        mean: To subtract from pixels in 0 to 1: a number, or one for each channel.
-        std: To divide by afterwards.
+        mean: What is subtracted from pixels in 0 to 1: a number, or one for each channel.
+        std: What they are then divided by.
         dtype: ``uint8``, or ``float16``, ``float32`` or ``float64`` for pixels in 0 to 1. With
             ``mean`` or ``std``, the default is ``float32``. ``bfloat16`` is made on a loader's
             torch device.
@@ -143,7 +143,7 @@ class Mask:
     It takes the crop, the flip and the ``output`` of its sample's first ``Image``.
 
     Args:
-        size: An int or (height, width). Without it, the size is that of the decoded image.
+        size: An int or (height, width). Without it, the mask is resized as that image is.
     """
 
     size: int | tuple[int, int] | None = None

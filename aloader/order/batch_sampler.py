@@ -76,10 +76,11 @@ class BatchSampler(SplitSampler):
         length: The number of samples.
         batch_size: Indices in a batch, for each rank.
         shuffle: A new order in each epoch.
-        seed: For that order.
+        seed: Chooses that order.
         drop_last: Leave out an epoch's last batch if it is short.
-        distributed: Split among the ranks of ``torch.distributed`` or of the launcher.
-        rank: With ``world_size``, split among ranks that you name. This one's number.
+        distributed: Split among the ranks of ``torch.distributed`` or of the launcher. Where there
+            are several, give this or ``rank``, here or to the ``Loader``.
+        rank: This process's number, to split among ranks that you name.
         world_size: The number of those ranks.
         even: Give every rank the same number of steps. Only where the last step has fewer samples
             than ranks does that repeat any. With False, each sample comes exactly once.
@@ -169,11 +170,8 @@ class BatchSampler(SplitSampler):
 
     def _order(self, start: Point, ranks: Ranks) -> _Order:
         """An epoch that has begun keeps the kind of order that it began with."""
-        key, shape, (blocks, numbers) = (
-            derive_key(self._seed, start.epoch),
-            start.detail,
-            self._stored(),
-        )
+        key, shape = derive_key(self._seed, start.epoch), start.detail
+        blocks, numbers = self._stored()
         if self._shuffle and start.offset == 0 and blocks is not None and blocks.windowed:
             shape = BlockShape(blocks.window or 1, self._batch_size, ranks.world_size)
         draws = None

@@ -208,17 +208,18 @@ class IterableOrder(_LaneOrder):
         return fields | {states.FOREIGN: [place and place.pop() for place in places]}
 
     def _restore(self, state: Mapping[str, Any]) -> Point:
-        point, own = super()._restore(state), state.get(states.FOREIGN)
+        own = state.get(states.FOREIGN)
         if not isinstance(own, list) or len(own) != len(state["cursors"]):
             raise StateError(f"the state is damaged: its {states.FOREIGN!r} is missing or changed")
+        point = super()._restore(state)
         # Between epochs, the dataset's own states are of use only to the same lanes.
         same = (state["rank"], state["world_size"]) == self._ranks() and len(own) == self._lanes
         return point._replace(detail=self._progress(state)) if same else point
 
     def _progress(self, state: Mapping[str, Any]) -> LaneProgress:
         progress, finals = super()._progress(state), []
-        own = copy.deepcopy(state.get(states.FOREIGN))
-        for cursor, saved in zip(progress.cursors, own if type(own) is list else (), strict=False):
+        own = copy.deepcopy(state[states.FOREIGN])
+        for cursor, saved in zip(progress.cursors, own, strict=True):
             if cursor is not None and cursor.place is not None:
                 cursor.place.append(saved)
             finals.append([None, saved] if cursor is None and saved is not None else None)

@@ -28,8 +28,8 @@ Layout = Callable[[np.ndarray], tuple[Blocks, np.ndarray] | None]
 
 
 def is_plain_sequence(source: Any) -> bool:
-    tensor = getattr(sys.modules.get("torch"), "Tensor", list)
-    if isinstance(source, (np.ndarray, tensor)) and not isinstance(source, list):
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    if isinstance(source, (np.ndarray, tensor)):
         return bool(source.ndim)
     own_ways = any(hasattr(source, name) for name in ("num_replicas", "set_epoch", "state_dict"))
     return isinstance(source, Sequence) and not (own_ways or isinstance(source, (str, bytes)))

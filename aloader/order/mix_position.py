@@ -62,7 +62,7 @@ class MixPosition:
         sources = zip(self.mix.source_marks(), start.cursors, start.windows, strict=True)
         return {"mix": {"version": start.version, "sources": [*map(list, sources)]}}
 
-    def restored(self, state: Mapping[str, Any], epoch: int) -> MixPosition:
+    def restored(self, state: Mapping[str, Any]) -> MixPosition:
         saved = state.get("mix", {"version": 1 if state["version"] == 1 else MIX_VERSION})
         other = MixPosition(self.mix)
         other._version = saved["version"]
@@ -80,5 +80,7 @@ class MixPosition:
                     "add new ones at the end."
                 )
             cursors[number], windows[number] = cursor, window
-        other._loaded = fresh._replace(epoch=epoch, cursors=tuple(cursors), windows=tuple(windows))
+        other._loaded = fresh._replace(
+            epoch=state["epoch"], cursors=tuple(cursors), windows=tuple(windows)
+        )
         return other

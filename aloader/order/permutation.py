@@ -1,7 +1,7 @@
 """A seeded permutation of ``range(length)`` that is computed, never stored.
 
-The order for a seed is a stored format (``ORDER_VERSION``). It uses only 64-bit integer
-arithmetic, so it can't depend on NumPy's generators or on the platform.
+The order for a seed is a stored format. It uses only 64-bit integer arithmetic, so it can't
+depend on NumPy's generators or on the platform.
 
 A short range is sorted by a hash of each index, which makes all orders equally likely. A long one
 goes through a Feistel network over a ``rows`` by ``columns`` grid that just covers it; the few
@@ -14,7 +14,6 @@ import math
 
 import numpy as np
 
-ORDER_VERSION = 1
 _SORTED_UP_TO = 4096
 _ROUNDS = 8
 _MASK = (1 << 64) - 1

@@ -73,7 +73,7 @@ class Sampler(abc.ABC):
         self._forget_fingerprint()
         if "data" in state:
             states.require_same_data(state, self._fingerprint)
-        before, self._mix = self._mix, self._mix.restored(state, state["epoch"])
+        before, self._mix = self._mix, self._mix.restored(state)
         try:
             point = self._restore(state)
         except BaseException:

@@ -60,7 +60,7 @@ def require_same(state: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
 
 def require_same_data(state: Mapping[str, Any], here: Fingerprint | None) -> None:
     """Within an epoch, since a position means nothing in other data."""
-    if here is not None and "data" in state and not here.matches(Fingerprint(*state["data"])):
+    if here is not None and not here.matches(Fingerprint(*state["data"])):
         raise StateError(
             "the state was saved within an epoch over other data: other files, the same ones in "
             "another order, another selection, or a mix with other weights. Finish the epoch on "

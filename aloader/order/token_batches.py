@@ -51,9 +51,10 @@ class TokenBatches(SplitSampler):
         max_tokens: The budget, in the unit of ``lengths``. A longer sample is a ``ValueError``.
         max_rows: The most samples in a batch, however short they are.
         shuffle: New batches, in a new order, in each epoch. Otherwise the longest come first.
-        seed: For that shuffle.
-        distributed: Split among the ranks of ``torch.distributed`` or of the launcher.
-        rank: With ``world_size``, split among ranks that you name. This one's number.
+        seed: Chooses that shuffle.
+        distributed: Split among the ranks of ``torch.distributed`` or of the launcher. Where there
+            are several, give this or ``rank``, here or to the ``Loader``.
+        rank: This process's number, to split among ranks that you name.
         world_size: The number of those ranks.
         even: Give every rank the same number of steps, by splitting the last step's batches. Only
             where they hold fewer samples than there are ranks does that repeat any.

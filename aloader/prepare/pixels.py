@@ -14,9 +14,12 @@ from aloader.prepare.values import plain_copy
 
 
 class Cropped(Forwarding):
+    _inner: Any
+    """The ``Prepared``."""
+
     def __init__(self, prepared: Any, decoding: Decoding) -> None:
         super().__init__(prepared)
-        self._prepared, self._decoding = prepared, decoding
+        self._decoding = decoding
         if len(prepared):
             self._check(prepared.table.sample(0, copy=False))
 
@@ -42,14 +45,14 @@ class Cropped(Forwarding):
         return digest([super().version(), self._decoding.key])
 
     def with_decode(self, spec: Any) -> Any:
-        return self._prepared.with_decode(spec)
+        return self._inner.with_decode(spec)
 
     def _is_decoded(self, name: str) -> bool:
         return bool(len(self)) and name in self._decoding.specs_for(self._stored(0))
 
     def _stored(self, index: int) -> dict[str, Any]:
         """Only the pictures stay views of the file, and decoding replaces those."""
-        sample = self._prepared.table.sample(index, copy=False)
+        sample = self._inner.table.sample(index, copy=False)
         pictures = self._decoding.specs_for(sample)
         return {name: v if name in pictures else plain_copy(v) for name, v in sample.items()}
 
@@ -57,7 +60,7 @@ class Cropped(Forwarding):
         pictures = self._decoding.specs_for(sample) if isinstance(sample, dict) else {}
         if not pictures:
             raise TypeError(
-                f"with_decode found no picture in {self._prepared!r}. Samples must be dicts that "
+                f"with_decode found no picture in {self._inner!r}. Samples must be dicts that "
                 "hold uint8 arrays with the channels last, so prepare them without mean, std, "
                 "dtype or layout. For a file's bytes, name the field: {'image': aloader.Image()}."
             )

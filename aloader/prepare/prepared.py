@@ -18,7 +18,7 @@ from aloader.media.decoding import Decoding
 from aloader.prepare.encoding import RAGGED
 from aloader.prepare.folder import Manifest
 from aloader.prepare.pixels import Cropped
-from aloader.prepare.table import FieldPlaces, Spans, Table
+from aloader.prepare.table import Spans, Table
 from aloader.prepare.values import Kind
 
 _STEP = 1 << 14
@@ -69,7 +69,7 @@ class Prepared(Indexed):
 
     def read_column(self, name: str) -> np.ndarray | None:
         table = self.table
-        if (field := self._field(name)) is None:
+        if name is None or (field := table.fields.get(name)) is None:
             return None
         kind, parts = field.kind, (table.spans(field, *located) for located in self._in_steps())
         if kind and _is_foreign(kind):
@@ -111,9 +111,6 @@ class Prepared(Indexed):
     def with_decode(self, spec: Any) -> Indexed:
         decoding = Decoding.of(spec)
         return self if decoding is None else Cropped(self, decoding)
-
-    def _field(self, name: Any) -> FieldPlaces | None:
-        return None if name is None else self.table.fields.get(name)
 
     def _in_steps(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, len(self), _STEP):

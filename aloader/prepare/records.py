@@ -71,7 +71,7 @@ def write_record(value: Any, buffer: Buffer, path: str) -> None:
     buffer.add(text + len(text).to_bytes(4, "little"))
 
 
-def read_record(data: np.ndarray, copy: bool = True) -> Any:
+def read_record(data: np.ndarray, copy: bool) -> Any:
     def build(node: Any) -> Any:
         if type(node) is not list:
             return node

@@ -74,7 +74,7 @@ def flatten(values: Sequence[Any]) -> Flat | None:
     return _numbers(values, None, [1] * len(values))
 
 
-def restore(kind: Kind, stored: np.ndarray, length: int, copy: bool = True) -> Any:
+def restore(kind: Kind, stored: np.ndarray, length: int, copy: bool) -> Any:
     """One value, from its part of the flat array. Without ``copy``, an array may be a view."""
     if kind.form == "python":
         return stored.item() if kind.shape is None else stored.tolist()

@@ -109,10 +109,7 @@ class _Batched(Encoder):
         return self._encode(made, origins, weight)
 
     def _apply(self, indices: list[int]) -> tuple[dict[str | None, Sequence[Any]], int]:
-        samples = self._read(indices)
-        if type(samples) is Singly:
-            samples = [samples[at] for at in range(len(indices))]
-        given = as_columns(samples, gives_arrays(self._source))
+        given = as_columns(self._read(indices), gives_arrays(self._source))
         weight = _weight(given) if len(indices) <= PROBE_ROWS else 0
         if (made := self._function(given)) is None:
             return {}, weight
@@ -126,7 +123,7 @@ class _Batched(Encoder):
             raise ValueError(
                 f"a batched function must give columns of one length, named by text, not {lengths}"
             )
-        if named and any(tensors.is_tensor_type(type(column)) for _, column in named):
+        if any(tensors.is_tensor_type(type(column)) for _, column in named):
             made = plain_copy(made)  # Without their gradients.
         columns = checked_columns(made, max(lengths.values(), default=0))
         return {name: [*columns.values_of(each)] for name, each in columns.columns.items()}, weight

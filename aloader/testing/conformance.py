@@ -14,7 +14,6 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -230,15 +229,7 @@ class _Check:
     # The steps that they are made of.
 
     def _call(self, thread: ThreadPool, what: str, function: Callable[..., T], *args: Any) -> T:
-        future: Future[T] = Future()
-
-        def call() -> None:
-            try:
-                future.set_result(function(*args))
-            except BaseException as error:
-                future.set_exception(error)
-
-        thread.post(call)
+        future = thread.submit(function, *args)
         try:
             future.exception(copier.DEADLINE)
         except TimeoutError:

@@ -12,10 +12,10 @@ def ragged(rows, dtype="i4"):
 
 def test_ragged_rows_are_taken_as_a_copy_in_any_order():
     rows = Ragged(np.arange(9, dtype="u2"), np.array([2, 5, 5, 9]))
-    taken = rows.take(np.array([2, 1, 0, -1]))
+    taken = Ragged.of(rows.views(np.array([2, 1, 0, -1])), rows.values)
     assert [row.tolist() for row in taken] == [[5, 6, 7, 8], [], [2, 3, 4], [5, 6, 7, 8]]
     assert taken.values.dtype == "u2" and not np.shares_memory(taken.values, rows.values)
-    assert len(rows.take(np.array([], int))) == 0
+    assert len(Ragged.of([], rows.values)) == 0
 
 
 def test_parts_fill_their_places_and_unlike_columns_become_lists():

@@ -124,9 +124,8 @@ def picks_of(which: Any, length: int) -> Picks:
     """From the argument of ``select``."""
     if isinstance(which, slice):
         return RangePicks(range(length)[which])
-    if isinstance(which, range) and which and min(which[0], which[-1]) >= 0:  # noqa: SIM102
-        if max(which[0], which[-1]) < length:
-            return RangePicks(which)
+    if isinstance(which, range) and which and 0 <= which[0] < length and 0 <= which[-1] < length:
+        return RangePicks(which)
     wanted = "select takes a flat list of indices, a boolean mask or a slice"
     if isinstance(which, (str, bytes)) or not hasattr(which, "__getitem__"):
         raise TypeError(f"{wanted}, not a {type(which).__name__}")

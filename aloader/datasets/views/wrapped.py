@@ -45,11 +45,11 @@ class Wrapped(Indexed):
         return self._version and digest([self._version, len(self)])
 
 
-def as_indexed(dataset: Any, name: str = "the dataset") -> Indexed:
+def as_indexed(dataset: Any) -> Indexed:
     """torch's ``Subset`` and ``ConcatDataset`` become views, which keep the storage order."""
     if isinstance(dataset, Indexed):
         return dataset
-    check_indexed(dataset, name)
+    check_indexed(dataset, "the dataset")
     if _is_torchs(dataset, "Subset") and hasattr(dataset.dataset, "__len__"):
         inner, indices = as_indexed(dataset.dataset), np.asarray(dataset.indices)
         if indices.ndim == 1 and indices.dtype.kind in "iu":

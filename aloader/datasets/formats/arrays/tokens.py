@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Tokens(ArrayRows):
-    """Arrays of ``length`` tokens, one after the other.
+    """Windows of ``length`` tokens from flat files of tokens, each as an array.
 
     A window never spans two files, so the last tokens of a file that don't fill one are left out.
 

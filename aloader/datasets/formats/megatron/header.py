@@ -77,8 +77,10 @@ def beside(file: File, suffix: str) -> File | None:
 
 
 def is_index(file: File | None) -> bool:
-    if file is None or not file.compression:
-        return file is not None and file.read(0, min(len(_MAGIC), file.size)) == _MAGIC
+    if file is None:
+        return False
+    if not file.compression:
+        return file.read(0, min(len(_MAGIC), file.size)) == _MAGIC
     with file.open() as stream:
         return stream.read(len(_MAGIC)) == _MAGIC
 
