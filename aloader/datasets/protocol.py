@@ -153,6 +153,8 @@ class Indexed(abc.ABC):
     """Whether indexing may give a coroutine though ``__getitem__`` isn't declared async."""
     _changes_labels = False
     """Whether its labels may be others than those of its ``classes``."""
+    _files_cache: str | None = None
+    """The ``cache_dir`` that its files were opened with."""
 
     @property
     def _inners(self) -> Sequence[Indexed]:

@@ -78,6 +78,7 @@ class IndexedFiles(Dataset):
         self._cache_size = options.get("cache_size")
         self._progress = None if progress is None else checks.boolean("progress", progress)
         self._files, self._storage = found_in(source, self._suffixes, options)
+        self._files_cache = str(self._storage.cache_dir)
         self._scanner = scanner
         self._index = open_index(self._files, scanner, self._storage, self._progress)
         self._firsts = [0, *itertools.accumulate(s.samples for s in self._index.summaries)]

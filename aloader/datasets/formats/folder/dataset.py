@@ -51,7 +51,8 @@ class SampleFolder(Dataset):
             raise TypeError(f"root must be a path, a URL or a list, not {type(source).__name__}")
         survey = source if isinstance(source, Survey) else Survey(source, options, folders=True)
         entries, self.classes, self._labels, self._rows = contents_of(survey, self._kind, options)
-        self._files, self._where, self._storage = ManyFiles(entries), survey.where, survey.storage
+        self._files, self._where = ManyFiles(entries), survey.where
+        self._files_cache = str(survey.storage.cache_dir)
 
     def __len__(self) -> int:
         return len(self._files)
