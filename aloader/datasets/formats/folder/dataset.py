@@ -52,6 +52,7 @@ class SampleFolder(Dataset):
         survey = source if isinstance(source, Survey) else Survey(source, options, folders=True)
         entries, self.classes, self._labels, self._rows = contents_of(survey, self._kind, options)
         self._files, self._where = ManyFiles(entries), survey.where
+        self._files_cache = str(survey.storage.cache_dir)
 
     def __len__(self) -> int:
         return len(self._files)
