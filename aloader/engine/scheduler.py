@@ -14,7 +14,8 @@
   lane again, and fail as slowly.
 - The jobs of a replaced pass still take up their workers' room until they end, and are dropped.
 - A *bundle* is a run of new jobs that go to a worker in one message. It has the id of the first,
-  and takes the room of one job in its worker. A job that is run again is never in one.
+  and takes the room of one job in its worker. A job that is run again is never in one. A worker
+  holds at most ``MOST_BUNDLES``: each has a slab, which its batches don't need while they wait.
 - Once the feed has no more steps, the room goes to the next pass, as ``Lookahead`` allows.
 """
 
@@ -31,6 +32,7 @@ from aloader.engine.lookahead import Lookahead
 from aloader.order.feed import Feed, Step
 
 STRETCH = 4
+MOST_BUNDLES = 8
 
 
 class Scheduler:
@@ -302,7 +304,8 @@ class Scheduler:
     def _can_take(self, worker: int) -> bool:
         if worker in self._alone or worker >= self._workers:
             return False
-        return len(self._held[worker]) < self._depth or self._has_free_slots(worker)
+        most = self._depth if self.bundle == 1 else min(self._depth, MOST_BUNDLES)
+        return len(self._held[worker]) < most or self._has_free_slots(worker)
 
     def _has_free_slots(self, worker: int) -> bool:
         return self._by_samples and self._samples_in(worker) < self._concurrency

@@ -20,6 +20,7 @@ from aloader.batch.tape import Tape
 from aloader.context import Cursor, Job, WorkerInfo
 from aloader.wire.messages import BUNDLE_SECONDS, Bundled, JobReply
 from aloader.wire.recipe import Recipe
+from aloader.worker import system
 from aloader.worker.read import Made, Result
 from aloader.worker.seeding import Seeder
 from aloader.worker.serial_runner import SerialRunner
@@ -27,6 +28,7 @@ from aloader.worker.stopwatch import COLLATE, Stopwatch
 
 # Batches were small when the bundle was made. If they have grown, it ends at this many bytes.
 _MOST_BYTES = 8 << 20
+_TURN = 0.0004  # Seconds of work, after which another thread may have this CPU.
 
 
 class BundleRunner:
@@ -43,6 +45,7 @@ class BundleRunner:
         self._seeder, self._stopwatch, self._pack = seeder, stopwatch, pack
         self._tapes = recipe.collates_plainly and not runner.reader.reads_batches
         self._heap: np.ndarray | None = None
+        self._turn_ends = 0.0
 
     def run(self, jobs: Sequence[Job]) -> Bundled:
         deadline, tape = perf_counter() + BUNDLE_SECONDS, Tape()
@@ -59,6 +62,7 @@ class BundleRunner:
             parts.append(self._pack(job, self._runner.run(job, heap, None, made), heap)[:])
             self._stopwatch.mark(COLLATE)
             made = None
+            self._give_way()
         self._heap = heap.buffer if heap.used <= _MOST_BYTES else None
         written = None if heap.buffer is None else heap.buffer[: heap.used]
         try:
@@ -98,10 +102,21 @@ class BundleRunner:
                     return sizes, _unwound(tape, sum(sizes), cursor, odd, error)
                 reader.leave()
                 sizes.append(len(job.indices))
+                self._give_way()
         finally:
             context.cursor.reset(token)
             stopwatch.mark_samples(sum(sizes), 0.0)
         return sizes, None
+
+    def _give_way(self) -> None:
+        """On busy CPUs the consumer's loop would otherwise wait for the system's next tick.
+
+        A long pause earns a longer turn, so that a busy neighbour can't starve this worker.
+        """
+        if (began := perf_counter()) > self._turn_ends:
+            system.give_way()
+            now = perf_counter()
+            self._turn_ends = now + max(_TURN, (now - began) / 4)
 
 
 def _unwound(

@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from aloader.engine.scheduler import Scheduler
+from aloader.engine.scheduler import MOST_BUNDLES, Scheduler
 from aloader.order.batch_sampler import BatchSampler
 
 
@@ -160,3 +160,15 @@ class Changing(RuleBasedStateMachine):
 
 
 TestChanging = Changing.TestCase
+
+
+def test_a_worker_holds_few_bundles_though_many_batches_may_wait():
+    scheduler = Scheduler(1, 2, 1, True)
+    scheduler.resize(1, 256, 4)
+    scheduler.worker_ready(0)
+    scheduler.begin(BatchSampler(10_000, 2)._begin())
+    while assigned := scheduler.assign(0):
+        assert len(assigned) == MOST_BUNDLES
+        for worker, first, _ in assigned:
+            scheduler.bundle_done(worker, first, scheduler.bundled(first))
+    assert len(scheduler.due) == 256

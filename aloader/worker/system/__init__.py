@@ -15,3 +15,4 @@ set_up = _chosen.set_up
 take_pipes = _chosen.take_pipes
 new_loop = _chosen.new_loop
 keep_reading = _chosen.keep_reading
+give_way = _chosen.give_way

@@ -55,6 +55,10 @@ def keep_from_forks(*pipes: int) -> None:
     os.register_at_fork(after_in_child=lambda: sever(*pipes))
 
 
+def give_way() -> None:
+    os.sched_yield()
+
+
 def new_loop() -> asyncio.AbstractEventLoop:
     import uvloop
 

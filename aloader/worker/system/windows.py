@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -55,6 +56,10 @@ def take_pipes(parents_stdout: str) -> tuple[int, int]:
     else:
         raw.close()
     return pipes
+
+
+def give_way() -> None:
+    time.sleep(0)
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
