@@ -110,11 +110,7 @@ class Batcher:
             raise LoaderError("a batcher can be entered only once")
         config, self._loop = self._config, asyncio.get_running_loop()
         local = None if config.workers else LocalWorker(config.recipe)
-        device = None if self._device is None else self._device._settled()
-        # Requests come from strangers, who mustn't be able to choose keys that collide.
-        engine = self._engine = assemble(
-            config, local, device, {"PYTHONHASHSEED": "random"}, self._totals.metrics
-        )
+        engine = self._engine = assemble(config, local, self._device, self._totals.metrics)
         seed = int.from_bytes(os.urandom(8))
         self._feed = RequestFeed(engine, self._batch_size, self._max_tokens, self._max_wait, seed)
         try:
@@ -124,8 +120,8 @@ class Batcher:
             await engine.wait_started()
             if not is_async(self._handler):
                 self._thread = ThreadPool(1, "aloader-handler")
-                if device is not None:
-                    await self._thread.run(device.bind)
+                if engine.copier is not None:
+                    await self._thread.run(engine.copier.device.bind)
         except BaseException:
             await self.aclose()
             raise

@@ -148,26 +148,15 @@ def _trace_path(trace: Any) -> str:
     return path
 
 
-def rank_variables(recipe: Recipe) -> dict[str, str]:
-    """For an ``IterableDataset``, which may split itself by them."""
-    if recipe.kind is not SourceKind.ITERABLE or (ranks := launched()) is None:
-        return {}
-    return {"RANK": str(ranks.rank), "WORLD_SIZE": str(ranks.world_size)}
-
-
 def assemble(
-    config: Config,
-    local: LocalWorker | None,
-    device: Device | None,
-    variables: dict[str, str],
-    metrics: Metrics,
+    config: Config, local: LocalWorker | None, device: Device | None, metrics: Metrics
 ) -> Engine:
-    """``variables`` are defaults for the worker processes' environment."""
+    """On the consumer's thread, whose current device counts."""
     recipe, timeout = config.recipe, None
+    device = None if device is None else device._settled()
     executor: Executor
     if local is None:
-        # The order of a set of strings must not depend on which worker made the sample.
-        executor, timeout = _pool(config, {"PYTHONHASHSEED": "0"} | variables), recipe.timeout
+        executor, timeout = _pool(config), recipe.timeout
         if timeout is not None and recipe.serving:
             timeout *= 1 + PROGRESS_SHARE
             if is_async(recipe.transform):
@@ -183,7 +172,18 @@ def assemble(
     return Engine(executor, scheduler, copier, timeout, recovery, metrics, tuner)
 
 
-def _pool(config: Config, variables: dict[str, str]) -> Executor:
+def _variables(recipe: Recipe) -> dict[str, str]:
+    """Defaults for the worker processes' environment."""
+    # The order of a set of strings must not depend on which worker made the sample. But requests
+    # come from strangers, who mustn't be able to choose keys that collide.
+    variables = {"PYTHONHASHSEED": "random" if recipe.serving else "0"}
+    if recipe.kind is SourceKind.ITERABLE and (ranks := launched()) is not None:
+        variables |= {"RANK": str(ranks.rank), "WORLD_SIZE": str(ranks.world_size)}
+    return variables
+
+
+def _pool(config: Config) -> Executor:
+    variables = _variables(config.recipe)
     if config.ray is not None:
         from aloader.executors.ray.pool import RayPool
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 
 from aloader._util import checks
 from aloader._util.threads import call_on, holding
-from aloader.config import assemble, check_config, rank_variables
+from aloader.config import assemble, check_config
 from aloader.datasets.protocol import blocks_of
 from aloader.datasets.sources import kind_of
 from aloader.devices.choice import choose_device
@@ -241,8 +241,7 @@ class Loader:
 
     def stats(self) -> Stats:
         """Totals so far, with the bottleneck. Print it to read what to change."""
-        slabs = (0, 0) if self._engine is None else self._engine.executor.slabs()
-        return summarise(self._metrics or Metrics(), self._config, slabs)
+        return summarise(self._metrics or Metrics(), self._config, self._engine)
 
     def __len__(self) -> int:
         """The number of batches in an epoch, or ``TypeError`` where that isn't known."""
@@ -428,11 +427,9 @@ class Loader:
         return self._local
 
     def _start(self) -> Engine:
-        variables = rank_variables(self._config.recipe)
-        device = None if self._device is None else self._device._settled()
         recipe = replace(self._config.recipe, group=torchs_group())
         config, local = replace(self._config, recipe=recipe), self._local_worker()
-        engine = self._engine = assemble(config, local, device, variables, self._own_metrics())
+        engine = self._engine = assemble(config, local, self._device, self._own_metrics())
         engine.start(owner=self)
         if self._closed:  # By another thread, just now.
             engine.request_close()

@@ -11,6 +11,7 @@ from aloader.engine.tuner import Choice
 
 if TYPE_CHECKING:
     from aloader.config import Config
+    from aloader.engine.engine import Engine
     from aloader.engine.metrics import Metrics
 
 Bottleneck = Literal["read", "transform", "collate", "copy", "consumer"]
@@ -94,7 +95,8 @@ class Stats:
         return "\n".join([*lines, verdict + self.advice])
 
 
-def summarise(metrics: Metrics, config: Config, slabs: tuple[int, int]) -> Stats:
+def summarise(metrics: Metrics, config: Config, engine: Engine | None) -> Stats:
+    slabs = (0, 0) if engine is None else engine.executor.slabs()
     seconds, skipped = metrics.waited + metrics.consumed, metrics.skipped.copy()
     choice = metrics.choice or Choice(config.workers, config.prefetch)
     config = replace(config, workers=choice.workers)

@@ -498,3 +498,10 @@ async def test_a_collate_may_reuse_its_buffer(workers):
     options = {"collate": lambda samples: np.stack(samples, out=buffer), "workers": workers}
     async with Loader(range(6), 2, **options) as loader:
         assert np.array(await collect(loader)).tolist() == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_a_dict_of_columns_is_refused_but_one_of_samples_is_read():
+    with pytest.raises(TypeError, match="gives a column for each name"):
+        aloader.Loader({"x": np.arange(2), "y": np.arange(2)})
+    assert list(aloader.Loader({0: "a", 1: "b"}, None, workers=0)) == ["a", "b"]
+    assert list(aloader.Loader({"x": "a"}, None, sampler=["x"], workers=0)) == ["a"]

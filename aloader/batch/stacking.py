@@ -172,7 +172,10 @@ def _common_shape(rows: Sequence[Any], pad: Padding | None) -> tuple[tuple[int, 
     if len(set(map(len, shapes))) > 1:
         raise differing(rows, attrgetter("ndim"), text)
     if pad is None:
-        advice = "Give them one shape, or pass collate=aloader.pad_collate()."
+        advice = (
+            "Give them one shape, as size= does for a dataset's images, or pass "
+            "collate=aloader.pad_collate()."
+        )
         raise differing(rows, _shape, text, advice)
     return padded_shape(tuple(map(max, *shapes)), pad), True
 

@@ -98,7 +98,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         _add_dataset_options(command)
 
     commands["inspect"].add_argument(
-        "--grid", metavar="PATH", help="draw the images and their labels, as .png, .jpg or .pdf"
+        "--grid",
+        metavar="PATH",
+        help="draw the images and their labels, as .png, .jpg, .svg or .pdf",
     )
     add = commands["bench"].add_argument
     add("--batch-size", type=_count, default=64, metavar="N", help="samples in a batch (64)")

@@ -20,7 +20,7 @@ from aloader.compat.collation import for_workers
 from aloader.compat.pinning import PinnedMemory, PinningCollate
 from aloader.compat.tenure import Tenure
 from aloader.compat.worker_start import WorkerStart
-from aloader.config import assemble, check_config, rank_variables
+from aloader.config import assemble, check_config
 from aloader.datasets.sources import SourceKind, is_torch_iterable
 from aloader.devices.choice import choose_device
 from aloader.engine.engine import Engine
@@ -206,8 +206,7 @@ class PassRunner:
             self._local.look_for_end(self._feed)
 
     def stats(self) -> Stats:
-        slabs = (0, 0) if self._engine is None else self._engine.executor.slabs()
-        stats = summarise(self._metrics, self._config, slabs)
+        stats = summarise(self._metrics, self._config, self._engine)
         if stats.bottleneck == "copy" and isinstance(self.settings.device, PinnedMemory):
             advice = (
                 "Pinning takes longest. Pass device= in place of pin_memory, to save that copy."
@@ -231,10 +230,7 @@ class PassRunner:
             engine.executor.attend_to(self._config.recipe)
 
     def _start(self) -> Engine:
-        device = None if self._device is None else self._device._settled()
-        variables = rank_variables(self._config.recipe)
-        engine = assemble(self._config, self._local, device, variables, self._metrics)
-        self._engine = engine
+        engine = self._engine = assemble(self._config, self._local, self._device, self._metrics)
         self.engines.add(engine)
         engine.start(owner=self)
         if self._closed:  # By another thread, just now.

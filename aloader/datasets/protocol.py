@@ -207,9 +207,9 @@ class Indexed(abc.ABC):
         raise NotImplementedError
 
     def _read_with(
-        self, parts: Sequence[Any], places: Sequence[np.ndarray], indices: np.ndarray, out: Out
+        self, parts: Sequence[Any], numbers: list[int], indices: np.ndarray, out: Out
     ) -> Sequence[Any] | None:
-        """One batch whose rows ``places[k]`` come from ``parts[k]``, if that spares a copy."""
+        """One batch whose row ``k`` comes from ``parts[numbers[k]]``, if that spares a copy."""
         return None
 
     def blocks(self) -> Blocks | None:

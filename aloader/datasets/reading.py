@@ -41,14 +41,13 @@ def read_from_parts(
     parts: Sequence[Indexed], numbers: np.ndarray, indices: np.ndarray, out: Out
 ) -> Sequence[Any]:
     """One batch, whose sample ``k`` is ``parts[numbers[k]][indices[k]]``."""
-    used = sorted(set(numbers.tolist()))
+    listed = numbers.tolist()
+    used = sorted(set(listed))
     if len(used) == 1:
         return read_samples(parts[used[0]], indices, out)
-    places = [(numbers == number).nonzero()[0] for number in used]
-    first: Indexed = parts[used[0]]
-    together = first._read_with([parts[n] for n in used], places, indices, out)
-    if together is not None:
+    if (together := parts[used[0]]._read_with(parts, listed, indices, out)) is not None:
         return together
+    places = [(numbers == number).nonzero()[0] for number in used]
     read: list[Any] = [
         read_samples(parts[number], indices[rows], out._apart(rows.tolist()))
         for number, rows in zip(used, places, strict=True)

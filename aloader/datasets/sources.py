@@ -75,6 +75,11 @@ def kind_of(dataset: Any, *, has_sampler: bool) -> SourceKind:
         return SourceKind.SHARDS
     if is_torch_iterable(dataset):
         return SourceKind.ITERABLE
+    if not has_sampler and _is_by_column(dataset):
+        raise TypeError(
+            f"dataset must give a sample for each index, but this {kind.__name__} gives a column "
+            "for each name. Pass a list of its rows, or save it as a file for open_dataset."
+        )
     if hasattr(kind, "__getitem__") and (has_sampler or hasattr(kind, "__len__")):
         return SourceKind.INDEXED
     if hasattr(kind, "__aiter__") or hasattr(kind, "__iter__"):
@@ -86,6 +91,12 @@ def kind_of(dataset: Any, *, has_sampler: bool) -> SourceKind:
         "dataset must have __len__ and __getitem__, or be a sync or async iterable, "
         f"and a {kind.__name__} is neither.{advice}"
     )
+
+
+def _is_by_column(dataset: Any) -> bool:
+    if type(dataset) is dict:
+        return bool(dataset) and 0 not in dataset
+    return type(dataset) is getattr(sys.modules.get("pandas"), "DataFrame", None)
 
 
 def reading_awaits(kind: SourceKind, dataset: Any) -> bool:

@@ -59,7 +59,7 @@ class Copy:
 
 class Copier:
     def __init__(self, device: Device, stages: Sequence[Stage]) -> None:
-        self._device, self._stages = device, stages
+        self.device, self._stages = device, stages
         self._stream: Stream | None = None
         self._threads: list[ThreadPool] = []
         self._tasks: set[asyncio.Task[None]] = set()
@@ -144,13 +144,13 @@ class Copier:
 
     async def _open(self) -> None:
         try:
-            await self._waiter.run(self._device.bind)
-            await self._enqueuer.run(self._device.bind)
-            self._stream = await self._enqueuer.run(self._device.open_stream)
+            await self._waiter.run(self.device.bind)
+            await self._enqueuer.run(self.device.bind)
+            self._stream = await self._enqueuer.run(self.device.open_stream)
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # A SystemExit would stop the loop, with nothing closed.
-            message = f"could not open the device {self._device!r}: {summary(error)}"
+            message = f"could not open the device {self.device!r}: {summary(error)}"
             raise LoaderError(message) from error
 
     async def _drain(self) -> None:

@@ -20,7 +20,7 @@ from aloader.errors import DataError
 PAGE = 4096
 DAMAGED = "damaged"
 """A file that a reader leaves in the folder, so that the next ``prepare`` checks every block."""
-_REMEMBERED = 1 << 20  # Pages that a process needn't check again.
+_REMEMBERED = 1 << 23  # Pages that a process needn't check again.
 
 
 def _sums(data: bytes | memoryview, offset: int) -> bytes:
@@ -80,10 +80,10 @@ class Pages:
         values, sums = paths_of(stem)
         self.data = self._mapped(values, size)
         self._sums = self._mapped(sums, size // PAGE * 8).view("<u8")
-        self._checked = np.zeros(min(_REMEMBERED, size // PAGE), np.int64)
-        """One more than the number of the page that was last checked, in each of some slots."""
-        self._checked_view, self._view = self._checked.data, self.data.data
-        self._slots = len(self._checked)
+        self._slots = max(min(_REMEMBERED, size // PAGE), size // PAGE // 254 + 1)
+        self._checked = bytearray(self._slots)
+        """Pages go round the slots. Each holds the lap, from 1, of the last one checked there."""
+        self._view = self.data.data
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A checked view."""
@@ -91,11 +91,10 @@ class Pages:
         return self.data[start:stop]
 
     def check_one(self, start: int, stop: int) -> None:
-        page = start // PAGE
-        while page * PAGE < stop:
-            if self._checked_view[page % self._slots] != page + 1:
-                self._check_pages((page,))
-            page += 1
+        first = start // PAGE
+        count, slot = (stop + (PAGE - 1)) // PAGE - first, first % self._slots
+        if self._checked.count(first // self._slots + 1, slot, slot + count) < count:
+            self._check_pages(range(first, first + count))
 
     def check(self, starts: np.ndarray, stops: np.ndarray) -> None:
         pages = starts // PAGE
@@ -103,7 +102,8 @@ class Pages:
         if counts.max(initial=0) > 1:
             ends = counts.cumsum()
             pages = (pages + counts - ends).repeat(counts) + np.arange(ends[-1])
-        new = pages[self._checked[pages % len(self._checked)] != pages + 1]
+        laps, slots = np.divmod(pages, self._slots)
+        new = pages[np.frombuffer(self._checked, np.uint8)[slots] != laps + 1]
         if len(new):
             self._check_pages(np.unique(new).tolist())
 
@@ -116,13 +116,13 @@ class Pages:
         )
 
     def _check_pages(self, pages: Iterable[int]) -> None:
-        checked, view, sum_of = self._checked_view, self._view, self._sums.item
+        checked, view, sum_of = self._checked, self._view, self._sums.item
         slots = self._slots
         for page in pages:
-            if checked[page % slots] != page + 1:
+            if checked[page % slots] != page // slots + 1:
                 if hash_of(view[page * PAGE : page * PAGE + PAGE], page) != sum_of(page):
                     raise self.damage(f"the page at byte {page * PAGE:,} fails its checksum")
-                checked[page % slots] = page + 1
+                checked[page % slots] = page // slots + 1
 
     def _mapped(self, path: Path, size: int) -> np.ndarray:
         try:

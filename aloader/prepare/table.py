@@ -54,7 +54,7 @@ class Table:
             raise self._pages.damage("it isn't what this dataset was opened on")
         self._cells = data.view("<i8").reshape(rows, columns)
         self.firsts = np.append(0, self._cells[:, 0])
-        self._firsts = self.firsts.data
+        self._firsts: list[int] = self.firsts.tolist()
         self.kinds = [*map(Kind.from_json, manifest.kinds)]
         self._words = self._pages.data.view("<i8")
         self._typed = [self._pages.data.view(kind.stored) for kind in self.kinds]
@@ -101,10 +101,13 @@ class Table:
         """
         kinds, starts, offsets, all_lengths = self._viewed[name]
         words, check, locate = self._words.data, self._pages.check_one, self._locate_one
-        sizes, typed = self._sizes, self._typed
-        parts, lengths = [], []
+        sizes, typed, firsts = self._sizes, self._typed, self._firsts
+        parts, lengths, is_in_order = [], [], self._manifest.order is None
         for index, start, stop in ranges:
-            block, row = locate(index)
+            if is_in_order:
+                row = index - firsts[block := bisect.bisect_right(firsts, index) - 1]
+            else:
+                block, row = locate(index)
             if (length := all_lengths[block]) == RAGGED:
                 check(at := offsets[block] + 8 * row, at + 16)
                 first = words[at >> 3]

@@ -63,13 +63,17 @@ class PackedRows(Dataset):
         return Columns(columns_of(self._rows(indices.tolist(), out), self._ignored, out))
 
     def _read_with(
-        self, parts: Sequence[Any], places: Sequence[np.ndarray], indices: np.ndarray, out: Out
+        self, parts: Sequence[Any], numbers: list[int], indices: np.ndarray, out: Out
     ) -> Columns | None:
-        if any(type(part) is not PackedRows or part._form != self._form for part in parts):
-            return None
+        places: dict[int, list[int]] = {}
+        for at, number in enumerate(numbers):
+            places.setdefault(number, []).append(at)
+        for number in places:
+            if type(parts[number]) is not PackedRows or parts[number]._form != self._form:
+                return None
         rows: list[Any] = indices.tolist()
-        for part, mine in zip(parts, map(np.ndarray.tolist, places), strict=True):
-            read = part._rows([rows[at] for at in mine], out._apart(mine))
+        for number, mine in sorted(places.items()):
+            read = parts[number]._rows([rows[at] for at in mine], out._apart(mine))
             for at, row in zip(mine, read, strict=True):
                 rows[at] = row
         return Columns(columns_of(rows, self._ignored, out))
@@ -101,7 +105,8 @@ class PackedRows(Dataset):
         return Selection(self._inner, self._plan)
 
     def _rows(self, indices: list[int], out: Out) -> list[Row]:
-        pieces, numbers, bounds = list[Portion](), list[int](), []
+        pieces: list[Portion] = []
+        numbers, bounds = [], []
         for number, own in enumerate(map(self._plan.pieces, indices)):
             bounds.append(slice(len(pieces), len(pieces) + len(own)))
             pieces += own

@@ -26,7 +26,9 @@ def columns_of(rows: Sequence[Row], ignored: Any, out: Out) -> dict[Any, Any]:
     """A batch. The rows are laid end to end, so that one call fills each field."""
     likes = rows[0][1]
     ramp = _ramp(length := len(next(iter(likes.values()))))
-    parts, sizes, numbers, padded = list[Sequence[np.ndarray]](), list[int](), list[int](), []
+    parts: list[Sequence[np.ndarray]] = []
+    numbers: list[int] = []
+    sizes, padded = [], []
     for row, (pieces, paddings) in enumerate(rows):
         parts += pieces
         sizes += (own := [len(piece[0]) for piece in pieces])
@@ -49,11 +51,13 @@ def columns_of(rows: Sequence[Row], ignored: Any, out: Out) -> dict[Any, Any]:
         flat[LABELS] = column(LABELS, likes[TOKENS])
         flat[LABELS][:] = flat[TOKENS]
     np.concatenate([ramp[:size] for size in sizes], out=column(POSITIONS, ramp))
-    column(SEGMENTS, ramp)[:] = np.array(numbers, np.int32).repeat(sizes)
+    segments, starts = column(SEGMENTS, ramp), [0, *itertools.accumulate(sizes)]
+    for number, start, stop in zip(numbers, starts, starts[1:], strict=False):
+        segments[start:stop] = number
     for place in padded:
         columns[POSITIONS][place] = 0
     if LABELS in flat:
-        flat[LABELS][[0, *itertools.accumulate(sizes[:-1])]] = ignored
+        flat[LABELS][starts[:-1]] = ignored
         for place in padded:
             columns[LABELS][place] = ignored
     if TOKENS in flat:

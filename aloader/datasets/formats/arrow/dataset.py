@@ -24,8 +24,8 @@ class Arrow(ColumnarFiles):
             that Hugging Face's ``save_to_disk`` wrote.
         columns: The columns to keep, in this order.
         nulls: For some columns of numbers, what a null becomes in place of NaN: a number, or None.
-        decode: Decode Hugging Face's ``Image`` columns. An ``aloader.Image`` says how, and a dict
-            of those and ``aloader.Mask`` names the columns, which may also be of plain bytes.
+        decode: Decode Hugging Face's media columns. An ``aloader.Image`` or ``aloader.Audio`` says
+            how. A dict of those and ``aloader.Mask`` names the columns, which may be plain bytes.
         size: An int or (height, width), to scale and crop images to, as ``ImageFolder`` does.
         **options: The shared options that ``open_dataset`` lists.
     """

@@ -75,7 +75,6 @@ class ColumnarFiles(IndexedFiles):
         super().__init__(source._replace(files=self._table_files(source.files)), scanner, options)
         self._partitions = self._partition_values()
         self._columns = self._choose(chosen)
-        self._options = repr([self._columns, nulls])
         check_known("nulls", nulls, self._columns)
         plans = {name: plan_for(name, self._numbers(name), nulls) for name in self._columns}
         self._reading = Reading(plans, {name for name in nulls if nulls[name] is None})
