@@ -231,7 +231,7 @@ class _Iterator:
         self._asked = self._ended = False
         self._loads = self._state.loads
         # After a load it waits, since Lightning tells the sampler its epoch only after iter().
-        if self._state.loaded is None:
+        if self._state.loaded is None or not self._state.waits:
             self._pass = self._state.begin(loader, self._window)
             # Persistent workers may still be with an iterator that this one is about to replace.
             has_workers = self._settings.persistent and loader._aloader_runners.all

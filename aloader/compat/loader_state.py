@@ -36,6 +36,8 @@ class LoaderState:
         """The pass that last began or delivered a batch."""
         self.loaded: dict[str, Any] | None = None
         """A state that no pass has gone on from yet."""
+        self.waits = False
+        """Whether the pass that goes on from it begins with its first batch, not its iterator."""
         self._seeds: Seeds | None = None
         self._used: set[str] = set()
         self._mix = MixStart(MIX_VERSION, 0)
@@ -139,7 +141,7 @@ class LoaderState:
         self.epoch, self.latest, self.loaded = state["epoch"], None, state
         self._seeds = None if state["seeds"] is None else Seeds(*state["seeds"])
         self._mix = MixStart(*state.get("mix", (1, state["epoch"])))
-        self.loads += 1
+        self.loads, self.waits = self.loads + 1, True
         self._used = set(state["generators"])
 
     def _open(self, loader: Any, window: int, *, just_loaded: bool) -> IndexedPass:

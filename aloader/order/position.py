@@ -30,6 +30,8 @@ class Position:
         self.point = Point(0)
         self.scattered = False
         """Whether batches were delivered out of order, so that no point describes what is left."""
+        self.was_final = False
+        """Whether the last batch delivered, in order or not, is the last of its epoch's order."""
         self.passes = 0
         """Rises with each new pass and each load, so that an older pass can tell."""
         self._chosen: Point | None = None

@@ -239,6 +239,7 @@ class SamplerPass(Feed):
                 self._failed = None
 
     def delivered(self, step: Step) -> None:
+        self._position.was_final = step.after.epoch != self.epoch
         if self._end is not None and self.deliveries + 1 == self._taken:
             self._complete()
         elif self._ordered:
