@@ -5,7 +5,10 @@ Importing this imports neither, so that a program which has no loader of ours pa
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -31,9 +34,43 @@ def is_within_loaded_pass(loader: Any) -> bool:
 def leave_loaded_pass(loader: Any) -> None:
     """Have the next pass start afresh, as after a ``break``, once it has been told its epoch."""
     if is_loader(loader):
-        loader.sampler._position._loaded = None
+        loader.sampler._position._loaded = loader.sampler._position._peek = None
     elif is_within_loaded_pass(loader):
         loader._aloader_state.loaded |= {"pass": None, "sampler": None}
+
+
+def leave_pass(loader: Any) -> None:
+    """Move a loader whose loop was left to where its next loop would start."""
+    if not is_loader(loader):
+        state = loader._aloader_state
+        state._mix, state.latest = state._next_mix(), None
+    elif (position := loader.sampler._position)._midway:
+        epoch = position.point.epoch + 1 if position._peek is None else position._peek[0].epoch
+        leave_loaded_pass(loader)
+        loader.set_epoch(epoch)
+
+
+def begin_with_iterator(loader: Any) -> None:
+    """Have a new pass after a load draw its seeds at ``iter``, as an unbroken run's does."""
+    if is_data_loader(loader) and not is_within_loaded_pass(loader):
+        loader._aloader_state.waits = False
+
+
+def is_between_passes(state: Mapping[str, Any]) -> bool:
+    return bool(state["pass"] is None if "pass" in state else state["offset"] == 0)
+
+
+def is_ordered(loader: Any) -> bool:
+    if is_loader(loader):
+        return bool(loader._config.ordered)
+    return bool(loader.in_order or not loader.num_workers)
+
+
+def keep_order(loader: Any) -> None:
+    if is_loader(loader):
+        loader._config = dataclasses.replace(loader._config, ordered=True)
+    else:
+        loader.in_order = True
 
 
 def hides_its_end(loader: Any) -> bool:
@@ -60,3 +97,24 @@ def has_ended(loader: Any) -> bool:
     if isinstance(latest, IndexedPass):
         latest.fill(1)
     return bool(latest.finished)
+
+
+def gave_final_step(loader: Any) -> bool:
+    """Whether the batch that was just delivered out of order is the last of its indexed order."""
+    if is_loader(loader):
+        return bool(loader.sampler._position.was_final)
+    latest = loader._aloader_state.latest
+    latest.fill(latest.mark.batches - latest.delivered + 1)
+    return bool(latest.complete and latest.mark.batches == latest.run.mark.batches)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """On that one object, for as long as the block runs."""
+    earlier = {name: vars(owner)[name]} if name in vars(owner) else {}
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name)
+        vars(owner).update(earlier)

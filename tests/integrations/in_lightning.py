@@ -12,6 +12,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
 
 import aloader
@@ -45,7 +46,8 @@ class Steps:
     def training_step(self, batch, index):
         if self.global_step == self.fail_at:
             raise ZeroDivisionError
-        rows = torch.cat(batch) if type(batch) is list else batch
+        parts = batch if type(batch) is list else [batch]
+        rows = torch.cat([torch.as_tensor(part) for part in parts if part is not None])
         self.seen.append([self.current_epoch, index, rows.tolist()])
         return self.layer(torch.rand(1)).sum()  # It draws from torch's generator, as dropout does.
 
@@ -162,6 +164,7 @@ def alone_it_resumes_around_validation():
     check_resumes(shards, "3-*", model=Validated)
     check_resumes(data_loader, "[23]-*", model=Validated, val_check_interval=2)
     check_resumes(data_loader, "[36]-*", model=Validated, check_val_every_n_epoch=2)
+    check_resumes(unsized, "2-*", model=Validated, val_check_interval=1)
     by_steps = {"val_check_interval": 2, "check_val_every_n_epoch": None}
     check_resumes(data_loader, "[346]-*", model=Validated, **by_steps)
 
@@ -185,6 +188,69 @@ def alone_it_resumes_several_loaders():
         return [aloader.Loader(Rows(4, drawn), 2, shuffle=True, workers=0), data_loader()]
 
     check_resumes(make, "[234]-*")
+
+
+def alone_it_resumes_combined_loaders_that_have_run_out():
+    def short():
+        return aloader.DataLoader(Rows(4), 2, shuffle=True)
+
+    def native(length):
+        return aloader.Loader(Rows(length, drawn), 1, shuffle=True, workers=0)
+
+    def stream(length):
+        return aloader.Loader(Stream(length, drawn), 1, workers=0)
+
+    for mode, makers, only in (
+        ("max_size", [short, lambda: native(1), data_loader], "[23]-*"),
+        ("max_size", [short, lambda: stream(4)], "[23]-batch"),
+        ("max_size_cycle", [short, lambda: stream(5), unsized], "[2-5]-batch"),
+        ("max_size_cycle", [lambda: native(3), lambda: native(5)], "4-batch"),
+        ("min_size", [short, lambda: stream(3)], "[12]-batch"),
+    ):
+        check_resumes(lambda: CombinedLoader([make() for make in makers], mode), only)  # noqa: B023
+
+
+def alone_it_resumes_generators_that_outlast_a_reload():
+    class Shares(Validated):
+        """Its loaders have one generator, and grow in the last epoch."""
+
+        def __init__(self, make):
+            super().__init__(make)
+            self.generator = torch.Generator().manual_seed(torch.initial_seed())
+
+        def train_dataloader(self):
+            rows = Rows(6 + 2 * (self.current_epoch == 2))
+            return aloader.DataLoader(rows, 2, shuffle=True, generator=self.generator)
+
+    class Keeps(Model):
+        def train_dataloader(self):
+            return vars(self).setdefault("kept", self.make())
+
+    def seeded():
+        return data_loader(generator=torch.Generator().manual_seed(1))
+
+    reloads = {"reload_dataloaders_every_n_epochs": 1}
+    check_resumes(None, "[36]-[be]*", model=Shares, **reloads)
+    check_resumes(seeded, "3-*", model=Keeps, **reloads)
+    check_resumes(seeded, "3-epoch", **reloads)
+    check_resumes(seeded, "[346]-[be]*", model=Validated, reload_dataloaders_every_n_epochs=2)
+
+    class Counts(L.LightningDataModule):
+        calls = 0
+
+        def train_dataloader(self):
+            self.calls += 1
+            return data_loader(generator=torch.Generator().manual_seed(self.calls))
+
+        def state_dict(self):
+            return {"calls": self.calls}
+
+        def load_state_dict(self, state):
+            self.calls = state["calls"]
+
+    trainer_of(SavesEverywhere(), **reloads).fit(unbroken := Model(None), Counts())
+    trainer_of(**reloads).fit(resumed := Model(None), Counts(), ckpt_path="all/3-epoch.ckpt")
+    expect(resumed.seen, unbroken.seen[3:], "a data module that counts")
 
 
 def alone_it_resumes_from_a_callback_that_saves_before_ours_has_run():
@@ -286,8 +352,11 @@ def alone_the_stored_form_still_opens():
     place |= {"last": False, "validates": False, "validated": False}
     states = checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
     own = {"states": states, "delivered": 2, "stage": "within", "generators": {}}
-    own |= {"dataset_epochs": [None]}
+    own |= {"dataset_epochs": [None], "cycled": []}
     expect(checkpoint["aloader"], {"version": 1, "place": place, "ranks": [own]})
+    del checkpoint["aloader"]["ranks"][0]["cycled"]
+    torch.save(checkpoint, "uncycled.ckpt")
+    expect(fit(loader, resume="uncycled.ckpt"), unbroken[2:])
     torch.save(checkpoint | {"aloader": {"version": 2}}, "later.ckpt")
     with pytest.raises(aloader.StateError, match="Upgrade aloader"):
         fit(loader, resume="later.ckpt")

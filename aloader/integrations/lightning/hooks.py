@@ -10,12 +10,14 @@ under a release of Lightning whose loops we don't know, which any environment ma
 
 from __future__ import annotations
 
+import copy
 import sys
 import traceback
 from typing import Any, Literal, NamedTuple
 
 from aloader.errors import StateError, warn
 from aloader.integrations import steering
+from aloader.integrations.lightning import fetching, reloading
 from aloader.integrations.lightning.progress import FitPlace
 
 _KEY, _VERSION = "aloader", 1
@@ -28,6 +30,8 @@ class _Note(NamedTuple):
     """Batches of this epoch."""
     stage: _Stage
     """Of an epoch's pass. Only from "within" does the next batch come without a new one."""
+    cycled: list[bool]
+    """Which of a combination's loaders have run out and begun again, if any has."""
 
 
 class ResumeHooks:
@@ -77,7 +81,10 @@ class ResumeHooks:
         # A stop has a validation of its own, whose draws an unbroken run doesn't make.
         if self._place is not None and self._place.validates and trainer.state.fn == "fit":
             self._place = self._place._replace(validated=True)
-            self._note_generators()
+            if self._place.last:
+                self._note_generators()
+            else:
+                self._note_place(trainer)  # What is read ahead next will follow these draws.
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._place is None:
@@ -87,6 +94,8 @@ class ResumeHooks:
         stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if self._place.last or not stopped:
             self._place = self._place.next_epoch()
+            for loader in filter(steering.is_loader, _loaders(trainer)):
+                steering.leave_loaded_pass(loader)  # One that cycled may be in a later epoch.
             self._note_place(trainer)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -117,7 +126,9 @@ class ResumeHooks:
         own = dict(saved["ranks"][rank])
         if rank != trainer.global_rank:
             own["generators"] = None  # Ranks that were seeded apart must stay so.
-        if _reloads(trainer, place, own["stage"]):
+        if reloading.is_due(trainer, place, own["stage"]):
+            data = trainer.datamodule
+            own["datamodule"] = None if data is None else copy.deepcopy(data.state_dict())
             _restore(own["generators"])  # Now, since making the loaders may draw from them.
         # Lightning would load rank 0's states on every rank.
         self._loaded = place, own, loop["state_dict"].pop("combined_loader", [])
@@ -137,45 +148,52 @@ class ResumeHooks:
             self.on_train_batch_end(trainer)
 
     def _resume(self, trainer: Any, place: FitPlace, own: dict[str, Any], all_: list[Any]) -> None:
-        note, loop = _Note(own["states"], own["delivered"], own["stage"]), trainer.fit_loop
+        note = _Note(own["states"], own["delivered"], own["stage"], own.get("cycled", []))
         self._place, self._notes, self._generators = place, (note,), own["generators"]
-        reloads = _reloads(trainer, place, note.stage)
-        if not reloads:
+        loop, reloaded = trainer.fit_loop, False
+        if reloading.is_due(trainer, place, note.stage):
+            reloaded = reloading.resume(trainer, place, _ours(trainer), own)
+        else:
             _load(trainer, note, own.get("dataset_epochs", []), between_epochs=not place.batches)
+        reloading.keep_schedule(trainer, place, note.stage == "after" and not reloaded)
         if place.epoch and not place.batches and note.stage != "within":
             # It is then like any epoch, whose iterator Lightning makes after the first hooks.
             loop._resuming_from_checkpoint = loop.epoch_loop.restarting = False
             self._has_iterator = False
-            _restore(None if reloads else own["generators"])
+            _restore(None if reloaded else own["generators"])
             return
         if place.batches:
             _load_others(trainer, all_)
         if not place.last:
             for loader in _loaders(trainer) if note.stage == "before" else ():
                 _set_epoch(loader, place.epoch)
-            iter(loop._data_fetcher)  # The one that Lightning has made may have taken a batch.
+            states = zip(_ours(trainer), note.states, strict=True) if note.delivered else ()
+            ended = [loader for loader, state in states if steering.is_between_passes(state)]
+            fetching.reopen(trainer, ended, note.cycled)
             for _ in range(place.batches - note.delivered):
                 next(loop._data_fetcher)
         _restore(own["generators"])
         _keep_position(trainer)
-        if _ahead(trainer) and not place.last:
-            self._note(trainer, place.batches + _ahead(trainer), "within")
+        if fetching.ahead(trainer) and not place.last:
+            self._note(trainer, place.batches + fetching.ahead(trainer), "within")
 
     def _note_first_pass(self, trainer: Any) -> None:
-        if ahead := _ahead(trainer):
+        if ahead := fetching.ahead(trainer):
             _keep_position(trainer)
         self._note(trainer, ahead, "within")
 
     def _note_place(self, trainer: Any) -> None:
         assert self._place is not None
         if self._place.batches and not self._place.last:
-            self._note(trainer, self._place.batches + _ahead(trainer), "within")
+            self._note(trainer, self._place.batches + fetching.ahead(trainer), "within")
         else:
             self._note(trainer, self._place.batches, "after")
 
     def _note(self, trainer: Any, delivered: int, stage: _Stage) -> None:
         try:
-            note = _Note([loader.state_dict() for loader in _ours(trainer)], delivered, stage)
+            states = [loader.state_dict() for loader in _ours(trainer)]
+            cycled = fetching.cycled(trainer) if stage == "within" else []
+            note = _Note(states, delivered, stage, cycled)
         except StateError:  # It has none now. If a checkpoint is due, Lightning raises this.
             self._notes = ()
         else:
@@ -211,16 +229,6 @@ def _ours(trainer: Any) -> list[Any]:
     return list(filter(steering.is_ours, _loaders(trainer)))
 
 
-def _ahead(trainer: Any) -> int:
-    return len(getattr(trainer.fit_loop._data_fetcher, "batches", ()))
-
-
-def _reloads(trainer: Any, place: FitPlace, stage: _Stage) -> bool:
-    """Whether an unbroken run has new loaders for the pass that comes next."""
-    every, epoch = trainer.reload_dataloaders_every_n_epochs, place.epoch + place.last
-    return stage == "after" and bool(every) and epoch % every == 0
-
-
 def _epoch_of(dataset: Any) -> int | None:
     """Programs set it in ``on_train_epoch_start``, which a resume within an epoch leaves out."""
     epoch = getattr(dataset, "epoch", None)
@@ -236,6 +244,7 @@ def _load(trainer: Any, note: _Note, epochs: list[int | None], *, between_epochs
             loader.load_state_dict(state)
             if note.stage != "within":
                 steering.leave_loaded_pass(loader)
+                steering.begin_with_iterator(loader)
         for loader, epoch in zip(loaders, epochs, strict=False):
             if epoch is not None and _epoch_of(loader.dataset) not in (None, epoch):
                 loader.dataset.set_epoch(epoch)
