@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
@@ -15,12 +16,15 @@ if not TYPE_CHECKING:
 
 import transformers
 from torch.utils import data
+from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import get_last_checkpoint
 
 from aloader.compat.data_loader import DataLoader
 from aloader.compat.generators import Generators
 from aloader.integrations.accelerate import PreparedLoader
-from aloader.integrations.steering import is_ours
+from aloader.integrations.accelerate.dealing import in_step
+from aloader.integrations.accelerate.repeats import MarkedBatch
+from aloader.integrations.steering import is_ours, keep_order, replaced
 
 __all__ = ["Trainer"]
 _NAME = "aloader"
@@ -49,6 +53,19 @@ class _TrainingLoader(PreparedLoader):
         return batches
 
 
+class _EvaluationLoader(PreparedLoader):
+    """Trainer gathers at every step, so each rank must take as many as the others."""
+
+    def _steps(self) -> Iterator[MarkedBatch]:
+        is_even = self._processes == 1 or self._share.dealt or self._share.rows
+        return super()._steps() if is_even else in_step(super()._steps())
+
+    def _weight_of(self, batch: Any) -> int | None:
+        """Its samples. The rows are a last resort, since a collator may join samples into one."""
+        rows, most = find_batch_size(batch), self.batch_size  # type: ignore[no-untyped-call]
+        return self._share.rows or (min(rows, most) if rows and most else rows or most)
+
+
 class Trainer(transformers.Trainer):
     """``transformers.Trainer``, with the same arguments and the same order of batches.
 
@@ -70,9 +87,12 @@ class Trainer(transformers.Trainer):
             loader = self._made_by(make, _TrainingLoader)
             self._aloader_training = loader if isinstance(loader, _TrainingLoader) else None
             self._aloader_checkpoint = checkpoint or None
+            saves = self.args.save_strategy != "no" or self.args.enable_jit_checkpoint
+            if saves and self._aloader_training is not None:
+                keep_order(loader.loader)  # Or it would have no position within an epoch.
             return loader
 
-        with _replaced(self, "get_train_dataloader", training_loader):
+        with replaced(self, "get_train_dataloader", training_loader):
             return super().train(resume_from_checkpoint, *arguments, **options)
 
     def get_train_dataloader(self) -> Any:
@@ -96,11 +116,36 @@ class Trainer(transformers.Trainer):
             if may_be_missed:
                 stack.enter_context(Generators(None, None).kept())
             loader = self._made_by(lambda: dataloader)
-            if isinstance(loader, PreparedLoader) and loader.batch_size:
-                # Trainer weighs each batch's loss by the arguments' size, whatever the loader's is.
-                size = -(-loader.batch_size // max(1, self.args.n_gpu))
-                stack.enter_context(_replaced(self.args, "per_device_eval_batch_size", size))
+            if isinstance(loader, _EvaluationLoader):
+                stack.enter_context(self._counting_samples(loader))
             return super().evaluation_loop(loader, *arguments, **options)
+
+    @contextlib.contextmanager
+    def _counting_samples(self, loader: _EvaluationLoader) -> Iterator[None]:
+        """Trainer repeats each batch's loss by the arguments' batch size, and then gathers it."""
+        predict, gather = self.prediction_step, self.gather_function
+        mended = self.accelerator.gather_for_metrics  # Trainer bound it before any loader came.
+        if getattr(getattr(gather, "func", gather), "__self__", None) is self.accelerator:
+            gather = functools.partial(mended, **getattr(gather, "keywords", {}))
+        weighted: list[Any] = []
+
+        def step(model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+            weight = loader._weight_of(inputs)
+            result = predict(model, inputs, *arguments, **options)
+            if weight and (loss := result[0]) is not None and loss.numel() == 1:
+                weighted.append(loss.repeat(weight))
+            return result
+
+        def gathered(value: Any) -> Any:
+            return gather(weighted.pop() if weighted else value)
+
+        self.gather_function = gathered  # The loop's end puts Accelerate's back.
+        try:
+            with replaced(self, "prediction_step", step):
+                yield
+        finally:
+            if self.gather_function is gathered:
+                self.gather_function = gather
 
     def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
         # A checkpoint within the step, as on a signal, must lead to these batches again.
@@ -134,14 +179,14 @@ class Trainer(transformers.Trainer):
     def _resume(self, loader: _TrainingLoader) -> bool:
         """The generators go back now. Trainer would wait until batches have drawn from them."""
         checkpoint = self._aloader_checkpoint
-        if checkpoint is None or not loader._files(checkpoint, _NAME):
+        if checkpoint is None or not loader._saves.exist(checkpoint, _NAME):
             return False
         super()._load_rng_state(checkpoint)
         loader._load(checkpoint, _NAME)  # Last, since its generators may be from before the step.
         loader.resumed, self._aloader_checkpoint = True, None
         return True
 
-    def _made_by(self, make: Callable[[], Any], kind: type[PreparedLoader] = PreparedLoader) -> Any:
+    def _made_by(self, make: Callable[[], Any], kind: type[Any] = _EvaluationLoader) -> Any:
         """Its result, with ours in the place of any loader that it has the accelerator prepare."""
         theirs = self.accelerator.prepare_data_loader
 
@@ -152,7 +197,7 @@ class Trainer(transformers.Trainer):
                 return kind(self.accelerator, loader)
             return theirs(loader, *arguments, **options)
 
-        with _replaced(self.accelerator, "prepare_data_loader", prepare):
+        with replaced(self.accelerator, "prepare_data_loader", prepare):
             loader = make()
         return prepare(loader) if is_ours(loader) else loader
 
@@ -166,15 +211,3 @@ def _converted(loader: Any) -> DataLoader[Any]:
     if isinstance(loader.dataset, data.IterableDataset):
         del options["sampler"]
     return DataLoader(**options)
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, method: Any) -> Iterator[None]:
-    """On that one object, for as long as the block runs."""
-    earlier = {name: vars(owner)[name]} if name in vars(owner) else {}
-    setattr(owner, name, method)
-    try:
-        yield
-    finally:
-        delattr(owner, name)
-        vars(owner).update(earlier)

@@ -1,9 +1,11 @@
 """Accelerate's scenarios."""
 
+import contextlib
 import gc
 import json
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import accelerate
 import pytest
@@ -15,6 +17,7 @@ from aloader import DataLoader, Loader
 from aloader.integrations.accelerate import prepare
 from tests.integrations.launch import expect, run_program
 from tests.integrations.support import (
+    Overtaken,
     Rows,
     Stream,
     Unsized,
@@ -72,6 +75,22 @@ def split(length, size=2, **options):
     return Loader(Rows(length, drawn), size, **{"distributed": True, "workers": 0} | options)
 
 
+def check_gathers_out_of_order(ranks):
+    """The short last step arrives first. On two ranks, it has a repeat."""
+    for kind in DataLoader, Loader:
+        rows = Overtaken(3 * ranks + 1, slow=3 * rank() + 2)
+        if kind is Loader:
+            given = Loader(rows, 3, distributed=True, workers=0, ordered=False)
+        else:
+            given = DataLoader(rows, 3, num_workers=1, in_order=False)
+        accelerator, steps = accelerator_of(), []
+        with prepare(accelerator, given) as loader:
+            for batch in loader:
+                rows.word.touch()
+                steps.append(indices([accelerator.gather_for_metrics(batch).tolist()]))
+        expect(steps, [[3 * ranks], list(range(3 * ranks))], kind)
+
+
 def alone_the_guides_program_runs():
     expect(run_program("Accelerate")["loader"].epoch, 3)
 
@@ -125,6 +144,7 @@ def alone_each_loader_has_its_own_file_and_a_dropped_one_has_none():
     state = json.loads(Path("saved/aloader_0_0.json").read_text())["state"]
     stored = {"kind": "PreparedLoader", "epoch": 0, "processes": 1, "sampler_seed": None}
     expect(state, state | stored | {"sampler": split(4).state_dict()})
+    expect(state["stamp"], {"saves": 1, "place": [0, 0], "began": mock.ANY, "time": mock.ANY})
     loaders.append(prepare(accelerator, split(2)))
     with pytest.warns(UserWarning, match="holds no state"):
         accelerator.load_state("saved")
@@ -151,6 +171,71 @@ def alone_a_state_that_was_loaded_before_prepare_is_not_dropped():
     (given := DataLoader(Rows(4), 2)).load_state_dict(given.state_dict())
     with pytest.raises(aloader.StateError, match="Prepare it first"):
         prepare(accelerator_of(), given)
+
+
+def alone_batches_out_of_order_are_gathered_whole():
+    check_gathers_out_of_order(1)
+
+
+def alone_an_evaluation_that_was_left_starts_afresh_and_a_training_goes_on():
+    def run(make, looks, stop=9, resume=False):
+        seed_all(100 * resume)
+        accelerator, seen = accelerator_of(), []
+        training, evaluation = prepare(accelerator, split(8), make())
+        if resume:
+            accelerator.load_state("left")
+        for batch in training:
+            accelerator.backward(torch.zeros((), requires_grad=True))
+            looked = [each.tolist() for _, each in zip(range(looks), evaluation, strict=False)]
+            seen.append([batch.tolist(), looked])
+            if len(seen) == stop:
+                break
+        accelerator.save_state("left")
+        return seen
+
+    for make in (
+        lambda: DataLoader(Rows(8), 2, shuffle=True),
+        lambda: DataLoader(Stream(8), 2),
+        lambda: split(8, shuffle=True),
+        lambda: Loader(Stream(8), 2, workers=0),
+    ):
+        for looks, stop in (1, 1), (1, 2), (2, 1):
+            unbroken = run(make, looks)
+            expect(run(make, looks, stop) + run(make, looks, resume=True), unbroken, (looks, stop))
+
+
+def alone_a_loop_that_was_left_goes_on_where_nothing_is_trained():
+    next(iter(loader := prepare(accelerator := accelerator_of(), split(4))))
+    accelerator.save_state("stopped")
+    loader = prepare(accelerator := accelerator_of(), split(4))
+    accelerator.load_state("stopped")
+    expect(indices(batch.tolist() for batch in loader), [2, 3])
+
+
+def alone_deepspeed_gets_its_batch_size_from_the_loaders():
+    """With its settings alone: the library isn't installed."""
+    key, model = "train_micro_batch_size_per_gpu", torch.nn.Linear(1, 1)
+
+    def prepared(given, *objects, sp_size=1):
+        config = {key: given, "gradient_accumulation_steps": 1, "zero_optimization": {"stage": 0}}
+        plugin, accelerator = accelerate.DeepSpeedPlugin(hf_ds_config=config), accelerator_of()
+        settings = {"deepspeed_plugin": plugin, "parallelism_config": mock.Mock(sp_size=sp_size)}
+        accelerator.prepare = lambda model: (model, plugin.get_value(key))
+        unchanged = mock.patch("aloader.integrations.accelerate._kept", lambda _, each: each)
+        with mock.patch.multiple(accelerate.Accelerator, **settings), unchanged:
+            return prepare(accelerator, *objects)
+
+    loaders = split(8, 4), DataLoader(Rows(8), 3)
+    expect(prepared("auto", loaders[0], model, loaders[1]), (loaders[0], (model, 3), loaders[1]))
+    expect(prepared(7, model, loaders[0])[0], (model, 7))
+    with pytest.raises(ValueError, match="has no batch_size"):
+        prepared("auto", model, split(8, None))
+    with pytest.raises(ValueError, match="sequence parallelism"):
+        prepared(7, model, loaders[0], sp_size=2)
+
+
+def ranks_gather_batches_out_of_order():
+    check_gathers_out_of_order(2)
 
 
 def ranks_follow_a_sampler_that_the_program_changes():
@@ -208,6 +293,81 @@ def ranks_gather_each_sample_once_for_metrics():
             expect(gathered(loader), list(range(length)), type(loader.dataset))
     expect(sorted(gathered(split(7, shuffle=True))), list(range(7)))
     expect(gathered(DataLoader(Rows(7), 4), split_batches=True), list(range(7)))
+
+
+def ranks_gather_each_sample_once_from_batches_of_any_size():
+    def pairs(length):
+        return Rows(length, lambda at: torch.tensor([[2 * at], [2 * at + 1]]))
+
+    def tokens(length, **options):
+        return aloader.TokenBatches([1 + at % 3 for at in range(length)], 4, **options)
+
+    for length in range(1, 9):
+        rows, sampler = Rows(length, drawn), data.DistributedSampler(range(length))
+        own, whole = tokens(length, distributed=True), tokens(length, distributed=False)
+        cases = {
+            "shared stream": gathered(DataLoader(Stream(length), 3), dispatch_batches=False),
+            "split stream": gathered(
+                DataLoader(Stream(length), 4), dispatch_batches=False, split_batches=True
+            ),
+            "torch's sampler": gathered(DataLoader(rows, 2, sampler=sampler)),
+            "in a Loader": gathered(Loader(rows, 2, sampler=sampler, distributed=False, workers=0)),
+            "tokens": gathered(split(length, 1, batch_sampler=tokens(length))),
+            "shared tokens": gathered(DataLoader(rows, batch_sampler=whole)),
+            "own tokens": gathered(DataLoader(rows, batch_sampler=own)),
+            "uneven": gathered(split(length, 3), even_batches=False),
+        }
+        for name, found in cases.items():
+            expect(sorted(found), list(range(length)), name)
+    for loader in DataLoader(pairs(3), None), Loader(pairs(3), None, distributed=True, workers=0):
+        expect(gathered(loader), list(range(6)), "whole batches")
+    seed_all(0)
+    expect(sorted(gathered(DataLoader(Rows(7), 2, sampler=Unsized()))), list(range(6)))
+    for dispatch in True, False:
+        loader = DataLoader(Stream(7), 3, num_workers=2)
+        expect(sorted(gathered(loader, dispatch_batches=dispatch)), list(range(7)), dispatch)
+    accelerator = accelerator_of()
+    texts = prepare(accelerator, DataLoader(Stream(5, str), 2))
+    expect([text for each in texts for text in accelerator.gather_for_metrics(each)], [*"01234"])
+    means = (torch.zeros(3) + rank() for _ in prepare(accelerator, split(4, 3)))
+    expect([accelerator.gather_for_metrics(each).tolist() for each in means], [[0, 0, 1, 1]])
+
+
+def ranks_leave_out_a_file_that_an_earlier_save_left():
+    def stream():
+        return Loader(Stream(8, first=8 * rank()), 2, workers=0)
+
+    def saved(make, savers, folder):
+        """The batches after the last of these saves, which are a step apart."""
+        batches = iter(prepare(accelerator := accelerator_of(), make()))
+        for who in savers:
+            next(batches)
+            if who == "all" or accelerator.is_main_process:
+                accelerator.save_state(folder)
+        rest = [batch.tolist() for batch in batches]
+        accelerator.wait_for_everyone()
+        return rest
+
+    def resumed(make, folder):
+        loader = prepare(accelerator := accelerator_of(), make())
+        try:
+            accelerator.load_state(folder)
+        finally:
+            accelerator.wait_for_everyone()
+        return [batch.tolist() for batch in loader]
+
+    for make in lambda: split(16, shuffle=True), lambda: DataLoader(range(16), 2, shuffle=True):
+        rest = saved(make, ["all", "main"], "indexed")
+        expect(resumed(make, "indexed"), rest)
+    saved(lambda: split(16, shuffle=True, seed=1), ["all"], "runs")
+    rest = saved(lambda: split(16, shuffle=True, seed=2), ["main"], "runs")
+    expect(resumed(lambda: split(16, shuffle=True), "runs"), rest, "the same step of another run")
+    rest = saved(stream, ["all", "main", "all"], "streams")
+    expect(resumed(stream, "streams"), rest)
+    saved(stream, ["all", "main"], "streams")
+    refusal = pytest.raises(aloader.StateError, match="last save left out rank 1")
+    with refusal if rank() else contextlib.nullcontext():
+        resumed(stream, "streams")
 
 
 def ranks_resume_from_a_state_that_only_the_first_saved():

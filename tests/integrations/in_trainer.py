@@ -3,6 +3,7 @@
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
@@ -94,6 +95,13 @@ def check_predictions():
         native = aloader.Loader(Rows(length, fixed), 2, distributed=True, workers=0)
         for dataset in Rows(length, fixed), Stream(length, fixed), native:
             expect(trainer.predict(dataset).predictions.tolist(), list(range(length)), dataset)
+    source = aloader.Shards([range(7), range(7, 9)], lambda shard: map(fixed, shard))
+    shards = aloader.Loader(source, 3, distributed=True, even=False, workers=0)
+    expect(sorted(trainer.predict(shards).predictions.tolist()), list(range(9)), "shards")
+    trainer.gather_function = trainer.accelerator.gather  # As Seq2SeqTrainer does.
+    expect(trainer.predict(Rows(5, fixed)).predictions.tolist(), list(range(5)), "plain gather")
+    undealt = trainer_of(None, accelerator_config={"dispatch_batches": False})
+    expect(undealt.predict(Stream(5, fixed)).predictions.tolist(), list(range(5)), "undealt")
     expect(type(trainer.get_eval_dataloader(Rows(2)).loader), aloader.DataLoader)
 
 
@@ -108,10 +116,17 @@ def check_losses(ranks):
     datasets = [Rows(4 + ranks, fixed), Stream(5, fixed)]
     datasets += [aloader.DataLoader(Rows(5 + 2 * ranks, fixed), 3)]
     datasets += [aloader.Loader(Rows(7, fixed), 3, distributed=True, workers=0)]
+    datasets += [aloader.Loader(Rows(4, fixed), 3, distributed=True, workers=0)]
+    tokens = aloader.TokenBatches([1, 1, 1, 2, 2, 4, 4], 4, distributed=True)
+    datasets += [aloader.Loader(Rows(7, fixed), batch_sampler=tokens, workers=0)]
+    datasets += [aloader.DataLoader(Stream(7, fixed), 3, num_workers=2)]
     for dataset in datasets:
         mean = (getattr(dataset, "dataset", dataset).length - 1) / 2
         expect(round(trainer.evaluate(dataset)["eval_loss"], 4), mean, dataset)
-    expect(trainer.args.per_device_eval_batch_size, 2)
+    # On two ranks, one has three batches and the other has one. The last of each is short.
+    source = aloader.Shards([range(7), range(7, 9)], lambda shard: map(fixed, shard))
+    shards = aloader.Loader(source, 3, distributed=True, even=False, workers=0)
+    expect(round(trainer.evaluate(shards)["eval_loss"], 4), 4, "shards")
 
 
 def check_sudden_saves(ranks):
@@ -164,7 +179,7 @@ def alone_it_resumes_from_a_save_within_a_step():
 
 
 def alone_it_resumes_workers_from_the_last_checkpoint():
-    options = {"dataloader_num_workers": 1, "num_train_epochs": 2}
+    options = {"dataloader_num_workers": 1, "dataloader_in_order": False, "num_train_epochs": 2}
     unbroken = train(Rows(6, sample), save_strategy="steps", save_steps=4, **options)
     Path("out/checkpoint-6").rename("out/finished")
     expect(train(Rows(6, sample), True, **options), unbroken[4:])
@@ -210,3 +225,6 @@ def ranks_have_the_order_of_transformers_own():
 
 def ranks_predict_each_sample_once():
     check_predictions()
+    lonely = aloader.Loader(Rows(1, fixed), distributed=True, even=False, workers=0)
+    with pytest.raises(aloader.LoaderError, match="process 1 has no batch"):
+        trainer_of(None).predict(lonely)

@@ -1,6 +1,9 @@
 """Data for the scenarios. Workers import it."""
 
+import asyncio
 import random
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -68,6 +71,20 @@ class Stream(data.IterableDataset):
         for at in range(start, self.length, step):
             index = self.first + (at + self.epoch) % self.length
             yield self.make(index) if self.make else torch.tensor([index])
+
+
+class Overtaken(Rows):
+    """One of its samples waits for the loop's word, so a later batch comes first."""
+
+    def __init__(self, length, slow):
+        super().__init__(length, drawn)
+        self.slow, self.word = slow, Path(tempfile.mkdtemp(dir=".")).resolve() / "word"
+
+    async def __getitem__(self, index):
+        async with asyncio.timeout(30):
+            while index == self.slow and not self.word.exists():
+                await asyncio.sleep(0.005)
+        return super().__getitem__(index)
 
 
 class Unsized:

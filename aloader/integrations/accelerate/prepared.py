@@ -1,25 +1,29 @@
 """``PreparedLoader``: a rank's share of a loader, which tells Accelerate where an epoch ends.
 
 Accelerate's own loaders learn that by reading a batch ahead. This one asks the loader, so its state
-is always that of the batch in hand. That state, and the names of its files, are stored formats.
+is always that of the batch in hand. That state is a stored format.
 """
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from accelerate.data_loader import DataLoaderStateMixin, SeedableRandomSampler
 from accelerate.utils import send_to_device, synchronize_rng_states
+from torch.utils import data
 
-from aloader.checkpoint import read_state, write_state
+from aloader.compat.loader_state import _source_of
 from aloader.datasets.sources import is_torch_iterable
-from aloader.errors import StateError
 from aloader.integrations import steering
-from aloader.integrations.accelerate.dealing import MarkedBatch, dealt, rows_of
+from aloader.integrations.accelerate.dealing import dealt, rows_of
+from aloader.integrations.accelerate.gathering import mend_gathering
+from aloader.integrations.accelerate.repeats import MarkedBatch, MarkingShard, last_step
+from aloader.integrations.accelerate.saves import Saves
 from aloader.integrations.accelerate.sharing import share_of
 from aloader.order import state as states
+from aloader.order.batch_sampler import SplitSampler
+from aloader.order.position import Point
 from aloader.stats import Stats
 
 _KIND = "PreparedLoader"
@@ -34,6 +38,9 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
     _drop_last = True
     """So that the mixin leaves the remainder to us."""
+    _kept: int | None = None
+    """Of the batch in hand, for gathering."""
+    _was_left = _starts_afresh = False
 
     def __init__(self, accelerator: Any, loader: Any) -> None:
         self._share = share_of(accelerator, loader)
@@ -45,6 +52,10 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self._reads = not self._share.dealt or self._process == 0
         self._epoch: int = self.loader.epoch
         self._held: list[Any] = []
+        self._saves = Saves(self._process, self._processes)
+        is_plain = self._processes == 1 or (self._share.rows and not self._is_native)
+        if not (is_plain and steering.is_ordered(self.loader)):
+            mend_gathering(accelerator)
 
     def __getattr__(self, name: str) -> Any:
         advice = ""
@@ -84,15 +95,19 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
         if not self._is_native:
             self._begin_epoch()
-        batches = self._marked()
-        if self._share.dealt:
-            batches = dealt(batches if self._reads else None, self._share.ranks)
+        self._saves.loops, self._saves.batches = self._saves.loops + 1, 0
+        self._was_left = self._starts_afresh = False
         self.begin()
         try:
-            for batch, self.end_of_dataloader, self.remainder in batches:
-                self._epoch += self.end_of_dataloader
+            for batch, last, real, kept in self._steps():
+                self.end_of_dataloader, self.remainder, self._kept = last, real, kept
+                self._epoch += last
+                self._saves.batches += 1
                 yield self._placed(batch)
             self._epoch += not self.end_of_dataloader
+        except GeneratorExit:
+            self._was_left = not self.end_of_dataloader
+            raise
         finally:
             self.end()
 
@@ -100,6 +115,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         """This rank's position. ``accelerator.save_state`` saves it by itself."""
         seed = getattr(self._seedable(), "initial_seed", None)
         fields = {"epoch": self.epoch, "processes": self._processes, "sampler_seed": seed}
+        fields |= {"afresh": True} if self._starts_afresh else {}
         own = self.loader.state_dict() if self._reads else None
         return states.seal(_KIND, fields | {states.FOREIGN: own})
 
@@ -112,6 +128,10 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         if state["sampler_seed"] is not None and (sampler := self._seedable()) is not None:
             sampler.initial_seed = state["sampler_seed"]
         self._epoch, self._held = state["epoch"], []
+        self._was_left, self._starts_afresh = False, state.get("afresh", False)
+        if self._starts_afresh and self._is_native:
+            steering.leave_loaded_pass(self.loader)
+            self.loader.sampler._position._may_peek = False  # Only its first loop could be one.
 
     def stats(self) -> Stats:
         """``Loader.stats`` for the loader that it reads from."""
@@ -129,28 +149,17 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self.close()
 
     def _save(self, folder: str, name: str, state: dict[str, Any] | None = None) -> None:
-        """Each process writes a file of its own, so that none waits for another."""
         if not (self._is_native and self.loader.sampler._kind == "live"):
-            os.makedirs(folder, exist_ok=True)
-            path = os.path.join(folder, f"{name}_{self._process}.json")
-            write_state(state or self.state_dict(), path)
-
-    def _files(self, folder: str, name: str) -> list[str]:
-        """Rank 0's and then this one's, of those that exist."""
-        paths = (os.path.join(folder, f"{name}_{each}.json") for each in (0, self._process))
-        return list(filter(os.path.exists, paths))
+            self._saves.write(folder, name, state or self.state_dict())
 
     def _load(self, folder: str, name: str) -> bool:
-        """Whether there was a state. Rank 0's stands in for a missing one, where that can work."""
-        if not (found := [read_state(path) for path in self._files(folder, name)]):
-            return False
-        # Beside rank 0's may lie those of an earlier save, by another number of ranks.
-        state = found[-1] if found[0].get("processes") == self._processes else found[0]
-        try:
-            self.load_state_dict(state)
-        except StateError as error:
-            raise StateError(f"the loader can't resume from {folder}: {error}") from None
-        return True
+        return self._saves.read(folder, name, self.load_state_dict)
+
+    def _give_up_left_pass(self) -> None:
+        """So that a state leads to where the next loop starts, and not back into the last."""
+        if self._was_left and not steering.hides_its_end(self.loader):
+            steering.leave_pass(self.loader)
+            self._was_left, self._starts_afresh = False, True
 
     def _seed_as_saved(self, state: Mapping[str, Any]) -> None:
         """Ranks share this generator, but a loader takes another rank's only if seeded alike."""
@@ -165,12 +174,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
     def _samplers(self) -> list[Any]:
         """A ``DataLoader``'s: what splits its batches, what makes them, and what gives indices."""
-        loader = self.loader
-        parts = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
-        for name in "batch_sampler", "sampler":
-            if hasattr(parts[-1], name):
-                parts.append(getattr(parts[-1], name))
-        return parts
+        return _source_of(self.loader)._parts
 
     def _begin_epoch(self) -> None:
         loader, generator = self.loader, self._share.generator
@@ -181,42 +185,58 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self._epoch)
 
+    def _steps(self) -> Iterator[MarkedBatch]:
+        if self._share.dealt:
+            return dealt(self._marked() if self._reads else None, self._share.ranks)
+        return self._marked()
+
     def _marked(self) -> Iterator[MarkedBatch]:
-        if steering.hides_its_end(self.loader):
-            # What has been taken can't be read again, so a loop that is left keeps it for the next.
-            for batch in self.loader:
-                self._held.append(batch)
-                if len(self._held) > 1:
-                    yield MarkedBatch(self._held.pop(0), False)
-            if self._held:
-                yield self._last(self._held.pop(), 0)
+        loader, start = self.loader, Point(self.epoch)
+        if self._is_native and loader.sampler._position.is_chosen:
+            start = loader.sampler._position.point
+        source, ordered = self._index_source(), steering.is_ordered(loader)
+        counts_rows = self._processes == 1 and self.batch_size and not self._is_native
+        for batch, last in self._with_ends():
+            real, kept = -1, None
+            if isinstance(loader.dataset, MarkingShard):
+                batch, kept = batch
+            elif source is None:
+                real = rows_of(batch) if last and counts_rows else -1
+            elif last if ordered else steering.gave_final_step(loader):
+                real, kept = self._last_step(source, start, ended=last)
+            yield MarkedBatch(batch, last, real if last and ordered else -1, kept)
+
+    def _last_step(self, source: Any, start: Point, *, ended: bool) -> tuple[int, int | None]:
+        if self._is_native:  # A loop that follows a break chooses its epoch only as it begins.
+            start = start._replace(epoch=self.loader.sampler._position.point.epoch - ended)
+        real, kept = last_step(source, start, self._share.ranks)
+        if self._is_native and self.loader._asked.batch_size is None:  # Each sample is a batch.
+            return -1, 0 if kept == 0 else None
+        return real, kept
+
+    def _with_ends(self) -> Iterator[tuple[Any, bool]]:
+        if not steering.hides_its_end(self.loader):
+            yield from ((batch, steering.has_ended(self.loader)) for batch in self.loader)
             return
-        offset = self._offset()
+        # What has been taken can't be read again, so a loop that is left keeps it for the next.
         for batch in self.loader:
-            if steering.has_ended(self.loader):
-                yield self._last(batch, offset)
-            else:
-                offset = self._offset()
-                yield MarkedBatch(batch, False)
+            self._held.append(batch)
+            if len(self._held) > 1:
+                yield self._held.pop(0), False
+        if self._held:
+            yield self._held.pop(), True
 
-    def _offset(self) -> int:
-        return self.loader.sampler._position.point.offset if self._is_native else 0
-
-    def _last(self, batch: Any, offset: int) -> MarkedBatch:
-        is_stream = not self._is_native and is_torch_iterable(self.dataset)
-        is_whole_step = is_stream and self._processes == 1 and self.batch_size is not None
-        return MarkedBatch(
-            batch, True, rows_of(batch) if is_whole_step else self._real_samples(offset)
-        )
-
-    def _real_samples(self, offset: int) -> int:
-        """In the last step. After a resume with another batch size, steps count from ``offset``."""
-        if (step_size := self._share.step_size) is None:
-            return -1
-        if self._is_native:
-            return int(self.loader.sampler._length - offset) % step_size
-        sampler = self._samplers()[-1]
-        return len(sampler if hasattr(sampler, "__len__") else self.dataset) % step_size
+    def _index_source(self) -> Any:
+        """What gives the batches' indices, or its like. None where they have no repeats to find."""
+        loader = self.loader
+        if not self._is_native:
+            return None if is_torch_iterable(loader.dataset) else self._samplers()[0]
+        if isinstance(loader.sampler, SplitSampler):
+            return loader.sampler
+        asked = loader._asked
+        if self._processes == 1 or asked.sampler is None:
+            return None if self._processes == 1 else asked.batch_sampler
+        return data.BatchSampler(asked.sampler, asked.size, asked.drop_last)
 
     def _placed(self, batch: Any) -> Any:
         """The loader has copied what it could. This moves objects that have a ``to`` method."""

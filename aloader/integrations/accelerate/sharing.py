@@ -7,21 +7,17 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Iterator
+import functools
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.data_loader import (
-    BatchSamplerShard,
-    IterableDatasetShard,
-    SeedableRandomSampler,
-    prepare_data_loader,
-)
+from accelerate.data_loader import SeedableRandomSampler, prepare_data_loader
 from torch.utils import data
 
 from aloader.datasets.sources import is_torch_iterable
 from aloader.devices.choice import choose_device
 from aloader.errors import StateError
+from aloader.integrations.accelerate import repeats
 from aloader.integrations.steering import is_loader
 from aloader.offloading import offload
 from aloader.order.batch_sampler import BatchSampler, SplitSampler
@@ -33,8 +29,8 @@ class Share(NamedTuple):
     loader: Any
     ranks: Ranks
     """Those that get different batches. Under tensor parallelism, several processes are one."""
-    step_size: int | None = None
-    """Samples in a step of all ranks, if a short last one's real samples come before any others."""
+    rows: int | None = None
+    """Samples in each of a rank's batches, if only an epoch's last step can have fewer."""
     generator: torch.Generator | None = None
     """The sampler's, which must be the same on every rank."""
     dealt: bool = False
@@ -74,10 +70,9 @@ def _of_loader(accelerator: Any, loader: Any, ranks: Ranks, device: Any) -> Shar
         sampler._placement = Placement(True, *ranks)
     if not isinstance(sampler, BatchSampler) or sampler._placement.get() != ranks:
         return Share(loader, ranks)
-    if sampler._drop_last or not (sampler._even and accelerator.even_batches):
-        return Share(loader, ranks)
-    sampler._pads = True  # Gathering needs tensors of one shape.
-    return Share(loader, ranks, sampler._batch_size * ranks.world_size)
+    sampler._pads = sampler._even and accelerator.even_batches  # accelerator.gather needs it.
+    is_regular = (sampler._pads or sampler._drop_last) and loader._asked.batch_size is not None
+    return Share(loader, ranks, sampler._batch_size if is_regular else None)
 
 
 def _of_data_loader(accelerator: Any, loader: Any, ranks: Ranks, device: Any) -> Share:
@@ -95,8 +90,11 @@ def _of_data_loader(accelerator: Any, loader: Any, ranks: Ranks, device: Any) ->
     # torch refuses to set these attributes, since its iterators would be left behind.
     attributes, split = vars(loader), accelerator.split_batches
     if ranks.world_size > 1 and not dealt:
+        how: tuple[Any, ...]
         how = loader.batch_size or 1, loader.drop_last, ranks.world_size, ranks.rank, split
-        attributes["dataset"] = IterableDatasetShard(loader.dataset, *how)
+        attributes["dataset"] = repeats.MarkingShard(loader.dataset, *how)
+        how = loader.collate_fn, loader.batch_size is not None
+        attributes["collate_fn"] = functools.partial(repeats.collate_marked, *how)
     if ranks.world_size > 1 and split:
         if not loader.batch_size or loader.batch_size % ranks.world_size:
             raise ValueError(
@@ -132,28 +130,20 @@ def _of_indexed(accelerator: Any, loader: Any, ranks: Ranks) -> Share:
             seed = torch.empty((), dtype=torch.int64).random_()
             sampler.generator = torch.Generator().manual_seed(int(seed))
         generator = sampler.generator
-    step_size = None
+    rows = source.batch_size if type(source) is data.BatchSampler else None
     if ranks.world_size > 1:
         split, even = accelerator.split_batches, accelerator.even_batches
-        kind = BatchSamplerShard if is_batched else _UnbatchedShard
+        kind = repeats.CountedShard if is_batched else repeats.UnbatchedShard
         batches = source if is_batched else data.BatchSampler(source, 1, drop_last=False)
         source = kind(batches, ranks.world_size, ranks.rank, split, even)
-        if even and is_batched and source.batch_size and not source.drop_last:
-            step_size = source.batch_size * (1 if split else ranks.world_size)
-    elif type(source) is data.BatchSampler and not source.drop_last and hasattr(sampler, "__len__"):
-        step_size = source.batch_size  # Programs gather a batch's mean, repeated to the full size.
+        rows = source.rows if even or source.drop_last else None
+    elif not hasattr(sampler, "__len__"):
+        rows = None
     attributes[name] = source
-    return Share(loader, ranks, step_size, generator)
+    return Share(loader, ranks, rows, generator)
 
 
 def _around(batch_sampler: Any, sampler: Any) -> Any:
     batch_sampler = copy.copy(batch_sampler)
     batch_sampler.sampler = sampler
     return batch_sampler
-
-
-class _UnbatchedShard(BatchSamplerShard):  # type: ignore[misc]
-    """For ``batch_size=None``, where each sample is a batch."""
-
-    def __iter__(self) -> Iterator[Any]:
-        return (index for [index] in super().__iter__())
