@@ -30,7 +30,7 @@ _ALIGNMENT = 64
 _MOST_FLAT = 16
 _NAMES = {np.dtype(code): np.dtype(code).str for code in "?bhiqBHIQefdFD"}
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
-_LIST = "list"  # In the place of a torch dtype: the array is the pickle of a plain list.
+_LIST = "list"  # In the place of a torch dtype: the array is the pickle of a plain list or tuple.
 _FORMS: dict[type, Any] = {tuple: "tuple", list: "list"}
 
 Tree = bytes | tuple[int, int] | list[Any]
@@ -149,9 +149,8 @@ def _flat(value: Any, arena: Arena, pending: list[Any]) -> list[Any] | None:
     arrays, inline = [], 0
     for field in fields:
         name = None
-        if type(field) is list:
-            kinds = set(map(type, field))
-            if not (kinds <= _PLAIN or (kinds == {tuple} and not any(field))):
+        if type(field) is list or type(field) is tuple:
+            if not _PLAIN.issuperset(map(type, field)):
                 return None
             field, name = np.frombuffer(pickle.dumps(field, 5), np.uint8), _LIST
         elif type(field) is not np.ndarray:

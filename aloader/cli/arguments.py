@@ -100,7 +100,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     commands["inspect"].add_argument(
         "--grid",
         metavar="PATH",
-        help="draw the images and their labels, as .png, .jpg, .svg or .pdf",
+        help="draw images and labels, as .png, .jpg, .svg or .pdf",
     )
     add = commands["bench"].add_argument
     add("--batch-size", type=_count, default=64, metavar="N", help="samples in a batch (64)")

@@ -392,7 +392,7 @@ def test_a_flat_batch_arrives_as_it_would_in_a_pickle(dtypes, shapes, form, tens
 
 @pytest.mark.parametrize("room", [0, 1 << 20])
 @pytest.mark.parametrize(
-    "items", [[], ["é\ud800", None, b"b", 1.5, True], [()] * 3, ["long" * 99] * 99, [(), (1,)]]
+    "items", [[], ["é\ud800", None, b"b", 1.5, True], (), ("a", 1), ["long" * 99] * 99, [(), (1,)]]
 )
 def test_plain_lists_beside_arrays_arrive_as_they_were_and_hold_no_slab(items, room):
     batch = {"items": items, "x": np.arange(500)}

@@ -51,13 +51,11 @@ def columns_of(rows: Sequence[Row], ignored: Any, out: Out) -> dict[Any, Any]:
         flat[LABELS] = column(LABELS, likes[TOKENS])
         flat[LABELS][:] = flat[TOKENS]
     np.concatenate([ramp[:size] for size in sizes], out=column(POSITIONS, ramp))
-    segments, starts = column(SEGMENTS, ramp), [0, *itertools.accumulate(sizes)]
-    for number, start, stop in zip(numbers, starts, starts[1:], strict=False):
-        segments[start:stop] = number
+    column(SEGMENTS, ramp)[:] = np.array(numbers, np.int32).repeat(sizes)
     for place in padded:
         columns[POSITIONS][place] = 0
     if LABELS in flat:
-        flat[LABELS][starts[:-1]] = ignored
+        flat[LABELS][[0, *itertools.accumulate(sizes[:-1])]] = ignored
         for place in padded:
             columns[LABELS][place] = ignored
     if TOKENS in flat:
