@@ -31,7 +31,8 @@ def parse_json(data: bytes) -> Any:
 def parse_quickly(data: bytes) -> Any:
     """What ``json.loads`` gives for UTF-8 whose nesting has been checked."""
     if (decode := _msgspec()) is not None:
-        with contextlib.suppress(ValueError):  # msgspec refuses NaN, 1e999 and lone surrogates.
+        # msgspec refuses NaN, 1e999 and lone surrogates, and before 0.21 not with a ValueError.
+        with contextlib.suppress(Exception):
             return decode(data)
     return json.loads(data.decode())
 
@@ -45,7 +46,7 @@ def parse_lines(lines: list[bytes]) -> list[dict[str, Any]]:
         check_nesting(lines[place].decode())
     try:
         records = [*map(_msgspec() or parse_quickly, lines)]
-    except ValueError:
+    except Exception:
         records = [*map(parse_quickly, lines)]
     if not {*map(type, records)} <= {dict}:
         raise ValueError("a line doesn't hold one object")
@@ -71,7 +72,7 @@ def parse_rows(rows: list[bytes]) -> list[dict[str, Any]]:
 def parse_columns(rows: list[bytes], names: tuple[str, ...]) -> list[list[Any]]:
     """Each name's value in every one of those objects, or None where it lacks that key."""
     if (decode := _fields_decoder(names)) is not None:
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(Exception):
             if len(found := decode(_as_list(rows))) == len(rows):
                 return [[*map(attrgetter(f"f{n}"), found)] for n in range(len(names))]
     records = parse_rows(rows)
