@@ -10,7 +10,7 @@ MKDOCS := mkdocs build
 # Or each of the suite's workers would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-windows test-posix test-newest soak lint docs install-check bench
+.PHONY: demo test test-all test-windows test-posix test-newest test-oldest soak lint docs install-check bench
 
 demo: .venv-demo/.demo
 	.venv-demo/bin/python examples/train.py $(if $(FOLDER),"$(FOLDER)")
@@ -32,6 +32,9 @@ test-posix: .venv-posix/.core
 test-newest: .venv-newest/.core
 	.venv-newest/bin/python $(ELSEWHERE) $(ARGS)
 
+test-oldest: .venv-oldest/.oldest
+	.venv-oldest/bin/python $(PYTEST) @tests/oldest.txt $(ARGS)
+
 soak: .venv-core/.core
 	.venv-core/bin/python -m tests.soak $(ARGS)
 
@@ -45,7 +48,7 @@ docs: .venv-docs/.docs
 	.venv-docs/bin/$(MKDOCS)
 	@echo "Open build/site/index.html"
 
-install-check: .venv/.lint
+install-check: .venv/.test .venv/.lint
 	bash .ci/install-check .venv/bin/python
 
 bench: .venv-bench/.bench
@@ -82,4 +85,14 @@ install-core = $(1) -m venv --clear $(@D) && \
 	$(call install-core,$(PYTHON))
 	site=$$(echo $(@D)/lib/python*/site-packages) && ln -s "$(CURDIR)/tests/as_macos.py" $$site && \
 		echo "import as_macos" > $$site/as_macos.pth
+	touch $@
+
+# The extras at their floors, from wheels alone. The tests' own packages then have to fit in.
+.venv-oldest/.oldest: export VIRTUAL_ENV := $(CURDIR)/.venv-oldest
+.venv-oldest/.oldest: pyproject.toml tests/core-requirements.txt tests/oldest-requirements.txt
+	$(PYTHON) -m venv --clear $(@D) && $(@D)/bin/python -m pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --only-binary :all: --resolution lowest-direct --editable \
+		".[aws,data,delta,demo,hub,images-cu12,jax,lightning,opencl,timm,transformers]"
+	$(@D)/bin/uv pip freeze --exclude-editable > $(@D)/floors.txt
+	$(@D)/bin/uv pip install --quiet --constraint $(@D)/floors.txt -r tests/oldest-requirements.txt
 	touch $@

@@ -182,7 +182,7 @@ def test_a_copy_has_its_originals_type_and_none_of_its_memory():
         (dataclasses.make_dataclass("Record", ["x"], frozen=True)(row), lambda held: held.x),
         (collections.namedtuple("Named", "x")(row), lambda held: held.x),
         (collections.deque([row]), lambda held: held[0]),
-        (row.view([("x", "u1", 1)])[0], lambda held: held["x"]),
+        (row.view([("x", "u1", (1,))])[0], lambda held: held["x"]),
         (np.ma.array(row), lambda held: held),
         (data, lambda held: held),
         (memoryview(data), lambda held: held),
