@@ -3,9 +3,10 @@
 import json
 import statistics
 from pathlib import Path
+from typing import Any
 
 from benchmarks.contenders import CONTENDERS, Settings
-from benchmarks.harness import alternate
+from benchmarks.harness import Trial, alternate
 
 BEST_SETTINGS = Path(__file__).with_name("best_settings.json")
 
@@ -25,8 +26,15 @@ def best_settings(workload: str, contender: str) -> Settings:
     return {knob: recorded.get(knob, values[0]) for knob, values in knobs.items()}
 
 
+def _medians(trials: dict[Any, Trial], repeats: int) -> dict[Any, float]:
+    return {key: statistics.median(runs) for key, runs in alternate(trials, repeats).items()}
+
+
 def tune(workload: str, contender: str, inputs: Settings, seconds: float, repeats: int) -> None:
-    """Starting from the record, try every value of one knob at a time, and record the winner."""
+    """Starting from the record, try every value of one knob at a time, and record the winner.
+
+    A rival must then win `repeats` more runs against the record, so that luck doesn't count.
+    """
     entry = CONTENDERS[contender]
     best = best_settings(workload, contender)
     for knob, values in entry.knobs_for(workload).items():
@@ -38,11 +46,13 @@ def tune(workload: str, contender: str, inputs: Settings, seconds: float, repeat
         }
         if len(trials) == 1:
             continue
-        runs = alternate(trials, repeats)
-        rates = {value: statistics.median(runs[value]) for value in runs}
+        rates = _medians(trials, 1)
         fastest = max(rates, key=rates.__getitem__)
         if rates[fastest] > MARGIN * rates[best[knob]]:
-            best[knob] = fastest
+            again = _medians({value: trials[value] for value in (best[knob], fastest)}, repeats)
+            if again[fastest] > MARGIN * again[best[knob]]:
+                best[knob] = fastest
+            rates |= again
         tried = ", ".join(f"{value}: {rate:,.0f}/s" for value, rate in rates.items())
         print(f"{workload}, {contender}: {knob}={best[knob]} ({tried})", flush=True)
     if best:

@@ -101,6 +101,22 @@ async def test_the_batches_are_those_of_one_process_though_an_actor_is_killed(so
     assert all(batch["image"].flags.writeable for batch in batches)
 
 
+@pytest.mark.filterwarnings(faults.REPLACEMENTS)
+def test_tiny_batches_travel_in_bundles_though_an_actor_is_killed(gate):
+    def row(index):
+        if index == 9000:
+            faults.first_times(gate, kill_my_actor)
+        return np.full(64, index)
+
+    with Loader(Made(12_000, row), 4, workers=RayWorkers(1)) as loader:
+        rows, most = [], 1
+        for batch in loader:
+            rows.append(batch)
+            most = max(most, loader.stats().batches_per_message)
+        assert most > 1 and loader.stats().restarts == 1
+    assert (np.concatenate(rows) == np.arange(12_000)[:, None]).all()
+
+
 def test_a_state_passes_between_ray_and_local_workers_and_epochs_share_the_actors():
     def make(workers):
         return Loader(Made(40, noisy), 4, shuffle=True, workers=workers)

@@ -50,7 +50,7 @@ def _describe(kind: Any) -> Any:
     if arrow.types.is_nested(kind):
         return [_describe(kind.field(0).type)]
     for word, tests in _KINDS.items():
-        if any(getattr(arrow.types, f"is_{test}", lambda _: False)(kind) for test in tests):
+        if any(getattr(arrow.types, f"is_{test}")(kind) for test in tests):
             return word
     return str(kind)
 
