@@ -10,8 +10,10 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import functools
+import io
 import marshal
 import pickle
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -90,6 +92,12 @@ class Digests:
         return judged[id(part)][1]
 
 
+def refuse_open_file(value: Any) -> None:
+    """cloudpickle would read and send its text, which has no descriptor and sees no later write."""
+    if type(value) is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
+        raise TypeError("it is an open file")
+
+
 def _token(*facts: Any) -> None:
     """Stands in the pickle, which is never read, for whatever is known by these facts."""
 
@@ -111,6 +119,7 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented if value is _token else self._reduce_code(value)
         if (named := process_state.reduce(value)) is not NotImplemented:
             return named
+        refuse_open_file(value)
         if tensors.is_plain(value):
             return _token, (tensors.to_array(value), tensors.dtype_name(value.dtype))
         if str(kind.__module__).startswith("aloader.") and issubclass(kind, Indexed):

@@ -153,7 +153,7 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
             _likeness(own) != setting.likeness or setting.likeness[1] == _MADE_TO_SHARE
         ):
             raise _refusal(setting, f"it is a {setting.likeness[0]} that can't be pickled")
-        elif _likeness(own) == setting.likeness:
+        elif setting.digest is None and _likeness(own) == setting.likeness:
             removals += [
                 (setting, own, step)
                 for step, part in _parts(own).items()

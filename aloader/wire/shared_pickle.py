@@ -14,7 +14,6 @@ from __future__ import annotations
 import io
 import marshal
 import pickle
-import sys
 import types
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,7 +27,7 @@ from aloader.errors import LoaderError
 from aloader.memory import segments
 from aloader.memory.mapping import Segment
 from aloader.wire import module_settings, own_modules, process_state, shared_objects
-from aloader.wire.digests import CODE, Digests
+from aloader.wire.digests import CODE, Digests, refuse_open_file
 from aloader.wire.mapped_files import MappedFile, bounds_of
 from aloader.wire.recipe import Recipe
 from aloader.wire.unpicklable import find_unpicklable
@@ -207,9 +206,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return named
         if kind is MappedFile:
             return value.open, value.arguments
-        if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
-            # cloudpickle would send its text, which has no descriptor and sees no later write.
-            raise TypeError("it is an open file")
+        refuse_open_file(value)
         if tensors.is_plain(value):
             self.modules["torch"] = None
             array = tensors.to_array(value)

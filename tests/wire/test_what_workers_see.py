@@ -114,9 +114,11 @@ HELD_BESIDE_A_LOCK = """
     STEPS = [threading.Lock(), 1, 2, 3]
     FIXED = threading.Lock(), 1
     SPACE = types.SimpleNamespace(lock=threading.Lock(), a=1, b=2)
+    OPENED = {"file": open(__file__), "size": 1, "kept": 2}
 
     def look(_):
-        return repr([[*TABLE.items()][1:], STEPS[1:], FIXED[1:], sorted(vars(SPACE))])
+        tables = [[*table.items()][1:] for table in (TABLE, OPENED)]
+        return repr([tables, STEPS[1:], FIXED[1:], sorted(vars(SPACE))])
 """
 
 
@@ -127,6 +129,7 @@ def test_what_was_removed_or_changed_beside_a_lock_is_so_in_workers(project, tmp
     try:
         del held.TABLE["a"], held.TABLE[held.Side.LEFT], held.STEPS[2:], held.SPACE.a
         held.TABLE.update({(1, 2): 6, held.Side.RIGHT: 7, float: 8})
+        held.OPENED["size"] = 9
         with aloader.Loader([0], None, transform=held.look, workers=1) as loader:
             assert list(loader) == [held.look(0)]
             held.FIXED = held.FIXED[:1]
@@ -134,6 +137,7 @@ def test_what_was_removed_or_changed_beside_a_lock_is_so_in_workers(project, tmp
                 list(loader)
     finally:
         del sys.modules["own_held"]
+        held.OPENED["file"].close()
 
 
 class Gate:
