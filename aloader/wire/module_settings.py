@@ -14,11 +14,15 @@ import functools
 import importlib
 import io
 import marshal
+import pathlib
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from aloader._util.attributes import named_attributes, slots_of
 from aloader.errors import LoaderError, summary
 from aloader.wire import own_modules
 from aloader.wire.digests import Digests
@@ -101,17 +105,19 @@ def _parts(value: Any) -> dict[tuple[bool, Any], Any]:
         return {(True, index): part for index, part in enumerate(value)}
     is_plain = type(value) in (types.SimpleNamespace, argparse.Namespace)
     if is_plain or own_modules.is_own(sys.modules.get(type(value).__module__)):
-        return {(False, name): part for name, part in getattr(value, "__dict__", {}).items()}
+        return {(False, name): part for name, part in named_attributes(value).items()}
     return {}
 
 
 def _is_key(key: Any) -> bool:
     """Whether it finds the same item in a worker."""
-    if type(key) is tuple:
+    if type(key) in (tuple, frozenset):
         return all(map(_is_key, key))
     if isinstance(kind := type(key) if isinstance(key, enum.Enum) else key, type):
         named = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get(kind.__qualname__)
         return named is kind and kind.__module__ != "__main__"
+    if type(key).__module__.startswith(("numpy", "pathlib")):
+        return isinstance(key, (np.integer, np.str_, pathlib.PurePath))
     return key is None or type(key) in (str, int, bool, float, bytes)
 
 
@@ -161,8 +167,11 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
             ]
     for setting, own, (is_item, key) in reversed(removals):  # A list's last item first.
         if type(own) is not tuple:
-            with contextlib.suppress(LookupError):  # Two names may have led to it.
-                del (own if is_item else vars(own))[key]
+            with contextlib.suppress(LookupError, AttributeError):  # Two names may have led to it.
+                if not is_item and (slot := slots_of(own).get(key)):
+                    slot.__delete__(own)
+                else:
+                    del (own if is_item else vars(own))[key]
         elif not setting.optional:
             raise _refusal(setting, "it is a tuple that can't be pickled")
     values: dict[int, Any] = {}
@@ -178,6 +187,8 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
                     holder.register(kind, function)
             elif isinstance(holder, type):
                 setattr(holder, key, values[id(setting.value)])
+            elif not is_item and (slot := slots_of(holder).get(key)):
+                slot.__set__(holder, values[id(setting.value)])
             else:
                 (holder if is_item else vars(holder))[key] = values[id(setting.value)]
         except Exception as error:
@@ -202,7 +213,7 @@ def _part(holder: Any, is_item: bool, key: Any) -> Any:
         return holder[key] if 0 <= key < len(holder) else _MISSING
     if is_item:
         return holder.get(key, _MISSING) if isinstance(holder, dict) else _MISSING
-    return getattr(holder, "__dict__", {}).get(key, _MISSING)
+    return named_attributes(holder).get(key, _MISSING)
 
 
 def _refusal(setting: Setting, why: str) -> LoaderError:

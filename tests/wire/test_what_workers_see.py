@@ -108,17 +108,24 @@ def test_a_setting_that_cannot_travel_is_refused_by_name(project):
 
 
 HELD_BESIDE_A_LOCK = """
-    import enum, threading, types
+    import enum, numpy, pathlib, threading, types
     Side = enum.Enum("Side", "LEFT RIGHT")
     TABLE = {"lock": threading.Lock(), "a": 1, (1, 2): 2, Side.LEFT: 3, Side.RIGHT: 4, float: 5}
+    TABLE |= dict.fromkeys(ODD := [pathlib.Path("a"), numpy.int64(3), frozenset("a")], 1)
     STEPS = [threading.Lock(), 1, 2, 3]
     FIXED = threading.Lock(), 1
     SPACE = types.SimpleNamespace(lock=threading.Lock(), a=1, b=2)
     OPENED = {"file": open(__file__), "size": 1, "kept": 2}
 
+    class Slotted:
+        __slots__ = "lock", "size", "gone"
+    SLOTTED = Slotted()
+    SLOTTED.lock, SLOTTED.size, SLOTTED.gone = threading.Lock(), 1, 1
+
     def look(_):
+        slots = SLOTTED.size, hasattr(SLOTTED, "gone")
         tables = [[*table.items()][1:] for table in (TABLE, OPENED)]
-        return repr([tables, STEPS[1:], FIXED[1:], sorted(vars(SPACE))])
+        return repr([tables, slots, STEPS[1:], FIXED[1:], sorted(vars(SPACE))])
 """
 
 
@@ -129,7 +136,9 @@ def test_what_was_removed_or_changed_beside_a_lock_is_so_in_workers(project, tmp
     try:
         del held.TABLE["a"], held.TABLE[held.Side.LEFT], held.STEPS[2:], held.SPACE.a
         held.TABLE.update({(1, 2): 6, held.Side.RIGHT: 7, float: 8})
-        held.OPENED["size"] = 9
+        held.TABLE.update(dict.fromkeys(held.ODD, 2))
+        held.OPENED["size"] = held.SLOTTED.size = 9
+        del held.SLOTTED.gone
         with aloader.Loader([0], None, transform=held.look, workers=1) as loader:
             assert list(loader) == [held.look(0)]
             held.FIXED = held.FIXED[:1]
