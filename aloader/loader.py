@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 from aloader._util import checks
-from aloader._util.threads import call_on, holding
+from aloader._util.threads import TURN, call_on, holding
 from aloader.config import assemble, check_config
 from aloader.datasets.protocol import blocks_of
 from aloader.datasets.sources import kind_of
@@ -454,16 +454,26 @@ class _AsyncBatches(_Batches):
         return self
 
     async def __anext__(self) -> Any:
-        if (loader := self._loader) is not None:
-            if (own := self._pass) is None:
-                loop, seen = asyncio.get_running_loop(), await loader._look()
-                if self._loader is None:  # Another task has read the whole pass meanwhile.
-                    raise StopAsyncIteration
-                own = holding(loader._starting, self._begun, loader._begin, loop, seen)
+        if (own := self._pass or await self._begin()) is not None:
             if (batch := await own.next_async()) is not END:
                 return batch
             self._loader = self._pass = None
         raise StopAsyncIteration
+
+    async def _begin(self) -> Any:
+        """The pass, or None once it is over. Of the tasks that share it, one looks for changes."""
+        me, loop = id(asyncio.current_task()), asyncio.get_running_loop()
+        try:
+            while self._turn.setdefault(None, me) != me:
+                await asyncio.sleep(TURN)
+            # In this order, since another thread that ends the pass forgets the loader first.
+            if (own := self._pass) is not None or (loader := self._loader) is None:
+                return own
+            seen = await loader._look()
+            return holding(loader._starting, self._begun, loader._begin, loop, seen)
+        finally:
+            if self._turn.get(None) == me:
+                del self._turn[None]
 
 
 class _SyncBatches(_Batches):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import xxhash
@@ -22,7 +22,7 @@ _AT_ONCE = 256 * 1024  # Bytes of pickle, which take about 5 ms.
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     digest: bytes | None
-    """Of all that workers would be given. None if that can't be pickled."""
+    """Of all that workers would be given. None if that can't be pickled, or changed meanwhile."""
     shares_memory: bool
     """If so, samples may change at any moment, and none may be made before its pass begins."""
     _kept: list[Any] = field(repr=False)
@@ -63,16 +63,21 @@ async def snapshot_in_passing(recipe: Recipe, same_machine: bool) -> Snapshot:
         return _snapshot(whole, Digests(same_machine, budget.spend))
     thread, budget.limit = ThreadPool(1, "aloader-snapshot"), math.inf
     try:
-        return await thread.run(_snapshot, whole, Digests(same_machine, budget.spend))
+        seen = await thread.run(_snapshot, whole, Digests(same_machine, budget.spend))
     finally:
         budget.limit = 0  # After a cancellation, this stops the thread.
         thread.close(PATIENCE)
+    # The pass will be as long as the dataset is now, and another task may have changed that.
+    return seen if _length(recipe) == whole[1] else replace(seen, digest=None)
+
+
+def _length(recipe: Recipe) -> int:
+    dataset = recipe.dataset
+    return len(dataset) if recipe.kind is SourceKind.INDEXED and isinstance(dataset, Sized) else 0
 
 
 def _users_part(recipe: Recipe) -> tuple[Any, ...]:
-    dataset = recipe.dataset
-    length = recipe.kind is SourceKind.INDEXED and isinstance(dataset, Sized) and len(dataset)
-    return dataset, length, recipe.transform, recipe.collate
+    return recipe.dataset, _length(recipe), recipe.transform, recipe.collate
 
 
 def _snapshot(whole: tuple[Any, ...], digests: Digests) -> Snapshot:

@@ -179,6 +179,28 @@ async def test_a_large_dataset_is_checked_for_changes_while_the_loop_goes_on():
         assert [batch async for batch in loader] == ["changed"]
 
 
+async def test_tasks_share_one_check_and_another_may_grow_the_dataset_meanwhile():
+    def checks():
+        return [thread for thread in threading.enumerate() if thread.name == "aloader-snapshot"]
+
+    gate = Gate()
+    gate.opened.set()
+    dataset = [*((n, str(n)) for n in range(50_000))]
+    options = {"collate": lambda samples, gate=gate: samples[-1], "workers": 1}
+    async with aloader.Loader(dataset, 30_000, **options) as loader:
+        assert len([batch async for batch in loader]) == 2
+        gate.opened.clear()
+        gate.reached.clear()
+        batches = aiter(loader)
+        both = asyncio.gather(anext(batches), anext(batches))
+        while not gate.reached.is_set():
+            await asyncio.sleep(0.001)
+        running = len(checks())
+        dataset.append((50_000, "new"))
+        gate.opened.set()
+        assert max(await both) == (50_000, "new") and running == 1
+
+
 TRICKY = """
     import contextlib, functools, threading, types
     cfg, DEPTH, HANDLES = types.SimpleNamespace(size=1), 1, {"size": 1}
