@@ -65,6 +65,10 @@ def choose_sampler(kind: SourceKind, dataset: Any, asked: Sampling, workers: int
         sampler._find_fingerprint = functools.partial(fingerprint_of, dataset)
         if sampler._mix.mix is not dataset and isinstance(dataset, Mixing):
             sampler._mix = MixPosition(dataset)
+        # A mix's length follows its weights, which a state brings with it.
+        grows = hasattr(dataset, "__len__") and not isinstance(dataset, Mixing)
+        if grows and isinstance(sampler, (ListedSampler, UserSampler)):
+            sampler._count_samples = functools.partial(len, dataset)
     else:
         sampler = _of_stream(kind, dataset, asked, workers)
     if kind in (SourceKind.INDEXED, SourceKind.SHARDS):

@@ -116,10 +116,10 @@ class ListedSampler(BatchSampler):
 
     def _describe(self, point: Point) -> dict[str, Any]:
         unsplit = bool(point.offset) and point.epoch == self._unsplit
-        return super()._describe(point) | {"length": self._samples, "unsplit": unsplit}
+        return super()._describe(point) | {"length": self._samples_now(), "unsplit": unsplit}
 
     def _restore(self, state: Mapping[str, Any]) -> Point:
-        states.require_same(state, {"length": self._samples})
+        self._require_samples(state)
         return super()._restore({**state, "length": self._length})
 
     def _migrated(self, state: Mapping[str, Any]) -> dict[str, Any]:

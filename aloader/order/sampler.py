@@ -152,6 +152,18 @@ class Sampler(abc.ABC):
 class IndexSampler(Sampler):
     """A sampler whose steps are lists of indices, known before any sample is read."""
 
+    _samples: int | None = None
+    """Where the indices are the user's, the dataset's length when the loader was made."""
+    _count_samples: Callable[[], int] | None = None
+
+    def _samples_now(self) -> int | None:
+        return self._samples if self._count_samples is None else self._count_samples()
+
+    def _require_samples(self, state: Mapping[str, Any]) -> None:
+        # Earlier releases saved the first length, also once the dataset had grown.
+        if state.get("length") != self._samples:
+            states.require_same(state, {"length": self._samples_now()})
+
     def _new_pass(self, start: Point, ranks: Ranks, ordered: bool) -> SamplerPass:
         steps = self._steps(start, ranks)
         if (mix := self._mix.for_jobs(start.epoch)) is not None:

@@ -62,7 +62,7 @@ class UserSampler(IndexSampler):
         super().__init__(seed, placement)
         self._source, self._batch_size, self._drop_last = source, batch_size, drop_last
         self._kind = "batch_sampler" if batch_size is None else "sampler"
-        self._length = length
+        self._samples = length
         self._user = IndexSource(source, self._kind)
         self._told: int | None = 0
         self._used_up = False
@@ -232,7 +232,7 @@ class UserSampler(IndexSampler):
     def _describe(self, point: Point) -> dict[str, Any]:
         note = point.detail or self._note_start()
         return {
-            "length": self._length,
+            "length": self._samples_now(),
             "world_size": self._world_size(),
             "drawn": note.drawn,
             "generator": note.generator,
@@ -240,7 +240,7 @@ class UserSampler(IndexSampler):
         }
 
     def _restore(self, state: Mapping[str, Any]) -> Point:
-        states.require_same(state, {"length": self._length})
+        self._require_samples(state)
         own = copy.deepcopy(state.get(states.FOREIGN, ()))
         if own is not None and not (isinstance(own, dict) and own):
             raise StateError(f"the state is damaged: its {states.FOREIGN!r} is missing or changed")

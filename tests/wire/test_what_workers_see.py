@@ -439,6 +439,23 @@ def test_a_state_from_within_an_epoch_is_refused_once_the_length_has_changed():
             next(iter(loader))
 
 
+@pytest.mark.parametrize("sampler", [[0, 1, 2, 3], dict.fromkeys(range(4))], ids=["list", "own"])
+def test_a_state_with_a_sampler_fits_the_dataset_as_it_has_grown(sampler):
+    dataset = Made(4)
+    with aloader.Loader(dataset, 2, sampler=sampler, workers=0) as loader:
+        flat(loader)
+        dataset.length = 6
+        between = loader.state_dict()
+        next(iter(loader))
+        within = loader.state_dict()
+    for state, rest in (between, [0, 1, 2, 3]), (within, [2, 3]):
+        with aloader.Loader(Made(6), 2, sampler=sampler, workers=0) as loader:
+            loader.load_state_dict(state)
+            assert flat(loader) == rest
+    with pytest.raises(aloader.StateError, match="length=6, but here length=4"):
+        aloader.Loader(Made(4), 2, sampler=sampler, workers=0).load_state_dict(within)
+
+
 def test_aloaders_own_datasets_are_not_read_for_changes_but_what_they_hold_is(tmp_path):
     np.save(tmp_path / "rows.npy", np.arange(10))
     own, mine, added = aloader.open_dataset(tmp_path / "rows.npy"), Made(3), [1]
