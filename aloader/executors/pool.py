@@ -96,7 +96,7 @@ class WorkerPool(Executor):
         self._false_starts: dict[int, Death] = {}
         self._has_started = self._closing = False
         self._renewal: asyncio.Task[None] | None = None
-        """While there is one, all the workers are leaving, and none is listened to."""
+        """While there is one, all the workers are leaving, and only their log records count."""
         self._broadcasts: list[Message] = []
         self._warned: set[str] = set()
 
@@ -321,6 +321,9 @@ class WorkerPool(Executor):
 
     def _received(self, worker: Link, received: list[Message]) -> None:
         if self._renewal is not None:
+            for message in received:
+                if type(message) is Logged:
+                    _log(message)
             return
         number, listener = worker.number, self._listener
         for message in received:
@@ -336,8 +339,7 @@ class WorkerPool(Executor):
                     listener.worker_lost(number, death)
                 listener.worker_ready(number)
             elif type(message) is Logged:
-                with between_forks():
-                    logs.handle(message.record)
+                _log(message)
             elif type(message) is Short:
                 self._slabs.go_short(message.why)
             elif type(message) is Warn:
@@ -433,6 +435,11 @@ class WorkerPool(Executor):
         self._bundles -= self._held[number]
         self._held[number].clear()
         self._slabs.reclaim(number)
+
+
+def _log(message: Logged) -> None:
+    with between_forks():
+        logs.handle(message.record)
 
 
 def _start_error(error: Exception, report: FailureReport, dataset_type: str) -> Exception:

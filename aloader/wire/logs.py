@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 from collections.abc import Callable
@@ -34,20 +33,12 @@ class Forwarder(logging.Handler):
     def __init__(self, set_up: LogSetUp, send: Callable[[dict[str, Any]], object]) -> None:
         super().__init__()
         self._send, self._pid = send, os.getpid()
-        self._held: list[dict[str, Any]] | None = []
         for name, level, propagate, disabled, has_handler in set_up.loggers:
             logger = logging.getLogger(name)
             logger.level, logger.propagate, logger.disabled = level, propagate, disabled
             if has_handler:
                 logger.handlers = [self]
         logging.disable(set_up.disabled_level)  # This also makes the new levels count.
-
-    def open(self) -> None:
-        """Records wait for this, since a worker's first message tells that its start is over."""
-        with self.lock or contextlib.nullcontext():
-            held, self._held = self._held, None
-            for fields in held or ():
-                self._send(fields)
 
     def emit(self, record: logging.LogRecord) -> None:
         if vars(record).get(_SENT) is self:
@@ -57,10 +48,8 @@ class Forwarder(logging.Handler):
             vars(record)[_SENT] = self
             if os.getpid() != self._pid:
                 _print(record)
-            elif self._held is None:
-                self._send(fields)
             else:
-                self._held.append(fields)
+                self._send(fields)
         except Exception:
             self.handleError(record)
         except BaseException:  # The parent has closed the pipe.

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from aloader.batch.layout import Tree
 
 HELLO = b"\x00aloader worker\x00"
+ASIDE = b"\x00aloader aside %b\x00"
+"""Holds a frame, in hexadecimal, amid the text that comes before ``HELLO``."""
 PROGRESS_SHARE = 0.25
 """A job reports progress at most this often, as a share of the timeout."""
 BUNDLE_SECONDS = 0.025

@@ -65,6 +65,12 @@ class Channel:
                 self._starting, data = None, messages.HELLO + data
             self._write(data)
 
+    def send_aside(self, message: messages.Message) -> None:
+        """Unlike ``send``, it doesn't tell the parent that this worker's start is over."""
+        data = messages.frame((message,))
+        with self._writing:
+            self._write(data if self._starting is None else messages.ASIDE % data.hex().encode())
+
     def _write(self, data: bytes) -> None:
         try:
             done = os.write(self.output, data)

@@ -68,7 +68,6 @@ def serve(channel: Channel, setup: Setup, load: Callable[[], Loaded] | None = No
     if (failure := server.load_recipe(load)) is None:
         run = _serve_in_turn if server.recipe.runs_in_turn else _serve_concurrently
         failure = run(server, channel)
-    server.open_log()
     server.fail(None, failure, None)
 
 
@@ -153,7 +152,6 @@ class JobServer:
         self._address = shared_pickle.Address(*setup.pickled)
         self._pid = os.getpid()
         self._shortage = "no shared memory could be had"
-        self._log: logs.Forwarder | None = None
         atexit.register(self._withdraw_names)
 
     def load_recipe(self, load: Callable[[], Loaded] | None) -> Failure | None:
@@ -173,18 +171,13 @@ class JobServer:
             stand_in_for_group(self.recipe.group)
         self._should_ask = self.recipe.kind is SourceKind.ITERABLE and self.worker.num_workers > 1
         if self.recipe.logs is not None:
-            send = self._channel.send
-            self._log = logs.Forwarder(self.recipe.logs, lambda record: send(Logged(record)))
+            send = self._channel.send_aside
+            logs.Forwarder(self.recipe.logs, lambda record: send(Logged(record)))
         return None
-
-    def open_log(self) -> None:
-        if self._log is not None:
-            self._log.open()
 
     def ready(self) -> None:
         # Only now, since worker_init may have changed what this process is allowed to open.
         self._segments = segments.Segments(self._setup.probe)
-        self.open_log()
         self._channel.send(Ready())
 
     def accept(self, message: Message) -> Assignment | None:

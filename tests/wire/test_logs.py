@@ -1,6 +1,7 @@
 """Workers' log records reach the handlers that the program has set up."""
 
 import logging
+import os
 
 import pytest
 
@@ -52,3 +53,15 @@ def test_each_record_comes_once_under_the_programs_levels_and_filters(load, tmp_
     assert lines[:3] == ["started -", "> sample 0 of <genexpr> 3", "> skipped -"]
     assert lines[3].startswith("Traceback") and lines[-1] == "KeyError: 'missing'"
     assert sum("skipped -" in line for line in lines) == 1
+
+
+def logs_and_dies(_):
+    logging.getLogger("data").error("no licence for %s", "x" * 100_000)
+    os._exit(3)
+
+
+@pytest.mark.parametrize("load", LOADERS)
+def test_a_record_comes_from_a_worker_that_never_gets_ready(load, caplog):
+    with load(Made(1), logs_and_dies) as loader, pytest.raises(aloader.WorkerDied):
+        list(loader)
+    assert f"no licence for {'x' * 100_000}" in caplog.messages

@@ -171,9 +171,9 @@ class WorkerProcess(asyncio.SubprocessProtocol):
         if self._ended or self._fault:
             return
         if self._starting is not None:
-            if (first := self._starting.feed(data)) is None:
-                return
-            self._starting, data = None, first
+            data, has_started = self._starting.feed(data)
+            if has_started:
+                self._starting = None
         was_whole, received = self._parser.junk is None, self._parser.feed(data)
         if was_whole and self._parser.junk is not None:
             # It may be faulthandler, which needs a moment to finish before the worker ends.

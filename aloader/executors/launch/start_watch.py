@@ -1,8 +1,8 @@
 """Watching a worker until it is ready: one that is slow is reported, with its stack.
 
-Until then, its pipe carries only text: what the interpreter printed as it started, and the stacks
-that ``faulthandler`` writes at intervals, even while the worker holds the GIL. Time is counted
-in ticks of the loop, so a spell in which the program was suspended doesn't count.
+Until then, its pipe carries only text: what the interpreter printed as it started, log records, and
+the stacks that ``faulthandler`` writes at intervals, even while the worker holds the GIL. Time is
+counted in ticks of the loop, so a spell in which the program was suspended doesn't count.
 """
 
 from __future__ import annotations
@@ -11,12 +11,14 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
 from collections.abc import Callable
 
-from aloader.wire.messages import HELLO
+from aloader.wire.messages import ASIDE, HELLO
 
 _TICK = 1.0
 _DUMP = b"Timeout ("
+_ASIDE = re.compile(ASIDE % b"([0-9a-f]+)")
 # The seconds after which a start is reported: the timeout, if it is between these two.
 _SOONEST, _LATEST = 10.0, 30.0
 # A timeout is chosen for a batch. A start may import much, or load a model, so it gets this long.
@@ -43,18 +45,19 @@ class StartWatch:
         _, dumped, stack = self._text.rpartition(_DUMP)
         return stack.partition(b"\n")[2].decode(errors="replace").strip() if dumped else ""
 
-    def feed(self, data: bytes) -> bytes | None:
-        """Once the worker's messages have begun, their first bytes."""
+    def feed(self, data: bytes) -> tuple[bytes, bool]:
+        """The bytes of frames that it brings, and whether the start is over."""
         text, hello, data = (self._text + data).partition(HELLO)
-        printed, dumped, stacks = text.partition(_DUMP)
+        asides = bytes.fromhex(b"".join(_ASIDE.findall(text)).decode())
+        printed, dumped, stacks = _ASIDE.sub(b"", text).partition(_DUMP)
         self._text = printed + dumped + stacks.rpartition(_DUMP)[2]
         if not hello:
-            return None
+            return asides, False
         self.stop()
         if printed:
             with contextlib.suppress(OSError):
                 os.write(1, printed)
-        return data
+        return asides + data, True
 
     def stop(self) -> None:
         self._timer.cancel()
