@@ -45,7 +45,8 @@ def read_from_parts(
     used = sorted(set(listed))
     if len(used) == 1:
         return read_samples(parts[used[0]], indices, out)
-    if (together := parts[used[0]]._read_with(parts, listed, indices, out)) is not None:
+    first: Indexed = parts[used[0]]
+    if (together := first._read_with(parts, listed, indices, out)) is not None:
         return together
     places = [(numbers == number).nonzero()[0] for number in used]
     read: list[Any] = [
