@@ -108,15 +108,24 @@ def test_a_setting_that_cannot_travel_is_refused_by_name(project):
 
 
 HELD_BESIDE_A_LOCK = """
-    import enum, threading, types
+    import enum, numpy, pathlib, threading, types
     Side = enum.Enum("Side", "LEFT RIGHT")
     TABLE = {"lock": threading.Lock(), "a": 1, (1, 2): 2, Side.LEFT: 3, Side.RIGHT: 4, float: 5}
+    TABLE |= dict.fromkeys(ODD := [pathlib.Path("a"), numpy.int64(3), frozenset("a")], 1)
     STEPS = [threading.Lock(), 1, 2, 3]
     FIXED = threading.Lock(), 1
     SPACE = types.SimpleNamespace(lock=threading.Lock(), a=1, b=2)
+    OPENED = {"file": open(__file__), "size": 1, "kept": 2}
+
+    class Slotted:
+        __slots__ = "lock", "size", "gone"
+    SLOTTED = Slotted()
+    SLOTTED.lock, SLOTTED.size, SLOTTED.gone = threading.Lock(), 1, 1
 
     def look(_):
-        return repr([[*TABLE.items()][1:], STEPS[1:], FIXED[1:], sorted(vars(SPACE))])
+        slots = SLOTTED.size, hasattr(SLOTTED, "gone")
+        tables = [[*table.items()][1:] for table in (TABLE, OPENED)]
+        return repr([tables, slots, STEPS[1:], FIXED[1:], sorted(vars(SPACE))])
 """
 
 
@@ -127,6 +136,9 @@ def test_what_was_removed_or_changed_beside_a_lock_is_so_in_workers(project, tmp
     try:
         del held.TABLE["a"], held.TABLE[held.Side.LEFT], held.STEPS[2:], held.SPACE.a
         held.TABLE.update({(1, 2): 6, held.Side.RIGHT: 7, float: 8})
+        held.TABLE.update(dict.fromkeys(held.ODD, 2))
+        held.OPENED["size"] = held.SLOTTED.size = 9
+        del held.SLOTTED.gone
         with aloader.Loader([0], None, transform=held.look, workers=1) as loader:
             assert list(loader) == [held.look(0)]
             held.FIXED = held.FIXED[:1]
@@ -134,6 +146,7 @@ def test_what_was_removed_or_changed_beside_a_lock_is_so_in_workers(project, tmp
                 list(loader)
     finally:
         del sys.modules["own_held"]
+        held.OPENED["file"].close()
 
 
 class Gate:
@@ -164,6 +177,28 @@ async def test_a_large_dataset_is_checked_for_changes_while_the_loop_goes_on():
         await asyncio.wait([cancelled])
         assert "aloader-snapshot" not in [thread.name for thread in threading.enumerate()]
         assert [batch async for batch in loader] == ["changed"]
+
+
+async def test_tasks_share_one_check_and_another_may_grow_the_dataset_meanwhile():
+    def checks():
+        return [thread for thread in threading.enumerate() if thread.name == "aloader-snapshot"]
+
+    gate = Gate()
+    gate.opened.set()
+    dataset = [*((n, str(n)) for n in range(50_000))]
+    options = {"collate": lambda samples, gate=gate: samples[-1], "workers": 1}
+    async with aloader.Loader(dataset, 30_000, **options) as loader:
+        assert len([batch async for batch in loader]) == 2
+        gate.opened.clear()
+        gate.reached.clear()
+        batches = aiter(loader)
+        both = asyncio.gather(anext(batches), anext(batches))
+        while not gate.reached.is_set():
+            await asyncio.sleep(0.001)
+        running = len(checks())
+        dataset.append((50_000, "new"))
+        gate.opened.set()
+        assert max(await both) == (50_000, "new") and running == 1
 
 
 TRICKY = """
@@ -402,6 +437,23 @@ def test_a_state_from_within_an_epoch_is_refused_once_the_length_has_changed():
         dataset.length = 10
         with pytest.raises(aloader.StateError, match="length has changed"):
             next(iter(loader))
+
+
+@pytest.mark.parametrize("sampler", [[0, 1, 2, 3], dict.fromkeys(range(4))], ids=["list", "own"])
+def test_a_state_with_a_sampler_fits_the_dataset_as_it_has_grown(sampler):
+    dataset = Made(4)
+    with aloader.Loader(dataset, 2, sampler=sampler, workers=0) as loader:
+        flat(loader)
+        dataset.length = 6
+        between = loader.state_dict()
+        next(iter(loader))
+        within = loader.state_dict()
+    for state, rest in (between, [0, 1, 2, 3]), (within, [2, 3]):
+        with aloader.Loader(Made(6), 2, sampler=sampler, workers=0) as loader:
+            loader.load_state_dict(state)
+            assert flat(loader) == rest
+    with pytest.raises(aloader.StateError, match="length=6, but here length=4"):
+        aloader.Loader(Made(4), 2, sampler=sampler, workers=0).load_state_dict(within)
 
 
 def test_aloaders_own_datasets_are_not_read_for_changes_but_what_they_hold_is(tmp_path):
