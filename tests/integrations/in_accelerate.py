@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import pickle
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -182,11 +183,15 @@ def alone_an_evaluation_that_was_left_starts_afresh_and_a_training_goes_on():
         seed_all(100 * resume)
         accelerator, seen = accelerator_of(), []
         training, evaluation = prepare(accelerator, split(8), make())
+        model = accelerator.prepare(torch.nn.Identity())
         if resume:
             accelerator.load_state("left")
         for batch in training:
             accelerator.backward(torch.zeros((), requires_grad=True))
-            looked = [each.tolist() for _, each in zip(range(looks), evaluation, strict=False)]
+            model.train(stop == 2)  # Either way of switching training off is enough.
+            with torch.set_grad_enabled(stop != 2):
+                looked = [each.tolist() for _, each in zip(range(looks), evaluation, strict=False)]
+            model.train()
             seen.append([batch.tolist(), looked])
             if len(seen) == stop:
                 break
@@ -210,6 +215,52 @@ def alone_a_loop_that_was_left_goes_on_where_nothing_is_trained():
     loader = prepare(accelerator := accelerator_of(), split(4))
     accelerator.load_state("stopped")
     expect(indices(batch.tolist() for batch in loader), [2, 3])
+
+
+def alone_a_training_goes_on_however_it_takes_batches_and_gradients():
+    def by_itself(accelerator, loader):
+        for _ in loader:
+            torch.zeros((), requires_grad=True).backward()
+            break
+
+    def from_rollouts(accelerator, loader):
+        with torch.no_grad():
+            next(batches := iter(loader))
+        accelerator.backward(torch.zeros((), requires_grad=True))
+        with torch.no_grad():
+            del batches
+
+    for second_phase in by_itself, from_rollouts:
+        first, second = prepare(accelerator := accelerator_of(), split(2), split(6))
+        for _ in first:
+            accelerator.backward(torch.zeros((), requires_grad=True))
+        second_phase(accelerator, second)
+        accelerator.save_state("phases")
+        first, second = prepare(accelerator := accelerator_of(), split(2), split(6))
+        accelerator.load_state("phases")
+        expect(indices(batch.tolist() for batch in second), [2, 3, 4, 5], second_phase.__name__)
+
+
+def alone_the_accelerator_can_be_pickled_and_a_loader_prepared_again():
+    loader = prepare(accelerator := accelerator_of(), split(4, ordered=False))
+    expect(prepare(accelerator, loader), loader)
+    twin = pickle.loads(pickle.dumps(accelerator))
+    twin.backward(weight := torch.zeros((), requires_grad=True))
+    expect(twin.gather_for_metrics(weight.grad[None]).tolist(), [0.5])
+
+
+def alone_a_loop_can_be_left_when_the_exit_has_emptied_torch():
+    next(batches := iter(prepare(accelerator_of(), split(4))))
+    with mock.patch.object(torch, "is_grad_enabled", None):
+        batches.close()
+
+
+def alone_megatron_is_refused():
+    accelerator, megatron = accelerator_of(), accelerate.DistributedType.MEGATRON_LM
+    with mock.patch.object(accelerate.Accelerator, "distributed_type", megatron):
+        for loader in split(4), DataLoader(Rows(4), 2):
+            with pytest.raises(ValueError, match="Megatron-LM, whose tensor and pipeline ranks"):
+                prepare(accelerator, loader)
 
 
 def alone_deepspeed_gets_its_batch_size_from_the_loaders():

@@ -73,7 +73,8 @@ class _Loaders:
     """One accelerator's. These are hooks, since it saves only rank 0's registered objects.
 
     After a ``break``, a run that was stopped goes on from there, but an evaluation starts afresh.
-    What tells them apart is whether there was ever a backward pass within the loader's loop.
+    To take one for an evaluation needs two signs, so that no training loses its place: it was left
+    with training switched off, and the backward passes were all outside its loops.
     """
 
     def __init__(self, accelerator: Any) -> None:
@@ -82,6 +83,10 @@ class _Loaders:
         accelerator.register_save_state_pre_hook(self._save)
         accelerator.register_load_state_pre_hook(self._load)
         accelerator.backward = functools.partial(self._backward, accelerator.backward)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled accelerator comes without the loaders."""
+        return {"all": [], "_trained": set()}
 
     def _named(self) -> dict[str, PreparedLoader]:
         loaders = enumerate(reference() for reference in self.all)
@@ -96,7 +101,7 @@ class _Loaders:
     def _save(self, models: Any, weights: Any, folder: str) -> None:
         for name, loader in self._named().items():
             if self._trained and name not in self._trained:
-                loader._give_up_left_pass()
+                loader._give_up_left_evaluation()
             loader._save(folder, name)
 
     def _load(self, models: Any, folder: str) -> None:

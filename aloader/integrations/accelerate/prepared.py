@@ -6,9 +6,11 @@ is always that of the batch in hand. That state is a stored format.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
+import torch
 from accelerate.data_loader import DataLoaderStateMixin, SeedableRandomSampler
 from accelerate.utils import send_to_device, synchronize_rng_states
 from torch.utils import data
@@ -40,10 +42,12 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     """So that the mixin leaves the remainder to us."""
     _kept: int | None = None
     """Of the batch in hand, for gathering."""
-    _was_left = _starts_afresh = False
+    _left_evaluating = _starts_afresh = False
+    _is_grad_enabled = staticmethod(torch.is_grad_enabled)
+    """Held here, since a loop may be left at exit, when modules have been emptied."""
 
     def __init__(self, accelerator: Any, loader: Any) -> None:
-        self._share = share_of(accelerator, loader)
+        self._share, self._accelerator = share_of(accelerator, loader), weakref.ref(accelerator)
         self.loader, self.gradient_state = self._share.loader, accelerator.gradient_state
         self._process, self._processes = accelerator.process_index, accelerator.num_processes
         self._device = accelerator.device if accelerator.device_placement else None
@@ -96,7 +100,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         if not self._is_native:
             self._begin_epoch()
         self._saves.loops, self._saves.batches = self._saves.loops + 1, 0
-        self._was_left = self._starts_afresh = False
+        self._left_evaluating = self._starts_afresh = False
         self.begin()
         try:
             for batch, last, real, kept in self._steps():
@@ -106,7 +110,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
                 yield self._placed(batch)
             self._epoch += not self.end_of_dataloader
         except GeneratorExit:
-            self._was_left = not self.end_of_dataloader
+            self._left_evaluating = not self.end_of_dataloader and self._is_training_off()
             raise
         finally:
             self.end()
@@ -128,7 +132,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         if state["sampler_seed"] is not None and (sampler := self._seedable()) is not None:
             sampler.initial_seed = state["sampler_seed"]
         self._epoch, self._held = state["epoch"], []
-        self._was_left, self._starts_afresh = False, state.get("afresh", False)
+        self._left_evaluating, self._starts_afresh = False, state.get("afresh", False)
         if self._starts_afresh and self._is_native:
             steering.leave_loaded_pass(self.loader)
             self.loader.sampler._position._may_peek = False  # Only its first loop could be one.
@@ -155,11 +159,15 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     def _load(self, folder: str, name: str) -> bool:
         return self._saves.read(folder, name, self.load_state_dict)
 
-    def _give_up_left_pass(self) -> None:
+    def _is_training_off(self) -> bool:
+        modes = {model.training for model in getattr(self._accelerator(), "_models", ())}
+        return modes == {False} or not self._is_grad_enabled()
+
+    def _give_up_left_evaluation(self) -> None:
         """So that a state leads to where the next loop starts, and not back into the last."""
-        if self._was_left and not steering.hides_its_end(self.loader):
+        if self._left_evaluating and not steering.hides_its_end(self.loader):
             steering.leave_pass(self.loader)
-            self._was_left, self._starts_afresh = False, True
+            self._left_evaluating, self._starts_afresh = False, True
 
     def _seed_as_saved(self, state: Mapping[str, Any]) -> None:
         """Ranks share this generator, but a loader takes another rank's only if seeded alike."""

@@ -38,6 +38,11 @@ class Share(NamedTuple):
 
 
 def share_of(accelerator: Any, loader: Any) -> Share:
+    if accelerator.distributed_type == "MEGATRON_LM":
+        raise ValueError(
+            "aloader can't be prepared under Megatron-LM, whose tensor and pipeline ranks must "
+            "share batches of a size that it sets. Give accelerator.prepare one of torch's loaders."
+        )
     if not is_loader(loader) and loader._aloader_state.loaded is not None:
         raise StateError(
             "this DataLoader has a loaded state, which doesn't say where its prepared copy stands. "
