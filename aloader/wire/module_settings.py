@@ -30,6 +30,7 @@ from aloader.wire.own_modules import Place
 
 _MISSING = object()
 _DEEPEST = 4
+_NAMES = "__dict__"  # This setting of a module or a class only lists the names that it has.
 _REGISTRY = False, "registry"
 _MADE_TO_SHARE = "multiprocessing.sharedctypes"
 Path = tuple[tuple[bool, Any], ...]
@@ -77,7 +78,16 @@ def settings_behind(digests: Digests) -> list[Setting]:
         )
         return setting._replace(optional=place in search.unnamed, openers=frozenset(openers))
 
-    return [*map(judged, found)]
+    scopes = (
+        Setting(Place(*key, _NAMES), (), None, None, (), parts=frozenset(_members(scope)))
+        for key, scope in search.scopes.items()
+    )
+    return [*map(judged, found), *scopes]
+
+
+def _members(scope: Any) -> dict[tuple[bool, Any], Any]:
+    members = dict(getattr(scope, "__dict__", {}))
+    return {(False, name): part for name, part in members.items() if str(name)[:2] != "__"}
 
 
 def _settings_in(place: Place, path: Path, value: Any, digests: Digests) -> Iterator[Setting]:
@@ -150,7 +160,14 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
         own = _part(holder, *setting.last_step)
         if holder is _MISSING or holder is None:
             continue
-        if setting.value is not None:
+        if setting.place.name == _NAMES:
+            removals += [
+                (setting, holder, step)
+                for step, part in _members(holder).items()
+                # An import adds a module to its package.
+                if step not in setting.parts and not isinstance(part, types.ModuleType)
+            ]
+        elif setting.value is not None:
             if own is _MISSING or digests(own) != setting.digest:
                 changes.append((setting, holder))
         elif setting.openers and (own is None or own is _MISSING):
@@ -168,7 +185,9 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
     for setting, own, (is_item, key) in reversed(removals):  # A list's last item first.
         if type(own) is not tuple:
             with contextlib.suppress(LookupError, AttributeError):  # Two names may have led to it.
-                if not is_item and (slot := slots_of(own).get(key)):
+                if isinstance(own, type):
+                    delattr(own, key)
+                elif not is_item and (slot := slots_of(own).get(key)):
                     slot.__delete__(own)
                 else:
                     del (own if is_item else vars(own))[key]
@@ -189,6 +208,8 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
                 setattr(holder, key, values[id(setting.value)])
             elif not is_item and (slot := slots_of(holder).get(key)):
                 slot.__set__(holder, values[id(setting.value)])
+            elif type(holder) is list and key == len(holder):
+                holder.append(values[id(setting.value)])
             else:
                 (holder if is_item else vars(holder))[key] = values[id(setting.value)]
         except Exception as error:

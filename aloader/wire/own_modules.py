@@ -102,6 +102,8 @@ class Search:
         self.openers: list[Opener] = []
         self.unnamed: set[Place] = set()
         """The places that the code only might read."""
+        self.scopes: dict[tuple[str, str], Any] = {}
+        """The modules and classes that the code reads from, by the first two parts of a place."""
         self._names: set[str] = set()
         self._modules: dict[str, types.ModuleType] = {}
         self._seen: dict[int, Any] = {}
@@ -133,12 +135,12 @@ class Search:
     def _behind(self, value: Any, code: list[Any]) -> Iterator[tuple[Place, Any]]:
         if isinstance(value, types.ModuleType):
             if is_own(value):
-                self._modules[value.__name__] = value
+                self._modules[value.__name__] = self.scopes[value.__name__, ""] = value
         elif type(value) is types.CodeType:  # Of a function that travels by value.
             code += self._read(value, None)
         elif type(value) is types.FunctionType:
             if (module := home_of(value)) is not None:
-                names = _uses(value.__code__).names
+                names, self.scopes[module.__name__, ""] = _uses(value.__code__).names, module
                 code += self._read(value.__code__, module.__package__)
                 code += [module] if "globals" in names else []
                 yield from _globals(module.__name__, vars(module), names)
@@ -149,7 +151,20 @@ class Search:
             code += filter(None, [_beneath(value)])
         elif is_own(sys.modules.get(value.__module__)):
             code += value.__bases__
-            yield from _attributes(value, code)
+            yield from self._attributes(value, code)
+
+    def _attributes(self, kind: type, code: list[Any]) -> Iterator[tuple[Place, Any]]:
+        found: Any = sys.modules[kind.__module__]
+        for name in kind.__qualname__.split("."):
+            found = getattr(found, "__dict__", {}).get(name)
+        if found is not kind or issubclass(kind, enum.Enum):
+            code += [each for each in vars(kind).values() if type(each) is types.FunctionType]
+            return
+        self.scopes[kind.__module__, kind.__qualname__] = kind
+        for name, value in list(vars(kind).items()):
+            is_method = isinstance(value, (types.FunctionType, staticmethod, classmethod))
+            if is_method or not (name.startswith("__") or name == "_abc_impl"):
+                yield Place(kind.__module__, kind.__qualname__, name), value
 
     def _read(self, code: types.CodeType, package: str | None) -> list[types.ModuleType]:
         """The result is the modules that it imports."""
@@ -202,15 +217,3 @@ def _globals(module: str, scope: dict[str, Any], names: Any) -> Iterator[tuple[P
     for name in sorted(names & scope.keys()):
         if name.isidentifier() and not name.startswith("__"):
             yield Place(module, "", name), scope[name]
-
-
-def _attributes(kind: type, code: list[Any]) -> Iterator[tuple[Place, Any]]:
-    found = sys.modules[kind.__module__]
-    for name in kind.__qualname__.split("."):
-        found = getattr(found, "__dict__", {}).get(name)  # type: ignore[assignment]
-    for name, value in list(vars(kind).items()):
-        is_method = isinstance(value, (types.FunctionType, staticmethod, classmethod))
-        if found is not kind or issubclass(kind, enum.Enum):  # type: ignore[comparison-overlap]
-            code += [value] if type(value) is types.FunctionType else []
-        elif is_method or not (name.startswith("__") or name == "_abc_impl"):
-            yield Place(kind.__module__, kind.__qualname__, name), value

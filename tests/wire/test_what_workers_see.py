@@ -149,6 +149,36 @@ def test_what_was_removed_or_changed_beside_a_lock_is_so_in_workers(project, tmp
         held.OPENED["file"].close()
 
 
+DELETED = """
+    import threading
+    SIZE, STEPS = 1, [threading.Lock()]
+
+    class Base:
+        size = "base"
+
+    class Sub(Base):
+        size = "sub"
+
+    def look(_):
+        return Sub.size, globals().get("SIZE"), STEPS[1:]
+"""
+
+
+def test_a_deleted_global_or_class_attribute_is_gone_in_workers_too(project, tmp_path):
+    (tmp_path / "own_deleted.py").write_text(textwrap.dedent(DELETED))
+    importlib.invalidate_caches()
+    module = importlib.import_module("own_deleted")
+    try:
+        with aloader.Loader([0], None, transform=module.look, workers=1) as loader:
+            assert list(loader) == [("sub", 1, [])]
+            del module.Sub.size, module.SIZE
+            assert list(loader) == [("base", None, [])]
+            module.STEPS += [2, 3]
+            assert list(loader) == [("base", None, [2, 3])]
+    finally:
+        del sys.modules["own_deleted"]
+
+
 class Gate:
     """Pickling it waits until the loop has had a turn."""
 
