@@ -7,7 +7,9 @@ cut from a tape equals what ``collate`` makes of its own samples.
 from __future__ import annotations
 
 import functools
+import io
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FunctionType
 from typing import Any
@@ -44,7 +46,6 @@ class Tape:
     which it gives back. Like ``columns``, it is written out field by field for speed."""
 
     def __init__(self) -> None:
-        self._columns: list[list[Any]] = []
         self._constants: list[Any] = []
         self._checks: list[str] = []
         self._stores: list[str] = []
@@ -59,15 +60,12 @@ class Tape:
         return not self.record([(0, 0)], [sample], None, cursor)
 
     def take(self, start: int, count: int) -> Any:
-        """End the tape at ``start``. The result is the tree of so many samples from there."""
-        taken = _tree(self._structure, slice(start, start + count)) if count else None
-        for column in self._columns:
-            del column[start:]
-        return taken
+        """The tree of so many samples from ``start``. Nothing can be recorded after this."""
+        return _tree(self._structure, slice(start, start + count)) if count else None
 
-    def joined(self) -> Any:
-        """All the samples as one batch, or ``Misfit``."""
-        return Collator().join(_tree(self._structure, slice(None)))
+    def joined(self, count: int) -> Any:
+        """The first so many samples as one batch, or ``Misfit``."""
+        return Collator().join(self.take(0, count))
 
     def _named(self, value: Any) -> str:
         self._constants.append(value)
@@ -85,9 +83,8 @@ class Tape:
             check(f"if [*{name}] != {named([*node])}: break")  # A batch keeps their order.
             self._checks += (f"{n} = {name}[{named(k)}]" for n, k in zip(names, node, strict=True))
             return dict(zip(node, map(self._plan, node.values(), names), strict=True))
-        column: list[Any] = []
-        self._columns.append(column)
         if kind is not np.ndarray and not tensors.is_tensor_type(kind):
+            column: list[Any] = []
             self._stores.append(f"{named(column)}.append({name})")
             if kind not in _SINGLES:
                 check("break")
@@ -102,8 +99,10 @@ class Tape:
             check(f"if {name}.ndim != 1 or len({name}) != {named(len(row))}: break")
         else:
             check(f"if {name}.shape != {named(row.shape)}: break")
-        self._stores.append(f"{named(column)}.append({name}.tobytes())")
-        return functools.partial(_stacked, column, row.shape, row.dtype, row is node)
+        # A row that isn't contiguous, where the first was, is refused with a ValueError.
+        rows, as_bytes = io.BytesIO(), "" if row.flags.c_contiguous else ".tobytes()"
+        self._stores.append(f"{named(rows.write)}({name}{as_bytes})")
+        return functools.partial(_stacked, rows, row.shape, row.dtype, row is node)
 
 
 def cut(joined: Any, sizes: Sequence[int]) -> list[Any]:
@@ -132,10 +131,10 @@ def _tree(node: Any, which: slice) -> Any:
     return tuple(_tree(child, which) for child in node) if type(node) is tuple else node(which)
 
 
-def _stacked(column: list[bytes], shape: Any, dtype: Any, is_array: bool, which: slice) -> Any:
-    rows = column[which]
-    block: np.ndarray = np.ndarray((len(rows), *shape), dtype, bytearray().join(rows))
-    return block if is_array else tensors.from_array(block, dtype.name)
+def _stacked(rows: io.BytesIO, shape: Any, dtype: Any, is_array: bool, which: slice) -> Any:
+    offset, count = which.start * math.prod(shape) * dtype.itemsize, which.stop - which.start
+    block: np.ndarray = np.ndarray((count, *shape), dtype, rows.getvalue(), offset)
+    return block if is_array else tensors.from_array(block.copy(), dtype.name)
 
 
 @functools.lru_cache(maxsize=64)

@@ -67,7 +67,7 @@ class BundleRunner:
         written = None if heap.buffer is None else heap.buffer[: heap.used]
         try:
             if self._seeder.end_bundle():
-                return Bundled(tape.joined() if sizes else None, sizes, parts, written)
+                return Bundled(tape.joined(sum(sizes)) if sizes else None, sizes, parts, written)
         except Misfit:  # As for an integer that is too large. Alone, its job will name it.
             pass
         return Bundled(None, [], [], None)

@@ -93,6 +93,8 @@ ODDITIES = [
 CASES = {
     "fields": lambda i: {"x": row(i), "y": (i, i / 2, str(i), None, np.int8(1)), "z": row(i, 0)},
     "refilled": refilled,
+    "strided now and then": lambda i: (i, np.arange(i, i + 12)[:: 2 if i % 11 == 10 else 1][:6]),
+    "transposed now and then": lambda i: np.arange(i, i + 4).reshape(2, 2, order="CF"[i % 9 == 8]),
     "keys in another order": lambda i: {"x": i, "y": 0} if i % 7 else {"y": 0, "x": i},
     "lists": lambda i: {"ids": [i, i], "name": np.str_("a" * (i % 7))},
     "growing": lambda i: row(i, 1 << 14 if i > 90 else 2),
