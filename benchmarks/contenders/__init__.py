@@ -14,6 +14,9 @@ Settings = dict[str, Any]
 Knobs = dict[str, list[Any]]
 
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+# What aloader gives its workers. A peer's user could set it too, and it helps with large samples.
+_PAST_THE_CACHE = {"GLIBC_TUNABLES": "glibc.cpu.x86_non_temporal_threshold=0x80000"}
+_LARGE_SAMPLES = {"ready", "fresh", "clips"}
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,14 @@ class Contender:
     def knobs_for(self, workload: str) -> Knobs:
         if WORKLOADS[workload].in_flight and self.async_knobs is not None:
             return self.async_knobs
+        if workload in _LARGE_SAMPLES and not self.runner.startswith("with_aloader"):
+            return self.knobs | {"past_the_cache": [True, False]}
         return self.knobs
 
     def trial(self, workload: str, inputs: Settings, settings: Settings, seconds: float) -> Trial:
         options = dict(settings)
         env = dict.fromkeys(_THREAD_POOLS, str(options.pop("native_threads", 1)))
+        env |= _PAST_THE_CACHE if options.pop("past_the_cache", False) else {}
         arguments = {"workload": workload, "inputs": inputs, "seconds": seconds}
         return Trial(measure, {"runner": self.runner, **arguments, "options": options}, env)
 
@@ -70,7 +76,8 @@ CONTENDERS = {
             "order": ["completion", "input"],
             "thread_queue": [True, False],
         },
-        {"buffer": [2, 16], "order": ["completion", "input"], "thread_queue": [True, False]},
+        # In the order of input, it has more samples in flight than the workload allows.
+        {"buffer": [2, 16], "order": ["completion"], "thread_queue": [True, False]},
     ),
     "spdl-processes": Contender(
         "SPDL, 2 processes",
