@@ -56,7 +56,8 @@ def keep_from_forks(*pipes: int) -> None:
 
 
 def give_way() -> None:
-    os.sched_yield()
+    if hasattr(os, "sched_yield"):
+        os.sched_yield()
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
