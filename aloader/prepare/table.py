@@ -101,13 +101,10 @@ class Table:
         """
         kinds, starts, offsets, all_lengths = self._viewed[name]
         words, check, locate = self._words.data, self._pages.check_one, self._locate_one
-        sizes, typed, firsts = self._sizes, self._typed, self._firsts
-        parts, lengths, is_in_order = [], [], self._manifest.order is None
+        sizes, typed = self._sizes, self._typed
+        parts, lengths = [], []
         for index, start, stop in ranges:
-            if is_in_order:
-                row = index - firsts[block := bisect.bisect_right(firsts, index) - 1]
-            else:
-                block, row = locate(index)
+            block, row = locate(index)
             if (length := all_lengths[block]) == RAGGED:
                 check(at := offsets[block] + 8 * row, at + 16)
                 first = words[at >> 3]
