@@ -182,39 +182,46 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
                 for step, part in _parts(own).items()
                 if step not in setting.parts and not (setting.optional and digests(part) is None)
             ]
-    for setting, own, (is_item, key) in reversed(removals):  # A list's last item first.
+    for setting, own, step in reversed(removals):  # A list's last item first.
         if type(own) is not tuple:
             with contextlib.suppress(LookupError, AttributeError):  # Two names may have led to it.
-                if isinstance(own, type):
-                    delattr(own, key)
-                elif not is_item and (slot := slots_of(own).get(key)):
-                    slot.__delete__(own)
-                else:
-                    del (own if is_item else vars(own))[key]
+                _remove(own, *step)
         elif not setting.optional:
             raise _refusal(setting, "it is a tuple that can't be pickled")
     values: dict[int, Any] = {}
     for setting, holder in changes:
         if setting.openers & reopened:
             continue  # It may say that the thing is open already.
-        is_item, key = setting.last_step
         try:
             if id(setting.value) not in values:
                 values[id(setting.value)] = unpickle(setting.value)
-            if _dispatches(holder):
-                for kind, function in values[id(setting.value)].items():
-                    holder.register(kind, function)
-            elif isinstance(holder, type):
-                setattr(holder, key, values[id(setting.value)])
-            elif not is_item and (slot := slots_of(holder).get(key)):
-                slot.__set__(holder, values[id(setting.value)])
-            elif type(holder) is list and key == len(holder):
-                holder.append(values[id(setting.value)])
-            else:
-                (holder if is_item else vars(holder))[key] = values[id(setting.value)]
+            _assign(holder, *setting.last_step, values[id(setting.value)])
         except Exception as error:
             if not setting.optional:
                 raise _refusal(setting, summary(error)) from error
+
+
+def _remove(holder: Any, is_item: bool, key: Any) -> None:
+    if isinstance(holder, type):
+        delattr(holder, key)
+    elif not is_item and (slot := slots_of(holder).get(key)):
+        slot.__delete__(holder)
+    else:
+        del (holder if is_item else vars(holder))[key]
+
+
+def _assign(holder: Any, is_item: bool, key: Any, value: Any) -> None:
+    if _dispatches(holder):
+        for kind, function in value.items():
+            holder.register(kind, function)
+    elif isinstance(holder, type):
+        setattr(holder, key, value)
+    elif not is_item and (slot := slots_of(holder).get(key)):
+        slot.__set__(holder, value)
+    elif type(holder) is list and key == len(holder):
+        holder.append(value)
+    else:
+        (holder if is_item else vars(holder))[key] = value
 
 
 def _holder_of(setting: Setting) -> Any:
