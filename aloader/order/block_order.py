@@ -50,12 +50,14 @@ class BlockOrder:
 
     def __call__(self, positions: np.ndarray) -> np.ndarray:
         """The index at each position."""
-        places = np.empty_like(positions)
+        indices = np.empty_like(positions)
         for rank, window, chosen, offsets in self._by_window(positions):
-            start, stop = self._stretch(rank).samples[window : window + 2].tolist()
+            stretch = self._stretch(rank)
+            start, stop = stretch.samples[window : window + 2].tolist()
             mixed = Permutation(stop - start, derive_key(self._key, 1, rank, window))
-            places[chosen] = start + mixed(offsets)
-        indices: np.ndarray = places + self._shifts[self._line.searchsorted(places, "right")]
+            places, blocks = start + mixed(offsets), slice(*stretch.blocks[window : window + 2])
+            found = self._line[blocks].searchsorted(places, "right")
+            indices[chosen] = places + self._shifts[blocks][found]
         return indices if self._arrange is None else self._arrange(indices)
 
     def at(self, position: int) -> int:
@@ -75,11 +77,11 @@ class BlockOrder:
         """A rank, a window of its stretch, which positions lie in it, and how far in they lie."""
         groups = []
         ranks, offsets = self._locate(positions)
-        for rank in np.unique(ranks).tolist():
+        for rank in _distinct(ranks):
             bounds, mine = self._stretch(rank).samples, np.flatnonzero(ranks == rank)
             places = offsets[mine] + bounds[0]
             windows = bounds.searchsorted(places, "right") - 1
-            for window in np.unique(windows).tolist():
+            for window in _distinct(windows):
                 within = windows == window
                 groups.append((rank, window, mine[within], places[within] - bounds[window]))
         return groups
@@ -87,6 +89,8 @@ class BlockOrder:
     def _locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rank that takes each position, and how many it has taken before."""
         _, size, world_size = self._shape
+        if world_size == 1:
+            return np.zeros_like(positions), positions
         steps, within = np.divmod(positions, size * world_size)
         share, extra = self._share, self._extra
         in_short_step = np.maximum(within // (share + 1), (within - extra) // max(share, 1))
@@ -107,6 +111,11 @@ class BlockOrder:
         windows = -(-count // self._shape.window)  # Of even sizes, so that none is a lone block.
         blocks = first + np.arange(windows + 1) * count // windows
         return _Stretch(blocks, np.array([start, *self._line[blocks[1:-1] - 1], stop]))
+
+
+def _distinct(numbers: np.ndarray) -> list[int]:
+    """For small numbers, this is many times quicker than ``np.unique``."""
+    return np.flatnonzero(np.bincount(numbers)).tolist()
 
 
 def next_in_turn(ends: np.ndarray, count: int, positions: np.ndarray) -> list[tuple[int, ...]]:

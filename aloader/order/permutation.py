@@ -16,6 +16,7 @@ import numpy as np
 
 _SORTED_UP_TO = 4096
 _ROUNDS = 8
+_FEW = 12  # So many positions take less time one by one than together.
 _MASK = (1 << 64) - 1
 # The increment and multipliers of the SplitMix64 generator.
 _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -68,8 +69,9 @@ class Permutation:
         if self._table is not None:
             return np.take(self._table, positions)
         values = self._network(positions.astype(np.uint64))
-        while (outside := np.flatnonzero(values >= np.uint64(self._length))).size:
+        while len(outside := np.flatnonzero(values >= np.uint64(self._length))) > _FEW:
             values[outside] = self._network(values[outside])
+        values[outside] = [*map(self.at, values[outside].tolist())]
         return values.astype(np.int64)
 
     def at(self, position: int) -> int:
