@@ -49,7 +49,7 @@ class LoaderState:
         return LoaderState, ()
 
     def begin(self, loader: Any, window: int) -> Pass:
-        loaded, source = self.loaded, _source_of(loader)
+        loaded, source = self.loaded, source_of(loader)
         saved, own = (None, None) if loaded is None else (loaded["pass"], loaded[states.FOREIGN])
         if saved and saved.get("sampler_epoch") not in (None, source.epoch()):
             saved = own = None  # The sampler has been told another epoch since.
@@ -87,10 +87,10 @@ class LoaderState:
         elif latest is not None and not latest.finished:
             saved, own = latest.describe()
         elif not is_torch_iterable(loader.dataset):
-            own = _source_of(loader).own(None)
+            own = source_of(loader).own(None)
         elif latest is not None and (loader.persistent_workers or not loader.num_workers):
             own = latest.describe()[1]  # The dataset lives on into the next epoch.
-        generators, names = _generators_of(loader), self._generators_in_use(loader)
+        generators, names = generators_of(loader), self._generators_in_use(loader)
         fields = {
             "epoch": self.epoch,
             **_ranks()._asdict(),
@@ -119,7 +119,7 @@ class LoaderState:
         self._fingerprint = 0, None
         if "data" in state:
             states.require_same_data(state, self._data(loader))
-        seeds = _generators_of(loader).seeds()
+        seeds = generators_of(loader).seeds()
         if lacking := state["generator_seeds"].keys() - seeds.keys():
             raise StateError(f"the state is of a {min(lacking)} with a generator, unlike this one")
         if state["rank"] != ranks.rank:
@@ -132,12 +132,12 @@ class LoaderState:
 
     def load(self, loader: Any, state: dict[str, Any]) -> None:
         """``state`` is from ``check``."""
-        source, saved = _source_of(loader), state["pass"]
+        source, saved = source_of(loader), state["pass"]
         if saved is None and not is_torch_iterable(loader.dataset):
             source.load_own(state[states.FOREIGN])
         elif saved and saved["sampler_epoch"] is not None and source.epoch() is not None:
             source.part_with("set_epoch").set_epoch(saved["sampler_epoch"])
-        _generators_of(loader).restore(state["generators"])
+        generators_of(loader).restore(state["generators"])
         self.epoch, self.latest, self.loaded = state["epoch"], None, state
         self._seeds = None if state["seeds"] is None else Seeds(*state["seeds"])
         self._mix = MixStart(*state.get("mix", (1, state["epoch"])))
@@ -154,7 +154,7 @@ class LoaderState:
             run = _sampler_run_of(loader)
             run.open(just_loaded=just_loaded)
         # Ranks agree on their sampler's epoch, also where a trainer has loaded no state.
-        mix = self._mix._replace(epoch=max(self._mix.epoch, _source_of(loader).epoch() or 0))
+        mix = self._mix._replace(epoch=max(self._mix.epoch, source_of(loader).epoch() or 0))
         opened = _indexed_pass(loader, seeds, run, mix, window)
         opened.fill()
         return opened
@@ -163,7 +163,7 @@ class LoaderState:
         assert self._seeds is not None
         run = _sampler_run_of(loader)
         # The loaded generators have been through all of this, and through the draws ahead.
-        with _generators_of(loader).kept():
+        with generators_of(loader).kept():
             run.resume(saved, own)
             mix = self._mix._replace(epoch=saved.get("mix_epoch", 0))
             resumed = _indexed_pass(loader, self._seeds, run, mix, window)
@@ -196,26 +196,26 @@ class LoaderState:
             names |= self.latest.run.used
         if not loader.num_workers:
             names |= GLOBALS  # The dataset's own code draws from them.
-        for owner in loader, _source_of(loader).part_with("generator"):
+        for owner in loader, source_of(loader).part_with("generator"):
             if owner is not None and owner.generator in (None, torch.default_generator):
                 names.add("torch")
         return names
 
 
-def _source_of(loader: Any) -> IndexSource:
+def source_of(loader: Any) -> IndexSource:
     if loader.batch_sampler is None:
         return IndexSource(loader.sampler, "sampler")
     kind = "batch_sampler" if loader.batch_size is None else "sampler"
     return IndexSource(loader.batch_sampler, kind)
 
 
-def _generators_of(loader: Any) -> Generators:
-    part = _source_of(loader).part_with("generator")
+def generators_of(loader: Any) -> Generators:
+    part = source_of(loader).part_with("generator")
     return Generators(loader.generator, getattr(part, "generator", None))
 
 
 def _sampler_run_of(loader: Any) -> SamplerRun:
-    return SamplerRun(_source_of(loader), _generators_of(loader), loader.batch_sampler is not None)
+    return SamplerRun(source_of(loader), generators_of(loader), loader.batch_sampler is not None)
 
 
 def _indexed_pass(

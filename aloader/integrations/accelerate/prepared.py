@@ -15,7 +15,7 @@ from accelerate.data_loader import DataLoaderStateMixin, SeedableRandomSampler
 from accelerate.utils import send_to_device, synchronize_rng_states
 from torch.utils import data
 
-from aloader.compat.loader_state import _source_of
+from aloader.compat.loader_state import source_of
 from aloader.datasets.sources import is_torch_iterable
 from aloader.integrations import steering
 from aloader.integrations.accelerate.dealing import dealt, rows_of
@@ -182,7 +182,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
     def _samplers(self) -> list[Any]:
         """A ``DataLoader``'s: what splits its batches, what makes them, and what gives indices."""
-        return _source_of(self.loader)._parts
+        return source_of(self.loader)._parts
 
     def _begin_epoch(self) -> None:
         loader, generator = self.loader, self._share.generator

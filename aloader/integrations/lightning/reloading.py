@@ -56,7 +56,7 @@ def _has_parts_with_state(state: dict[str, Any]) -> bool:
 
 def _restore_generators(loader: Any, state: dict[str, Any], rank: int) -> None:
     if steering.is_data_loader(loader) and state.get("rank") == rank:
-        from aloader.compat.loader_state import _generators_of
+        from aloader.compat.loader_state import generators_of
 
-        generators, saved = _generators_of(loader), state.get("generators", {})
+        generators, saved = generators_of(loader), state.get("generators", {})
         generators.restore({name: saved[name] for name in generators.names & saved.keys()})
