@@ -90,6 +90,9 @@ class Loader:
         trace: A file to write a timeline to, which Perfetto opens.
     """
 
+    batch_sampler = None
+    """Always None, since ``sampler`` makes the batches. Lightning asks for it."""
+
     _engine: Engine | None = None
     _local: LocalWorker | None = None
     _feed: tuple[SamplerPass, Feed] | None = None

@@ -22,6 +22,7 @@ from aloader.datasets.views.wrapped import fingerprint_of
 from aloader.errors import StateError
 from aloader.order import state as states
 from aloader.order.index_source import IndexSource
+from aloader.order.permutation import derive_key
 from aloader.order.ranks import Placement, Ranks
 
 _KIND = "DataLoader"
@@ -38,6 +39,9 @@ class LoaderState:
         """A state that no pass has gone on from yet."""
         self.waits = False
         """Whether the pass that goes on from it begins with its first batch, not its iterator."""
+        self.aside: int | None = None
+        """With a number here, seeds leave torch's global generator as it was. Loaders that are
+        to have different seeds need different numbers."""
         self._seeds: Seeds | None = None
         self._used: set[str] = set()
         self._mix = MixStart(MIX_VERSION, 0)
@@ -185,6 +189,11 @@ class LoaderState:
     def _next_seeds(self, loader: Any) -> Seeds:
         if loader.persistent_workers and self._seeds is not None:
             self._seeds = Seeds(self._seeds.base, self._seeds.reuse + 1)
+        elif self.aside is not None and loader.generator is None:
+            copied = torch.Generator().set_state(torch.get_rng_state())
+            seed = torch.empty((), dtype=torch.int64).random_(generator=copied)
+            passes = (0, 0) if self._seeds is None else self._seeds
+            self._seeds = Seeds(derive_key(int(seed), self.aside, *passes) >> 1)
         else:
             seed = torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
             self._seeds = Seeds(int(seed))

@@ -56,6 +56,25 @@ def begin_with_iterator(loader: Any) -> None:
         loader._aloader_state.waits = False
 
 
+def seed_aside(loader: Any, number: int) -> None:
+    """Unless a loader's order comes from torch's global generator, have it leave that alone.
+
+    A resume from an epoch's last step leaves out the validation that follows, whose seed would
+    otherwise have moved the next epoch's order. ``number`` tells a program's loaders apart.
+    """
+    from torch.utils import data
+
+    from aloader.compat.loader_state import source_of
+
+    if is_data_loader(loader) and (
+        isinstance(loader.dataset, data.IterableDataset)
+        or isinstance(
+            source_of(loader)._parts[-1], data.SequentialSampler | data.DistributedSampler
+        )
+    ):
+        loader._aloader_state.aside = number
+
+
 def is_between_passes(state: Mapping[str, Any]) -> bool:
     return bool(state["pass"] is None if "pass" in state else state["offset"] == 0)
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from aloader.errors import StateError, require
@@ -21,6 +21,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from aloader.compat.data_loader import DataLoader
 from aloader.compat.generators import Generators
+from aloader.datasets.packing.rows import MASK, USE_CACHE
 from aloader.integrations.accelerate import PreparedLoader
 from aloader.integrations.accelerate.dealing import in_step
 from aloader.integrations.accelerate.repeats import MarkedBatch
@@ -110,10 +111,11 @@ class Trainer(transformers.Trainer):
         return self._made_by(lambda: test_dataset if is_ours(test_dataset) else make(test_dataset))
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
-        # A run that resumes from an epoch's last step leaves out that epoch's evaluation.
-        may_be_missed = self.is_in_train and self.args.eval_strategy == "epoch"
+        # A run that resumes from an epoch's last step leaves out that epoch's evaluation, and
+        # any resumed run draws the seed of persistent workers once more.
+        persists = getattr(getattr(dataloader, "loader", dataloader), "persistent_workers", False)
         with contextlib.ExitStack() as stack:
-            if may_be_missed:
+            if self.is_in_train and (self.args.eval_strategy == "epoch" or persists):
                 stack.enter_context(Generators(None, None).kept())
             loader = self._made_by(lambda: dataloader)
             if isinstance(loader, _EvaluationLoader):
@@ -163,6 +165,15 @@ class Trainer(transformers.Trainer):
         if not self._resume(self._aloader_training):
             self._aloader_training.skip = num_batches
         return dataloader
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        """transformers' collators make an empty tensor of a packed row's ``use_cache``.
+
+        Some also add a mask, with which its documents would attend to each other.
+        """
+        if isinstance(inputs, Mapping) and getattr(inputs.get(USE_CACHE), "shape", ())[1:] == (0,):
+            inputs = {name: inputs[name] for name in inputs if name != MASK} | {USE_CACHE: False}
+        return super()._prepare_inputs(inputs)
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The one step of a checkpoint that every process takes, before it counts as whole."""

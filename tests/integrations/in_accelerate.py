@@ -39,11 +39,12 @@ def accelerator_of(accumulate=2, **config):
     return accelerate.Accelerator(cpu=True, **options)
 
 
-def train(make, *, save=False, resume=None, **config):
+def train(make, *, save=False, resume=None, validate=None, **config):
     """Each step's epoch, whether it applied its gradients, and its batch."""
     seed_all(rank() + (100 if resume else 0))  # A resumed run can't lean on its seed.
     accelerator, seen = accelerator_of(**config), []
     with prepare(accelerator, make()) as loader:
+        validation = prepare(accelerator, validate()) if validate else ()
         if resume:
             accelerator.load_state(resume)
         for epoch in range(loader.epoch, 3):
@@ -53,6 +54,8 @@ def train(make, *, save=False, resume=None, **config):
                     seen.append([epoch, accelerator.sync_gradients, batch.tolist()])
                 if save and epoch < 2:
                     accelerator.save_state(str(len(seen)))
+            for _ in validation:
+                pass
     accelerator.wait_for_everyone()
     return seen
 
@@ -115,6 +118,32 @@ def alone_each_kind_of_loader_resumes_and_ends_its_accumulation():
     check_resumes(lambda: split(5, shuffle=True))
     check_resumes(lambda: Loader(Stream(6), 2, workers=0))
     check_resumes(lambda: Loader(aloader.Shards([0], read_shard), 1, workers=0), 4)
+
+
+def check_validation_moves_nothing(ranks):
+    def training():
+        return DataLoader(Rows(6 * ranks), 2, shuffle=True)
+
+    for make in lambda: DataLoader(range(4), 2), lambda: DataLoader(Stream(4), 2):
+        check_resumes(training, only=[2, 3], validate=make)
+
+
+def alone_it_resumes_without_the_validation_that_follows_a_save():
+    check_validation_moves_nothing(1)
+
+
+def ranks_resume_without_the_validation_that_follows_a_save():
+    check_validation_moves_nothing(2)
+
+
+def alone_loaders_that_keep_their_order_still_have_seeds_of_their_own():
+    def passes():
+        seed_all(0)
+        loaders = prepare(accelerator_of(), *(DataLoader(Rows(2), 2, num_workers=1) for _ in "ab"))
+        return [str(batch.tolist()) for each in loaders for _ in range(2) for batch in each]
+
+    expect(len(set(first := passes())), 4)
+    expect(passes(), first)
 
 
 def alone_a_live_source_ends_its_accumulation_and_loses_nothing():

@@ -169,6 +169,60 @@ def alone_it_resumes_around_validation():
     check_resumes(data_loader, "[346]-*", model=Validated, **by_steps)
 
 
+def validated_by(make):
+    return type("Validated", (Validated,), {"val_dataloader": lambda self: make()})
+
+
+def alone_it_resumes_around_a_validation_with_persistent_workers():
+    def persistent(kind):
+        return validated_by(lambda: kind(Rows(2), 2, num_workers=1, persistent_workers=True))
+
+    ours, unchecked = persistent(aloader.DataLoader), {"num_sanity_val_steps": 0}
+    check_resumes(data_loader, "1-*", model=persistent(data.DataLoader))
+    check_resumes(data_loader, "3-[bv]*", model=ours, **unchecked)
+    check_resumes(data_loader, "1-*", model=ours, check_val_every_n_epoch=2)
+    check_resumes(data_loader, "[36]-epoch", model=ours, reload_dataloaders_every_n_epochs=2)
+
+
+def alone_it_resumes_a_generator_that_the_validation_shares():
+    class Shares(Validated):
+        def __init__(self, make):
+            super().__init__(make)
+            self.generator = torch.Generator().manual_seed(torch.initial_seed())
+
+        def train_dataloader(self):
+            return data_loader(generator=self.generator)
+
+        def val_dataloader(self):
+            return aloader.DataLoader(Rows(2), generator=self.generator)
+
+    check_resumes(None, "3-*", model=Shares)
+
+
+def alone_a_loader_validates_tests_and_predicts():
+    class Evaluated(Model):
+        def validation_step(self, batch):
+            looked.extend(indices([batch.tolist()]))
+
+        test_step = predict_step = validation_step
+
+    def evaluation():
+        return aloader.Loader(Rows(7, drawn), 2, workers=0)
+
+    for options, expected in (
+        ({}, [*range(4), *range(7), *range(7)]),
+        ({"limit_val_batches": 1, "num_sanity_val_steps": 0, "val_check_interval": 1}, [0, 1] * 6),
+    ):
+        looked = []
+        trainer_of(max_epochs=2, **options).fit(Evaluated(None), loader(), evaluation())
+        expect(looked, expected, options)
+    for name in "validate", "test", "predict":
+        looked = []
+        getattr(trainer_of(), name)(Evaluated(None), evaluation())
+        expect(looked, [*range(7)], name)
+    check_resumes(loader, "3-*", model=validated_by(evaluation))
+
+
 def alone_it_resumes_under_max_steps():
     for model in Model, Validated:
         for make in data_loader, shards:
@@ -354,6 +408,10 @@ def alone_the_stored_form_still_opens():
     own = {"states": states, "delivered": 2, "stage": "within", "generators": {}}
     own |= {"dataset_epochs": [None], "cycled": []}
     expect(checkpoint["aloader"], {"version": 1, "place": place, "ranks": [own]})
+    persistent = validated_by(lambda: data_loader(num_workers=1, persistent_workers=True))
+    fit(loader, ModelCheckpoint(".", "validated"), model=persistent, max_epochs=1)
+    [saved] = torch.load("validated.ckpt")["aloader"]["ranks"]
+    expect(saved["validation"], {"begun": [True], "loaded_in": 0})
     del checkpoint["aloader"]["ranks"][0]["cycled"]
     torch.save(checkpoint, "uncycled.ckpt")
     expect(fit(loader, resume="uncycled.ckpt"), unbroken[2:])
@@ -410,7 +468,7 @@ def ranks_share_the_data_and_resume():
     for make, model in (
         (injected, Validated),
         (injected, Model),
-        (split, Validated),
+        (split, validated_by(split)),
         (sampled, Model),
     ):
         seen = of_all_ranks(check_resumes(make, "[34]-*", model=model))

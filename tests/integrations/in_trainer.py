@@ -185,6 +185,34 @@ def alone_it_resumes_workers_from_the_last_checkpoint():
     expect(train(Rows(6, sample), True, **options), unbroken[4:])
 
 
+def alone_it_resumes_around_an_evaluation_with_persistent_workers():
+    options = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+    options |= {"evaluated": Rows(2, fixed), "eval_strategy": "steps", "eval_steps": 1}
+    ends = []
+    for resume in None, "out/checkpoint-1":
+        saves = {"save_strategy": "steps", "save_steps": 1, "num_train_epochs": 1}
+        (trainer := trainer_of(Rows(6, fixed), **saves, **options)).train(resume)
+        ends.append([trainer.model.layer.weight.item(), torch.rand(1).item()])
+    expect(ends[1], ends[0])
+
+
+def alone_packed_rows_keep_their_documents_apart_under_its_collators():
+    def masking(rows):
+        batch = transformers.default_data_collator(rows)
+        return transformers.BatchEncoding(batch | {"attention_mask": batch["labels"] * 0 + 1})
+
+    documents = [{"input_ids": list(range(first, first + 4))} for first in (1, 5, 9, 13)]
+    rows = aloader.pack(documents, 8)
+    sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "initializer_range": 1.0}
+    config = transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    model, ids = transformers.LlamaForCausalLM(config), torch.arange(1, 17).view(4, 4)
+    apart = model(ids, labels=ids).loss.item()
+    for collator in None, masking:
+        trainer = Trainer(model, trainer_of(None).args, collator)
+        expect(trainer.evaluate(rows)["eval_loss"], pytest.approx(apart, 1e-6), collator)
+    expect(Trainer(model, trainer.args, train_dataset=rows).train().global_step, 3)
+
+
 def alone_it_resumes_a_checkpoint_of_transformers_own():
     saves = {"save_strategy": "steps", "save_steps": 1}
     unbroken = train(Rows(6, fixed), kind=transformers.Trainer, **saves)

@@ -14,7 +14,7 @@ if not TYPE_CHECKING:
 import torch
 
 from aloader.integrations.accelerate.prepared import PreparedLoader
-from aloader.integrations.steering import is_ours
+from aloader.integrations.steering import is_ours, seed_aside
 
 __all__ = ["PreparedLoader", "prepare"]
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
@@ -65,6 +65,7 @@ def _kept(accelerator: Any, loader: Any) -> PreparedLoader:
     prepared = PreparedLoader(accelerator, loader)
     if accelerator not in _loaders:
         _loaders[accelerator] = _Loaders(accelerator)
+    seed_aside(prepared.loader, len(_loaders[accelerator].all))
     _loaders[accelerator].all.append(weakref.ref(prepared))
     return prepared
 

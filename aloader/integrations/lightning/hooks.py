@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 from aloader.errors import StateError, warn
 from aloader.integrations import steering
-from aloader.integrations.lightning import fetching, reloading
+from aloader.integrations.lightning import fetching, reloading, validation
 from aloader.integrations.lightning.progress import FitPlace
 
 _KEY, _VERSION = "aloader", 1
@@ -42,6 +42,8 @@ class ResumeHooks:
     _notes: tuple[_Note, ...] = ()
     _generators: dict[str, Any] | None = None
     """The global ones that a ``DataLoader`` draws from, which the model's steps move too."""
+    _validation: dict[str, Any] | None = None
+    """Of the same moment: which of the validation's loaders will draw no more seeds."""
     _loaded: tuple[FitPlace, dict[str, Any], list[Any]] | None = None
     _has_iterator = False
     """Whether this epoch's iterator was made before the epoch began, as a fit's first is."""
@@ -63,7 +65,7 @@ class ResumeHooks:
         if loaded is not None:
             self._resume(trainer, *loaded)
             return
-        self._place = FitPlace.at_start(trainer)
+        self._place, self._validation = FitPlace.at_start(trainer), validation.note(trainer)
         if trainer.ckpt_path is None and self._has_iterator:
             self._note_first_pass(trainer)
 
@@ -81,10 +83,8 @@ class ResumeHooks:
         # A stop has a validation of its own, whose draws an unbroken run doesn't make.
         if self._place is not None and self._place.validates and trainer.state.fn == "fit":
             self._place = self._place._replace(validated=True)
-            if self._place.last:
-                self._note_generators()
-            else:
-                self._note_place(trainer)  # What is read ahead next will follow these draws.
+            self._validation = validation.note(trainer)
+            self._note_place(trainer)  # What is read next will follow these draws.
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._place is None:
@@ -110,6 +110,8 @@ class ResumeHooks:
             place, note = place.next_epoch(), note and note._replace(delivered=0)
         epochs = [_epoch_of(loader.dataset) for loader in _ours(trainer)]
         own = note and {**note._asdict(), "generators": self._generators, "dataset_epochs": epochs}
+        if own and self._validation:
+            own["validation"] = self._validation
         ranks = _gathered(trainer, own)
         if None not in ranks:
             checkpoint[_KEY] = {"version": _VERSION, "place": place._asdict(), "ranks": ranks}
@@ -150,7 +152,8 @@ class ResumeHooks:
     def _resume(self, trainer: Any, place: FitPlace, own: dict[str, Any], all_: list[Any]) -> None:
         note = _Note(own["states"], own["delivered"], own["stage"], own.get("cycled", []))
         self._place, self._notes, self._generators = place, (note,), own["generators"]
-        loop, reloaded = trainer.fit_loop, False
+        loop, reloaded, self._validation = trainer.fit_loop, False, own.get("validation")
+        validation.resume(trainer, self._validation)
         if reloading.is_due(trainer, place, note.stage):
             reloaded = reloading.resume(trainer, place, _ours(trainer), own)
         else:
