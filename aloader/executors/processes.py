@@ -19,7 +19,7 @@ from aloader.executors.launch import HAS_TEMPLATES, STAGGER
 from aloader.executors.launch.private import between_forks, private
 from aloader.executors.launch.process import WorkerProcess, setup_for, stand_in_for_closed_streams
 from aloader.executors.pool import WorkerPool
-from aloader.wire import shared_pickle
+from aloader.wire import own_modules, shared_pickle
 from aloader.wire.forks import Record
 from aloader.wire.recipe import Recipe
 
@@ -43,6 +43,7 @@ class ProcessPool(WorkerPool):
         super().__init__(recipe, workers, most)
         self._variables = _NO_THREADS | _PAST_THE_CACHE | variables
         self._launcher = Launcher.here(self._variables)
+        self._imported: list[tuple[Any, Any]] = []
         self._pickled: shared_pickle.SharedPickle | None = None
         self._template: Template | None = None
         self._may_fork = HAS_TEMPLATES
@@ -75,6 +76,7 @@ class ProcessPool(WorkerPool):
         self._waiting.clear()
         if self._template is None:
             self._launcher = Launcher.here(self._variables)
+            self._imported = own_modules.as_imported()
         self._pickled = shared_pickle.pack(recipe)
         return self._pickled.known
 
@@ -107,8 +109,9 @@ class ProcessPool(WorkerPool):
             await self._start_template(worker, setup._replace(modules=pickled.modules))
 
     def _template_is_current(self) -> bool:
-        """Whether a new one would have the same folder, path and environment."""
-        return self._launcher == Launcher.here(self._variables)
+        """Whether a new one would have the same folder, path, environment and code."""
+        is_reloaded = any(vars(each).get("__spec__") is not spec for each, spec in self._imported)
+        return not is_reloaded and self._launcher == Launcher.here(self._variables)
 
     def _must_wait(self) -> bool:
         return self._template is not None and self._template.process is None

@@ -17,7 +17,7 @@ import marshal
 import pathlib
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ from aloader.wire.own_modules import Place
 
 _MISSING = object()
 _DEEPEST = 4
-_NAMES = "__dict__"  # This setting of a module or a class only lists the names that it has.
+_LACKS = "__dict__"  # This setting of a module or a class lists what the code names and it lacks.
 _REGISTRY = False, "registry"
 _MADE_TO_SHARE = "multiprocessing.sharedctypes"
 Path = tuple[tuple[bool, Any], ...]
@@ -50,6 +50,7 @@ class Setting(NamedTuple):
     """The functions, by number, that may set it on first use."""
     parts: frozenset[tuple[bool, Any]] = frozenset()
     """Of one that can't be pickled, the step to each part that it has."""
+    lacks: Set[str] = frozenset()
 
     @property
     def last_step(self) -> tuple[bool, Any]:
@@ -78,16 +79,12 @@ def settings_behind(digests: Digests) -> list[Setting]:
         )
         return setting._replace(optional=place in search.unnamed, openers=frozenset(openers))
 
-    scopes = (
-        Setting(Place(*key, _NAMES), (), None, None, (), parts=frozenset(_members(scope)))
-        for key, scope in search.scopes.items()
-    )
-    return [*map(judged, found), *scopes]
+    def lacking(module: str, owner: str, scope: Any) -> Setting:
+        digests.by_identity.append(spec := vars(scope).get("__spec__"))  # A reload replaces it.
+        names = search.mentioned - vars(scope).keys()
+        return Setting(Place(module, owner, _LACKS), (), None, b"%d" % id(spec), (), lacks=names)
 
-
-def _members(scope: Any) -> dict[tuple[bool, Any], Any]:
-    members = dict(getattr(scope, "__dict__", {}))
-    return {(False, name): part for name, part in members.items() if str(name)[:2] != "__"}
+    return [*map(judged, found), *(lacking(*key, scope) for key, scope in search.scopes.items())]
 
 
 def _settings_in(place: Place, path: Path, value: Any, digests: Digests) -> Iterator[Setting]:
@@ -160,12 +157,12 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
         own = _part(holder, *setting.last_step)
         if holder is _MISSING or holder is None:
             continue
-        if setting.place.name == _NAMES:
+        if setting.place.name == _LACKS:
             removals += [
-                (setting, holder, step)
-                for step, part in _members(holder).items()
+                (setting, holder, (False, name))
+                for name, part in getattr(holder, "__dict__", {}).items()
                 # An import adds a module to its package.
-                if step not in setting.parts and not isinstance(part, types.ModuleType)
+                if name in setting.lacks and not isinstance(part, types.ModuleType)
             ]
         elif setting.value is not None:
             if own is _MISSING or digests(own) != setting.digest:

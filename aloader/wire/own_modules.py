@@ -47,6 +47,11 @@ def is_own(module: Any) -> bool:
     return path is not None and not installed and sys.modules.get(str(name)) is module
 
 
+def as_imported() -> list[tuple[types.ModuleType, Any]]:
+    """Each of the user's modules with its spec, which a reload replaces."""
+    return [(each, vars(each).get("__spec__")) for each in [*sys.modules.values()] if is_own(each)]
+
+
 def home_of(function: types.FunctionType) -> types.ModuleType | None:
     """The user's module whose globals it has."""
     module = sys.modules.get(function.__globals__.get("__name__", ""))
@@ -104,6 +109,8 @@ class Search:
         """The places that the code only might read."""
         self.scopes: dict[tuple[str, str], Any] = {}
         """The modules and classes that the code reads from, by the first two parts of a place."""
+        self.mentioned: set[str] = set()
+        """The names in the code and in its strings, but for Python's special ones."""
         self._names: set[str] = set()
         self._modules: dict[str, types.ModuleType] = {}
         self._seen: dict[int, Any] = {}
@@ -142,7 +149,7 @@ class Search:
             if (module := home_of(value)) is not None:
                 names, self.scopes[module.__name__, ""] = _uses(value.__code__).names, module
                 code += self._read(value.__code__, module.__package__)
-                code += [module] if "globals" in names else []
+                code += [module] if "globals" in names or {"modules", "__name__"} <= names else []
                 yield from _globals(module.__name__, vars(module), names)
             if (module := sys.modules.get(value.__module__)) and is_own(module):
                 code += filter(None, [_beneath(value)])
@@ -170,6 +177,7 @@ class Search:
         """The result is the modules that it imports."""
         uses = _uses(code)
         self._names |= uses.names
+        self.mentioned |= uses.mentioned
         self.openers += uses.openers
         names = [
             importlib.util.resolve_name(name, package)
@@ -182,6 +190,7 @@ class Search:
 
 class _Uses(NamedTuple):
     names: frozenset[str]
+    mentioned: frozenset[str]
     openers: tuple[Opener, ...]
     imports: tuple[str, ...]
 
@@ -189,6 +198,8 @@ class _Uses(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _uses(code: types.CodeType) -> _Uses:
     names, imports = set(code.co_names), []
+    words = (each for each in (*names, *code.co_consts) if type(each) is str)
+    mentioned = {word for word in words if word.isidentifier() and not word.startswith("__")}
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     openers = [*filter(None, [opener_of(code, steps)])]
     for place, step in enumerate(steps):
@@ -196,9 +207,10 @@ def _uses(code: types.CodeType) -> _Uses:
             imports.append("." * steps[place - 2].argval + step.argval)
     for inner in (_uses(each) for each in code.co_consts if type(each) is types.CodeType):
         names |= inner.names
+        mentioned |= inner.mentioned
         openers += inner.openers
         imports += inner.imports
-    return _Uses(frozenset(names), tuple(openers), tuple(imports))
+    return _Uses(frozenset(names), frozenset(mentioned), tuple(openers), tuple(imports))
 
 
 def _beneath(wrapper: Any) -> types.FunctionType | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from aloader._util.interpreter import Launcher
 from aloader._util.threads import PATIENCE, ThreadPool
 from aloader.datasets.sources import SourceKind
 from aloader.wire.digests import Digests
@@ -77,7 +78,9 @@ def _length(recipe: Recipe) -> int:
 
 
 def _users_part(recipe: Recipe) -> tuple[Any, ...]:
-    return recipe.dataset, _length(recipe), recipe.transform, recipe.collate
+    here = Launcher.here()
+    surroundings = repr((here.folder, sorted(here.environment.items())))
+    return recipe.dataset, _length(recipe), recipe.transform, recipe.collate, surroundings
 
 
 def _snapshot(whole: tuple[Any, ...], digests: Digests) -> Snapshot:
