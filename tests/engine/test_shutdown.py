@@ -102,6 +102,18 @@ def test_a_parent_that_handles_a_signal_can_go_on_loading(tmp_path, loop_module)
 
 
 @pytest.mark.posix
+def test_a_worker_survives_signals_that_reach_it_all_at_once():
+    with Loader(Made(1, lambda _: os.getpid()), None, workers=1) as loader:
+        [pid] = loader
+        (worker := psutil.Process(pid)).suspend()
+        eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
+        for name in "INT", "TERM", "HUP", "QUIT", "USR1", "USR2":
+            worker.send_signal(getattr(signal, f"SIG{name}"))
+        worker.resume()
+        assert list(loader) == [pid]
+
+
+@pytest.mark.posix
 def test_worker_init_may_handle_a_signal_itself():
     heard = []
 

@@ -116,11 +116,14 @@ def _watch(lifeline: int) -> None:
 
 def _ignore_signals() -> None:
     """Let a parent that handles these signals go on taking batches, and save its state."""
+    libc = ctypes.CDLL(None)
     for number in IGNORED_SIGNALS:
         # A handler, because a sample's own children would inherit SIG_IGN.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup.
             signal.signal(number, _do_nothing)
-            signal.siginterrupt(number, False)
+            # Python's own interrupts system calls, and runs on faulthandler's small stack, which
+            # several signals at once overflow on a CPU with wide registers.
+            libc.signal(number, libc.getpid)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, IGNORED_SIGNALS)
     os.register_at_fork(after_in_child=_restore_signals)
 
