@@ -189,7 +189,8 @@ def test_a_workers_writes_to_the_dataset_are_its_own_and_views_stay_views():
         seen = np.array(list(loader))[:, :, 0]
     for worker in 0, 1:
         counts = seen[seen[:, 0] == worker, 1]
-        assert counts.tolist() == list(range(1, len(counts) + 1))
+        # The jobs that a bundle had no time for are run after later ones.
+        assert sorted(counts) == list(range(1, len(counts) + 1))
     assert data[-1] == 0
 
 

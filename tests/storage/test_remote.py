@@ -1,5 +1,6 @@
 """Whatever a server does, a read gives the right bytes or an error that names the file."""
 
+import contextlib
 import datetime
 import io
 import ipaddress
@@ -19,7 +20,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from aloader import DataError
-from aloader.storage import Storage, remote
+from aloader.storage import Storage, cache, remote
 from aloader.storage.remote import CHUNK
 from tests.storage.servers import WebServer
 from tests.storage.support import as_s3, drafts, entries, file_at, files_of, noise, whole
@@ -143,7 +144,9 @@ def test_a_server_that_stalls_is_asked_again(tmp_path, web):
     assert asked_again.is_set()
 
 
-def test_the_pauses_double_up_to_a_limit(tmp_path, web, pauses):
+def test_the_pauses_double_up_to_a_limit(tmp_path, web, pauses, monkeypatch):
+    # Or the time that the cache's lock takes would come off the first ones.
+    monkeypatch.setattr(cache, "after_queueing", contextlib.nullcontext)
     noise(tmp_path / "a.bin", 10)
     file = file_at(f"{web.url}/a.bin", {"retry_config": {}})
     web.before = lambda _: 503
