@@ -43,7 +43,7 @@ class ProcessPool(WorkerPool):
         super().__init__(recipe, workers, most)
         self._variables = _NO_THREADS | _PAST_THE_CACHE | variables
         self._launcher = Launcher.here(self._variables)
-        self._imported: list[tuple[Any, Any]] = []
+        self._imported: own_modules.Imported | None = None
         self._pickled: shared_pickle.SharedPickle | None = None
         self._template: Template | None = None
         self._may_fork = HAS_TEMPLATES
@@ -76,7 +76,7 @@ class ProcessPool(WorkerPool):
         self._waiting.clear()
         if self._template is None:
             self._launcher = Launcher.here(self._variables)
-            self._imported = own_modules.as_imported()
+            self._imported = own_modules.Imported()
         self._pickled = shared_pickle.pack(recipe)
         return self._pickled.known
 
@@ -110,7 +110,7 @@ class ProcessPool(WorkerPool):
 
     def _template_is_current(self) -> bool:
         """Whether a new one would have the same folder, path, environment and code."""
-        is_reloaded = any(vars(each).get("__spec__") is not spec for each, spec in self._imported)
+        is_reloaded = self._imported is not None and self._imported.any_reloaded()
         return not is_reloaded and self._launcher == Launcher.here(self._variables)
 
     def _must_wait(self) -> bool:

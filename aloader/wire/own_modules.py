@@ -36,9 +36,8 @@ class Place(NamedTuple):
 
 def is_own(module: Any) -> bool:
     """Whether workers import it, and it is neither standard nor an installed package."""
-    if not isinstance(module, types.ModuleType):
+    if (scope := _scope_of(module)) is None:
         return False
-    scope = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
     name, path = scope.get("__name__"), scope.get("__file__") or scope.get("__path__")
     package = str(name).partition(".")[0]
     if package in ("aloader", "__main__", "__mp_main__") or package in sys.stdlib_module_names:
@@ -47,9 +46,21 @@ def is_own(module: Any) -> bool:
     return path is not None and not installed and sys.modules.get(str(name)) is module
 
 
-def as_imported() -> list[tuple[types.ModuleType, Any]]:
-    """Each of the user's modules with its spec, which a reload replaces."""
-    return [(each, vars(each).get("__spec__")) for each in [*sys.modules.values()] if is_own(each)]
+class Imported:
+    """All modules as they now are. A reload gives one another spec."""
+
+    def __init__(self) -> None:
+        scopes = filter(None, map(_scope_of, [*sys.modules.values()]))
+        self._specs = [(scope, scope.get("__spec__")) for scope in scopes]
+
+    def any_reloaded(self) -> bool:
+        return any(scope.get("__spec__") is not spec for scope, spec in self._specs)
+
+
+def _scope_of(module: Any) -> dict[str, Any] | None:
+    """A lazy module stays unloaded. A cffi library only claims to be a module."""
+    is_module = issubclass(type(module), types.ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else None
 
 
 def home_of(function: types.FunctionType) -> types.ModuleType | None:

@@ -18,6 +18,7 @@ import pytest
 import aloader
 from aloader.batch.collation import collate
 from aloader.datasets.sources import SourceKind
+from aloader.wire import own_modules
 from aloader.wire.recipe import Recipe
 from aloader.wire.snapshot import snapshot
 from tests.scripts import run_script
@@ -215,6 +216,22 @@ def test_workers_have_a_global_that_is_read_through_its_own_module(edited):
     importlib.reload(module).SIZE = 2
     with aloader.Loader([0], None, transform=module.look, workers=1) as loader:
         assert list(loader) == [2]
+
+
+def test_odd_entries_among_the_modules_are_left_alone(monkeypatch):
+    class Lazy(types.ModuleType):
+        def __getattribute__(self, name):
+            raise AssertionError(f"it was loaded for {name}")
+
+    class Pretends:
+        __slots__, __class__ = (), types.ModuleType
+
+    with monkeypatch.context() as patch:
+        for number, entry in enumerate([Lazy("lazy"), Pretends(), None]):
+            patch.setitem(sys.modules, f"odd_{number}", entry)
+        imported = own_modules.Imported()
+    assert not imported.any_reloaded()
+    assert not own_modules.is_own(Pretends())
 
 
 def test_each_pass_has_the_programs_environment_and_folder(monkeypatch, tmp_path):
