@@ -33,7 +33,7 @@ from benchmarks.workloads import WORKERS, WORKLOADS
 
 GOAL = 0.02
 # Each workload's prefetch, and the batches in a slice, which must outlast a worker's longest lap.
-SETTINGS = {"tokens": (32, 2048), "fresh": (2, 64)}
+SETTINGS = {"tokens": (32, 8192), "fresh": (2, 128)}
 
 _SIGNALS = {True: signal.SIGUSR1, False: signal.SIGUSR2}
 # With no laps, the workers send none and the engine adds none up.
