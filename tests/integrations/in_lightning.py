@@ -67,6 +67,12 @@ class Validated(Model):
         torch.rand(1)
 
 
+class WithGenerator(Validated):
+    def __init__(self, make):
+        super().__init__(make)
+        self.generator = torch.Generator().manual_seed(torch.initial_seed())
+
+
 class SavesEverywhere(L.pytorch.callbacks.Checkpoint):
     """At each hook where ``ModelCheckpoint`` may. A name starts with the batches done."""
 
@@ -185,11 +191,7 @@ def alone_it_resumes_around_a_validation_with_persistent_workers():
 
 
 def alone_it_resumes_a_generator_that_the_validation_shares():
-    class Shares(Validated):
-        def __init__(self, make):
-            super().__init__(make)
-            self.generator = torch.Generator().manual_seed(torch.initial_seed())
-
+    class Shares(WithGenerator):
         def train_dataloader(self):
             return data_loader(generator=self.generator)
 
@@ -265,12 +267,8 @@ def alone_it_resumes_combined_loaders_that_have_run_out():
 
 
 def alone_it_resumes_generators_that_outlast_a_reload():
-    class Shares(Validated):
+    class Shares(WithGenerator):
         """Its loaders have one generator, and grow in the last epoch."""
-
-        def __init__(self, make):
-            super().__init__(make)
-            self.generator = torch.Generator().manual_seed(torch.initial_seed())
 
         def train_dataloader(self):
             rows = Rows(6 + 2 * (self.current_epoch == 2))
