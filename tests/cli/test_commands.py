@@ -83,6 +83,7 @@ MODULE = """
 
     rows, once, empty, number = Rows(), generated(), [], 7
     shards = aloader.Shards([0, 1], lambda shard: generated())
+    short = aloader.Shards([0, 1], lambda shard: [Rows()[shard]] * 4)
     loader = aloader.Loader(rows)
 """
 
@@ -476,13 +477,14 @@ def test_bench_gives_a_line_that_runs(shell, photos):
         assert [batch["image"].shape for batch in loader] == [(4, 20, 30, 3)]
 
 
-@pytest.mark.parametrize("name", ["Awaited", "generated", "streamed", "shards"])
+@pytest.mark.parametrize("name", ["Awaited", "generated", "streamed", "short"])
 def test_bench_repeats_any_kind_of_dataset(shell, name):
+    """Each has under four batches, which is the least that a trial takes on any machine."""
     report = shell.json("bench", f"mine:{name}", "--workers", "1", *QUICK)
     assert report["best"] in report["runs"]
     assert all(run["samples_per_second"] > 0 for run in report["runs"])
     assert report["best"]["epochs"] > 1
-    assert ("shuffle" in report["python"]) == (name in ("Awaited", "shards"))
+    assert ("shuffle" in report["python"]) == (name in ("Awaited", "short"))
 
 
 def test_the_rate_leaves_out_start_up_and_counts_short_batches(monkeypatch):

@@ -141,6 +141,13 @@ def check_sudden_saves(ranks):
         def signal(arguments, state, control, **_):
             jit.jit_manager.is_checkpoint_requested = state.global_step == step
 
+        def save_and_unmark(*arguments, **options):
+            """transformers has every rank remove one marker file, and a rank that is late fails."""
+            save(*arguments, **options)
+            of_all_ranks(None)
+            Path(hook, f"checkpoint-{step}/checkpoint-is-incomplete.txt").unlink(missing_ok=True)
+
+        save, trainer._save_checkpoint = trainer._save_checkpoint, save_and_unmark
         setattr(signals := transformers.TrainerCallback(), hook, signal)
         trainer.callback_handler.callbacks.insert(0, signals)
         trainer.train()

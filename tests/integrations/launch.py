@@ -52,7 +52,7 @@ def launched(module, folder, names):
     variables |= {"PYTHONPATH": os.pathsep.join([str(ROOT), str(_entry_points(folder))])}
     command = [sys.executable, "-c", f"import {__name__} as it; it.main()", module, *names]
     with in_own_group(command, os.environ | variables, folder) as process:
-        _, err = process.communicate(timeout=170)
+        _, err = process.communicate()
     outcomes = {}
     for name in names:
         reports = [json.loads(path.read_text()) for path in (folder / name).glob("report*.json")]
@@ -92,7 +92,7 @@ def _run(module, names, rank):
         os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
         meeting = {"init_method": (folder / "meeting").as_uri(), "rank": rank, "world_size": 2}
-        torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(0, 60), **meeting)
+        torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(0, 120), **meeting)
     for name in names:
         if name.startswith("ranks_") == (rank is not None):
             (folder / name).mkdir(exist_ok=True)

@@ -24,6 +24,7 @@ def outcomes(request, tmp_path_factory):
     return of
 
 
+@pytest.mark.timeout(900)  # A framework's first test waits for all of its scenarios.
 @pytest.mark.parametrize(
     ("framework", "scenario"), [(each, name) for each in MODULES for name in scenarios(each)]
 )
