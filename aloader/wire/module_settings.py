@@ -24,13 +24,15 @@ import numpy as np
 
 from aloader._util.attributes import named_attributes, slots_of
 from aloader.errors import LoaderError, summary
-from aloader.wire import own_modules
+from aloader.wire import module_code, own_modules
 from aloader.wire.digests import Digests
 from aloader.wire.own_modules import Place
 
 _MISSING = object()
 _DEEPEST = 4
 _LACKS = "__dict__"  # This setting of a module or a class lists what the code names and it lacks.
+_CODE = "__code__"  # This one of a module has its functions' code.
+_SPECIAL = {"__call__", "__getattr__", "__getitem__", "__getitems__", "__iter__", "__setstate__"}
 _REGISTRY = False, "registry"
 _MADE_TO_SHARE = "multiprocessing.sharedctypes"
 Path = tuple[tuple[bool, Any], ...]
@@ -81,10 +83,16 @@ def settings_behind(digests: Digests) -> list[Setting]:
 
     def lacking(module: str, owner: str, scope: Any) -> Setting:
         digests.by_identity.append(spec := vars(scope).get("__spec__"))  # A reload replaces it.
-        names = search.mentioned - vars(scope).keys()
-        return Setting(Place(module, owner, _LACKS), (), None, b"%d" % id(spec), (), lacks=names)
+        place, names = Place(module, owner, _LACKS), search.mentioned | _SPECIAL
+        names -= vars(scope).keys()
+        return Setting(place, (), None, b"%d" % id(spec), _bases(scope), lacks=names)
 
-    return [*map(judged, found), *(lacking(*key, scope) for key, scope in search.scopes.items())]
+    code = [
+        Setting(Place(module, "", _CODE), (), bodies, digests(bodies), ())
+        for module, bodies in module_code.bodies_of(search.functions).items()
+    ]
+    lacks = [lacking(*key, scope) for key, scope in search.scopes.items()]
+    return [*map(judged, found), *lacks, *code]
 
 
 def _settings_in(place: Place, path: Path, value: Any, digests: Digests) -> Iterator[Setting]:
@@ -136,6 +144,10 @@ def _likeness(value: Any) -> tuple[str, ...]:
     return kind.__name__, kind.__module__, name if isinstance(name, str) else ""
 
 
+def _bases(scope: Any) -> tuple[str, ...]:
+    return tuple(base.__name__ for base in scope.__bases__) if isinstance(scope, type) else ()
+
+
 def packed(setting: Setting, pickle: Callable[[Any], bytes]) -> Setting:
     value = setting.value
     if type(value) is types.FunctionType and (home := own_modules.home_of(value)):
@@ -149,6 +161,7 @@ def packed(setting: Setting, pickle: Callable[[Any], bytes]) -> Setting:
 def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
     """In a worker. Names that had one object in the parent get one object here."""
     digests, changes, removals, reopened = Digests(), [], [], set[int]()
+    bodies: dict[str, module_code.Bodies] = {}
     for setting in settings:  # All are compared first, since one may be a part of another.
         try:
             holder = _holder_of(setting)
@@ -157,7 +170,13 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
         own = _part(holder, *setting.last_step)
         if holder is _MISSING or holder is None:
             continue
-        if setting.place.name == _LACKS:
+        if type(own) is functools.cached_property:  # Before Python 3.12 it can't be pickled.
+            digests.code.append(own)
+        if setting.place.name == _CODE:
+            bodies[setting.place.module] = unpickle(setting.value)
+        elif setting.place.name == _LACKS:
+            if _bases(holder) != setting.likeness:
+                raise module_code.edited(setting.place.module, setting.place.owner)
             removals += [
                 (setting, holder, (False, name))
                 for name, part in getattr(holder, "__dict__", {}).items()
@@ -179,6 +198,7 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
                 for step, part in _parts(own).items()
                 if step not in setting.parts and not (setting.optional and digests(part) is None)
             ]
+    module_code.restore(bodies, digests.code)
     for setting, own, step in reversed(removals):  # A list's last item first.
         if type(own) is not tuple:
             with contextlib.suppress(LookupError, AttributeError):  # Two names may have led to it.

@@ -11,7 +11,7 @@ import functools
 import importlib.util
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from aloader.wire.openers import Opener, opener_of
@@ -20,6 +20,7 @@ from aloader.wire.openers import Opener, opener_of
 _UNNAMED_READS = frozenset({"getattr", "vars", "globals", "__dict__"})
 _MOST_WRAPPERS = 8
 _PICKLING = "__new__", "__reduce_ex__", "__reduce__", "__getstate__"
+_ENUMS_OWN = "__new__", "_generate_next_value_", "_new_member_"
 _CACHED = functools.cached_property
 
 
@@ -67,6 +68,18 @@ def home_of(function: types.FunctionType) -> types.ModuleType | None:
     """The user's module whose globals it has."""
     module = sys.modules.get(function.__globals__.get("__name__", ""))
     return module if is_own(module) and vars(module) is function.__globals__ else None
+
+
+def functions_in(code: Iterable[Any]) -> list[types.FunctionType]:
+    """Those of the user's modules, also beneath their decorators."""
+    found: dict[types.FunctionType, None] = {}
+    for each in code:
+        function = each if type(each) is types.FunctionType else None
+        if function is None and not isinstance(each, (type, types.ModuleType)):
+            function = _beneath(each)
+        while function is not None and function not in found:
+            found[function], function = None, _beneath(function)
+    return [*filter(home_of, found)]
 
 
 def by_value_if_a_scripts(function: Any) -> Any:
@@ -144,6 +157,10 @@ class Search:
             if code:
                 yield from self.places(code)
 
+    @property
+    def functions(self) -> list[types.FunctionType]:
+        return functions_in(self._seen.values())
+
     def _new(self, places: Iterator[tuple[Place, Any]]) -> Iterator[tuple[Place, Any]]:
         for place, value in places:
             if place not in self._found:
@@ -175,13 +192,17 @@ class Search:
         found: Any = sys.modules[kind.__module__]
         for name in kind.__qualname__.split("."):
             found = getattr(found, "__dict__", {}).get(name)
-        if found is not kind or issubclass(kind, enum.Enum):
+        if found is not kind:
             code += [each for each in vars(kind).values() if type(each) is types.FunctionType]
             return
         self.scopes[kind.__module__, kind.__qualname__] = kind
         for name, value in list(vars(kind).items()):
             is_method = isinstance(value, (types.FunctionType, staticmethod, classmethod))
-            if is_method or not (name.startswith("__") or name == "_abc_impl"):
+            if issubclass(kind, enum.Enum):  # Its members are fixed, and the rest is Enum's own.
+                may_be_set = (is_method or type(value) is property) and name not in _ENUMS_OWN
+            else:
+                may_be_set = is_method or not (name.startswith("__") or name == "_abc_impl")
+            if may_be_set:
                 yield Place(kind.__module__, kind.__qualname__, name), value
 
     def _read(self, code: types.CodeType, package: str | None) -> list[types.ModuleType]:
@@ -226,6 +247,8 @@ def _uses(code: types.CodeType) -> _Uses:
 
 def _beneath(wrapper: Any) -> types.FunctionType | None:
     """The function that a decorator was given."""
+    if type(wrapper) is _CACHED and type(wrapper.func) is types.FunctionType:
+        return wrapper.func
     for _ in range(_MOST_WRAPPERS):
         if type(wrapper := getattr(wrapper, "__wrapped__", None)) is types.FunctionType:
             return wrapper

@@ -180,44 +180,6 @@ def test_a_deleted_global_or_class_attribute_is_gone_in_workers_too(project, tmp
         del sys.modules["own_deleted"]
 
 
-@pytest.fixture
-def edited(project, tmp_path):
-    """A module, and a function that writes its file."""
-
-    def write(source):
-        (tmp_path / "own_edited.py").write_text(textwrap.dedent(source))
-        importlib.invalidate_caches()
-
-    write("SIZE = 1\ndef look(_): return SIZE")
-    yield importlib.import_module("own_edited"), write
-    del sys.modules["own_edited"]
-
-
-def test_a_file_that_was_edited_after_its_import_keeps_its_new_names_in_workers(edited):
-    module, write = edited
-    write("SIZE, STEP = 1, 10\ndef helper(): return SIZE + STEP\ndef look(_): return helper()")
-    module.SIZE = 2
-    with aloader.Loader([0], None, transform=module.look, workers=1) as loader:
-        assert list(loader) == [12]
-
-
-def test_workers_have_a_module_as_it_was_reloaded(edited):
-    module, write = edited
-    with aloader.Loader([0], None, transform=lambda at: module.look(at), workers=1) as loader:
-        assert list(loader) == [1]
-        write("SIZE = 1\ndef look(_): return SIZE + 100")
-        importlib.reload(module)
-        assert list(loader) == [101]
-
-
-def test_workers_have_a_global_that_is_read_through_its_own_module(edited):
-    module, write = edited
-    write("import sys\nSIZE = 1\ndef look(_): return getattr(sys.modules[__name__], 'SIZE')")
-    importlib.reload(module).SIZE = 2
-    with aloader.Loader([0], None, transform=module.look, workers=1) as loader:
-        assert list(loader) == [2]
-
-
 def test_odd_entries_among_the_modules_are_left_alone(monkeypatch):
     class Lazy(types.ModuleType):
         def __getattribute__(self, name):

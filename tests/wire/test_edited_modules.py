@@ -1,0 +1,172 @@
+"""Workers run the program's code, whatever has become of its files since it imported them."""
+
+import importlib
+import sys
+import textwrap
+
+import pytest
+
+import aloader
+
+MODULE = """
+    import contextlib, dataclasses, enum, functools, threading
+
+    def plain(): return "old"
+
+    def listed(): return "old"
+
+    @functools.cache
+    def cached(word="old"): return word, "old"
+
+    @contextlib.contextmanager
+    def managed(): yield "old"
+
+    def decorator(function):
+        @functools.wraps(function)
+        def wrapper(): return function(), "old"
+        return wrapper
+
+    @decorator
+    def decorated(): return "old"
+
+    def factory(word):
+        def made(also=word): return word, also, "old"
+        return made
+
+    @functools.singledispatch
+    def dispatched(value): return "old"
+
+    @dispatched.register(int)
+    def _(number): return "old"
+
+    first, second, LIST = factory("first"), factory("second"), [listed, lambda: "old"]
+    GUARDED = {"lock": threading.Lock(), "function": lambda: "old"}
+
+    class Mode(enum.Enum):
+        ONLY = 1
+        def word(self): return "old"
+
+    class Base:
+        def inherited(self): return "old"
+
+    @dataclasses.dataclass
+    class Data(Base):
+        mode: object = None
+
+        def __len__(self): return 1
+
+        def inherited(self): return super().inherited(), "old"
+
+        @staticmethod
+        def static(): return "old"
+
+        @classmethod
+        def of_class(cls): return "old"
+
+        @property
+        def both(self): return "old"
+
+        @both.setter
+        def both(self, value): self.kept = "old"
+
+        @functools.cached_property
+        def once(self): return "old"
+
+        def __getitem__(self, index):
+            self.both = None
+            with managed() as word:
+                return repr([
+                    word, plain(), cached(), decorated(), first(), second(), dispatched(1),
+                    dispatched(""), LIST[0](), LIST[1](), GUARDED["function"](), self.inherited(),
+                    self.static(), self.of_class(), self.both, self.kept, self.once,
+                    self.mode.word(), "old",
+                ])
+        # The end
+"""
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    def write(source):
+        (tmp_path / "own_edited.py").write_text(textwrap.dedent(source))
+        importlib.invalidate_caches()
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # It is known by size and whole seconds.
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    yield write
+    del sys.modules["own_edited"]
+
+
+def imported(write, source):
+    write(source)
+    return importlib.import_module("own_edited")
+
+
+def in_a_worker(dataset, **options):
+    with aloader.Loader(dataset, None, workers=1, **options) as loader:
+        return list(loader)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {'"old"': '"new"'},
+        {'"old"': '"new"', "    def plain": "\n\n    def plain"},
+        {'cached(word="old")': "cached(size=1, *, word='new')"},
+        {"    def plain(): return": "    def other(): return"},
+        {'Base:\n        def inherited(self): return "old"': "Base: pass"},
+    ],
+    ids=["bodies", "lines", "arguments", "function gone", "method gone"],
+)
+def test_an_edit_after_the_import_doesnt_reach_workers(write, edits):
+    module, source = imported(write, MODULE), MODULE
+    for old, new in edits.items():
+        assert old in source
+        source = source.replace(old, new)
+    write(source)
+    assert in_a_worker(module.Data(module.Mode.ONLY)) == [module.Data(module.Mode.ONLY)[0]]
+
+
+def test_workers_dont_use_a_special_method_that_an_edit_added(write):
+    module = imported(write, MODULE)
+    write(MODULE.replace("# The end", "def __getitems__(self, indices): return ['new']"))
+    with aloader.Loader(module.Data(module.Mode.ONLY), 1, workers=1) as loader:
+        assert list(loader) == [[module.Data(module.Mode.ONLY)[0]]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "name"),
+    [("Data(Base)", "Data(dict)", "Data"), ("super().inherited()", "1", "Data.inherited")],
+)
+def test_an_edit_that_cant_be_undone_is_refused(write, old, new, name):
+    module = imported(write, MODULE)
+    write(MODULE.replace(old, new))
+    with pytest.raises(aloader.LoaderError, match=f"own_edited has been edited .*'s {name}\\. "):
+        in_a_worker(module.Data(module.Mode.ONLY))
+
+
+def test_workers_have_a_module_as_it_was_reloaded(write):
+    module = imported(write, "SIZE = 1\ndef look(_): return SIZE")
+    with aloader.Loader([0], None, transform=lambda at: module.look(at), workers=1) as loader:
+        assert list(loader) == [1]
+        write("SIZE = 1\ndef look(_): return SIZE + 100")
+        importlib.reload(module)
+        assert list(loader) == [101]
+
+
+def test_workers_have_code_that_was_swapped_in_place(write):
+    """As a notebook's autoreload does it."""
+    module = imported(write, "def look(_): return 1")
+    with aloader.Loader([0], None, transform=module.look, workers=1) as loader:
+        assert list(loader) == [1]
+        exec("def look(_): return 2", scope := {})
+        module.look.__code__ = scope["look"].__code__
+        assert list(loader) == [2]
+
+
+def test_workers_have_a_global_that_is_read_through_its_own_module(write):
+    source = "import sys\nSIZE = 1\ndef look(_): return getattr(sys.modules[__name__], 'SIZE')"
+    module = imported(write, source)
+    module.SIZE = 2
+    assert in_a_worker([0], transform=module.look) == [2]
