@@ -24,12 +24,16 @@ def test_a_waiter_that_signs_up_again_does_not_hold_the_waking_thread():
 
 def test_an_elastic_pool_grows_to_its_size_and_then_ends_its_threads():
     pool, all_running = ThreadPool(3, "elastic", elastic=True), threading.Barrier(3)
+    all_queued = threading.Event()  # Or threads could run out of calls, end and be replaced.
 
     def meet():
+        assert all_queued.wait(60)
         all_running.wait(60)
         return threading.current_thread()
 
-    used = {future.result(60) for future in [pool.submit(meet) for _ in range(9)]}
+    futures = [pool.submit(meet) for _ in range(9)]
+    all_queued.set()
+    used = {future.result(60) for future in futures}
     assert len(used) == 3
     eventually(lambda: not any(thread.is_alive() for thread in used))
 

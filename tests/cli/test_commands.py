@@ -531,11 +531,12 @@ def test_bench_says_when_its_runs_go_against_the_advice(gain):
 
 
 def test_bench_tries_concurrency_where_workers_wait(shell):
+    """The advice goes by shares of the time, so the waits are long enough to outweigh a stall."""
     (shell.folder / "slow.py").write_text(
         "import time, mine\n"
         "class Slow(mine.Rows):\n"
         "    def __getitem__(self, index):\n"
-        "        return time.sleep(0.01) or index\n"
+        "        return time.sleep(0.25) or index\n"
     )
     report = shell.json("bench", "slow:Slow", "-o", "length=9999", "--workers", "0", *QUICK)
     assert "raise concurrency" in report["runs"][0]["advice"]

@@ -1,9 +1,11 @@
 """Each test is a script: JAX fixes its devices once for a process, and keeps threads running."""
 
-import socket
 import textwrap
 
+import pytest
+
 from tests.scripts import run_script, started
+from tests.storage.servers import reserved_port
 
 ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
@@ -193,9 +195,13 @@ def test_what_names_no_devices_is_refused(tmp_path):
     )
 
 
-def test_across_processes_each_batch_is_its_ranks_part_of_a_global_array(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = f"127.0.0.1:{listener.getsockname()[1]}"
+@pytest.fixture
+def address():
+    with reserved_port() as port:
+        yield f"127.0.0.1:{port}"
+
+
+def test_across_processes_each_batch_is_its_ranks_part_of_a_global_array(tmp_path, address):
     source = PRELUDE + textwrap.dedent(
         f"""
         import pytest

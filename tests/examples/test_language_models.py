@@ -10,7 +10,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 
@@ -23,6 +22,7 @@ import transformers
 import aloader
 from examples import finetune, generate, pretrain
 from tests.scripts import ROOT, in_own_group
+from tests.storage.servers import reserved_port
 from tests.support import eventually
 
 WORDS = "user assistant say red green blue cat dog one two three four".split()  # noqa: SIM905
@@ -126,15 +126,14 @@ def test_pretraining_stopped_on_two_ranks_goes_on_on_one_with_the_same_tokens(tm
         pretrain.main([str(tmp_path / checkpoint), *arguments, "--steps=24"])
         return steps_in(capsys.readouterr().out.splitlines())
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"),
-        *(pretrain.__file__, tmp_path / "run.pt", *arguments, "--steps=5"),
-    ]
-    with in_own_group(command, None) as process:
-        out, err = process.communicate(timeout=190)
+    with reserved_port() as port:
+        command = [
+            *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+            *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"),
+            *(pretrain.__file__, tmp_path / "run.pt", *arguments, "--steps=5"),
+        ]
+        with in_own_group(command, None) as process:
+            out, err = process.communicate(timeout=190)
     assert process.returncode == 0, err
 
     found = steps_in(out.splitlines()) + on_one_rank("run.pt")

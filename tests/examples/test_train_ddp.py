@@ -2,7 +2,6 @@ import asyncio
 import contextlib
 import fcntl
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 
 from aloader import load_state
 from tests import resources
+from tests.storage.servers import reserved_port
 from tests.support import eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
@@ -22,21 +22,22 @@ LENGTH, STEPS = 4001, 63
 @contextlib.contextmanager
 def torchrun(ranks, checkpoint):
     """The run and its output. The pipe is small, so the run can't get far ahead of the reader."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [
+    launcher = [
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
-        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"),
-        *(EXAMPLE, checkpoint, "--epochs=2", "--show-samples"),
+        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1"),
     ]
+    script = [EXAMPLE, checkpoint, "--epochs=2", "--show-samples"]
     variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TMPDIR": checkpoint.parent}
-    with subprocess.Popen(
-        command,
-        env=os.environ | variables,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        bufsize=0,
-    ) as process:
+    with (
+        reserved_port() as port,
+        subprocess.Popen(
+            [*launcher, f"--master-port={port}", *script],
+            env=os.environ | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+        ) as process,
+    ):
         try:
             fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, 4096)
             yield process

@@ -48,12 +48,13 @@ class Gauges:
         resources.give_back_freed_memory()
         deadline = time.monotonic() + self._patience
         while True:
+            is_last = time.monotonic() > deadline  # Only a reading made after it can fail.
             try:
                 reading = self._read(loader, workers)
                 self._judge(reading, self.readings[0] if self.readings else reading)
                 break
             except (AssertionError, OSError, psutil.Error):
-                if time.monotonic() > deadline:
+                if is_last:
                     raise
             await asyncio.sleep(0.05)
         self.readings.append(reading)

@@ -11,7 +11,7 @@ from tests.soak.run import Plan, soak
 from tests.soak.sources import SOURCES
 
 SHORT = Plan(batches=600, kills=3, stops=1, breaks=4, resumes=1, readings=5)
-PLANTED = Plan(batches=300, kills=1, stops=0, breaks=0, resumes=0, readings=6, patience=3)
+PLANTED = Plan(batches=300, kills=1, stops=0, breaks=0, resumes=0, readings=6)
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -46,7 +46,7 @@ def test_it_sees_a_pipe_that_is_left_open_for_each_death(tmp_path, monkeypatch):
     monkeypatch.setattr(WorkerProcess, "death", death)
     try:
         with pytest.raises(AssertionError, match="other_descriptors rose"):
-            soak("indexed", PLANTED, 0, tmp_path)
+            soak("indexed", PLANTED._replace(patience=10), 0, tmp_path)
     finally:
         for descriptor in leaked:
             os.close(descriptor)

@@ -221,6 +221,18 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
 
 
+@contextlib.contextmanager
+def reserved_port():
+    """A port for another process to listen on, which Linux meanwhile gives to no one else.
+
+    That process must set ``SO_REUSEADDR``, as servers do.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 _MOTO = """\
 import logging, os, sys
 os.environ["MOTO_S3_DEFAULT_MAX_KEYS"] = "5"  # So that small listings have several pages.

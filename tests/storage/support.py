@@ -59,4 +59,13 @@ def drafts(cache_dir):
 
 
 def finish_reading_ahead():
-    eventually(lambda: all(t.name != "aloader-read-ahead" for t in threading.enumerate()))
+    _outlast("aloader-read-ahead")
+
+
+def finish_fetching():
+    """A read of several chunks may return before a request that it began in the background."""
+    _outlast("aloader-fetch")
+
+
+def _outlast(name):
+    eventually(lambda: all(thread.name != name for thread in threading.enumerate()))

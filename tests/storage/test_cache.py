@@ -43,6 +43,12 @@ def served(tmp_path, web):
     return [noise(tmp_path / f"{number}.bin", SIZE) for number in range(10)]
 
 
+@pytest.fixture
+def all_recent(monkeypatch):
+    """No entry gets old enough to be evicted only to make spare room, as it would in 2 s."""
+    monkeypatch.setattr("aloader.storage.cache_folder.TOUCH_INTERVAL", 600)
+
+
 def downloads(web):
     names = [request.path for request in web.gets]
     web.reset()
@@ -93,14 +99,14 @@ def test_only_its_owner_can_read_it(tmp_path, web, served):
     assert {path.stat().st_mode & 0o77 for path in paths} == {0}
 
 
-def test_the_least_recently_used_go_first_and_the_limit_holds(web, served, cache_dir):
+def test_the_least_recently_used_go_first_and_the_limit_holds(web, served, cache_dir, all_recent):
     for number in [0, 1, 2, 0, 3, 0, 2, 1]:
         assert whole(file_at(f"{web.url}/{number}.bin", cache_size=3 * ROOM)) == served[number]
         assert stored_bytes(cache_dir) <= 3 * ROOM
     assert downloads(web) == ["0.bin", "1.bin", "2.bin", "3.bin", "1.bin"]
 
 
-def test_a_smaller_limit_removes_entries_and_nothing_else(web, served, cache_dir):
+def test_a_smaller_limit_removes_entries_and_nothing_else(web, served, cache_dir, all_recent):
     assert [*map(whole, files_of(web.url + "/{0..8}.bin"))] == served[:9]
     others = [cache_dir / "a", cache_dir / "drafts" / "a", entries(cache_dir)[0].with_name("a")]
     for path in others:

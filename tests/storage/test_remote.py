@@ -23,7 +23,16 @@ from aloader import DataError
 from aloader.storage import Storage, cache, remote
 from aloader.storage.remote import CHUNK
 from tests.storage.servers import WebServer
-from tests.storage.support import as_s3, drafts, entries, file_at, files_of, noise, whole
+from tests.storage.support import (
+    as_s3,
+    drafts,
+    entries,
+    file_at,
+    files_of,
+    finish_fetching,
+    noise,
+    whole,
+)
 
 LARGE = 2 * CHUNK + 1000
 SIZES = pytest.mark.parametrize("size", [5000, LARGE], ids=["small", "large"])
@@ -48,6 +57,7 @@ def test_any_server_gives_the_right_ranges_and_sends_them_once(tmp_path, web, la
     assert (file.size, file.remote) == (size, True)
     for start, end in [(size // 2, size), (0, size // 3), (size, size), (0, size)]:
         assert file.read(start, end - start) == data[start:end]
+    finish_fetching()
     web.reset()
     assert whole(pickle.loads(pickle.dumps(file))) == data
     assert not web.requests
@@ -311,7 +321,7 @@ def test_options_may_choose_the_file_too(tmp_path, monkeypatch, chosen_by):
 
 def test_a_change_within_the_second_that_dates_a_file_is_noticed(tmp_path, web):
     web.lacks = {"ETag"}
-    web.before = lambda _: web.headers.update({"Last-Modified": formatdate(usegmt=True)})
+    web.headers = dict.fromkeys(["Last-Modified", "Date"], formatdate(usegmt=True))
     for text in "12":
         (tmp_path / "a.bin").write_text(text)
         assert whole(file_at(f"{web.url}/a.bin")) == text.encode()
@@ -420,8 +430,10 @@ def test_a_file_that_is_dated_by_each_reply_is_known_by_its_content(tmp_path, we
     ticks, web.lacks = iter(range(0, 1000, 2)), {"ETag"}
 
     def date_it(_):
-        now = formatdate(time.time() + skew + next(ticks), usegmt=True)
-        web.headers.update({"Last-Modified": now} | ({"Date": now} if skew < 0 else {}))
+        ours = time.time()  # Read once, so that no stall comes between the two headers.
+        now = formatdate(ours + skew + next(ticks), usegmt=True)
+        date = now if skew < 0 else formatdate(ours, usegmt=True)
+        web.headers.update({"Last-Modified": now, "Date": date})
 
     data, web.before = noise(tmp_path / "a.bin", 5000), date_it
     assert whole(file_at(f"{web.url}/a.bin")) == data
