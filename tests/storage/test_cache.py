@@ -106,7 +106,7 @@ def test_the_least_recently_used_go_first_and_the_limit_holds(web, served, cache
     assert downloads(web) == ["0.bin", "1.bin", "2.bin", "3.bin", "1.bin"]
 
 
-def test_a_smaller_limit_removes_entries_and_nothing_else(web, served, cache_dir, all_recent):
+def test_a_smaller_limit_removes_entries_and_nothing_else(web, served, cache_dir):
     assert [*map(whole, files_of(web.url + "/{0..8}.bin"))] == served[:9]
     others = [cache_dir / "a", cache_dir / "drafts" / "a", entries(cache_dir)[0].with_name("a")]
     for path in others:
