@@ -14,6 +14,7 @@ from hypothesis import given, settings, strategies as st
 import aloader
 from aloader import Batcher, LoaderError, Overloaded, WorkerDied, WorkerError, WorkerTimeout
 from aloader.batch.rows import split_rows
+from aloader.engine.driver import Driver
 from aloader.testing import SimulatedDevice
 from tests import resources
 from tests.optional import torch, with_torch
@@ -143,17 +144,19 @@ async def test_a_stuck_transform_times_out_alone(handler, style):
         "transform": blocking if style == "blocking async" else transform,
         "concurrency": 1 if style == "sync" else 4,
     }
-    async with Batcher(handler, batch_size=4, timeout=0.5, workers=1, **options) as batcher:
+    async with Batcher(handler, batch_size=4, timeout=2.5, workers=1, **options) as batcher:
         rows = await answers(batcher, range(6))
     assert type(rows.pop(2)) is WorkerTimeout and rows == [0, 2, 6, 8, 10]
 
 
 @pytest.mark.both_loops
-async def test_an_async_transform_times_out_without_costing_a_worker(handler, workers):
+async def test_an_async_transform_times_out_without_costing_a_worker(handler, workers, monkeypatch):
     async def transform(item):
-        await asyncio.sleep(item)
+        if item:  # The quick one never waits, so its time can't run out.
+            await asyncio.sleep(item)
         return item
 
+    monkeypatch.setattr(Driver, "_grace", lambda *_: 30)  # Time for the worker to cancel it.
     options = {"transform": transform, "timeout": 0.2, "workers": workers}
     async with Batcher(handler, batch_size=2, **options) as batcher:
         before = resources.children()
@@ -332,8 +335,8 @@ async def test_slow_async_items_leave_their_workers_other_slots_free(handler, ga
 
 @pytest.mark.parametrize("concurrency", [1, 2])
 async def test_the_timeout_is_for_each_item_and_not_its_batch(handler, concurrency):
-    options = {"transform": lambda item: time.sleep(0.1) or item, "timeout": 1, "workers": 1}
-    size = 16 * concurrency
+    options = {"transform": lambda item: time.sleep(0.1) or item, "timeout": 3, "workers": 1}
+    size = 48 * concurrency
     async with Batcher(
         handler, batch_size=size, max_wait=1000, concurrency=concurrency, **options
     ) as batcher:

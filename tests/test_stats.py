@@ -10,6 +10,7 @@ import pytest
 
 import aloader
 from aloader import Loader, Shards
+from aloader.engine import pass_monitor, passes
 from aloader.testing import SimulatedDevice
 from tests import faults
 from tests.scripts import run_script
@@ -55,6 +56,24 @@ def measure(dataset, step=int, **options):
         return loader.stats()
 
 
+@pytest.fixture
+def no_stalls(monkeypatch):
+    """None of the consumer's waits or steps counts for more than twice the longest planted one.
+
+    A run is so short that one stall of this process would be its true bottleneck.
+    """
+    last = counted = time.perf_counter()
+
+    def clock():
+        nonlocal last, counted
+        before, last = last, time.perf_counter()
+        counted += min(last - before, 0.1)
+        return counted
+
+    for module in passes, pass_monitor:
+        monkeypatch.setattr(module, "perf_counter", clock)
+
+
 N = 40
 PLANTED = {
     "waiting read": (Made(N, wait), {"transform": int}, "read", "raise concurrency"),
@@ -83,7 +102,7 @@ PLANTED = {
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("planted", PLANTED)
-def test_it_names_the_slow_stage_and_what_to_raise(planted, workers):
+def test_it_names_the_slow_stage_and_what_to_raise(planted, workers, no_stalls):
     dataset, options, stage, advice = PLANTED[planted]
     # With every job sent at once, a worker doesn't idle however slowly this process answers.
     stats = measure(dataset, workers=workers, prefetch=N, **options)
@@ -98,7 +117,7 @@ def test_it_names_the_slow_stage_and_what_to_raise(planted, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_it_names_a_slow_consumer_copy_source_and_sampler(workers):
+def test_it_names_a_slow_consumer_copy_source_and_sampler(workers, no_stalls):
     stats = measure(Made(N), lambda: time.sleep(0.05), workers=workers)
     assert stats.bottleneck == "consumer" and stats.waited < 0.5
     stats = measure(Made(N, picture), device=SimulatedDevice(copy_time=0.03), workers=workers)
@@ -111,16 +130,22 @@ def test_it_names_a_slow_consumer_copy_source_and_sampler(workers):
         assert stats.bottleneck == "read" and advice in stats.advice
 
 
-def test_async_code_that_waits_is_suspected_of_blocking_its_loop():
+def test_async_code_that_waits_is_suspected_of_blocking_its_loop(no_stalls):
     assert "no sync call blocks" in measure(Made(N), transform=block, workers=1, prefetch=N).advice
 
 
-def test_it_names_too_few_lanes_and_short_epochs():
-    stats = measure(Shards([range(N)], lambda shard: map(wait, shard)), workers=3)
-    assert "fewer shards or lanes than workers" in stats.advice
-    with Loader(Made(4, wait), 4, workers=3) as loader:
+def test_it_names_too_few_lanes_and_short_epochs(gate):
+    """Until the first batch only the workers' time counts, so nothing waits before it."""
+
+    def later(value):
+        return wait(value) if gate.is_open() else value
+
+    shards = Shards([range(N)], lambda shard: (wait(at) if at > 4 else at for at in shard))
+    assert "fewer shards or lanes than workers" in measure(shards, workers=3, prefetch=1).advice
+    with Loader(Made(4, later), 4, workers=3) as loader:
         for _ in range(20):
             list(loader)
+            gate.open()
         assert "Make epochs longer" in loader.stats().advice
 
 

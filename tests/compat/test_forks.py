@@ -23,6 +23,7 @@ import torch
 from PIL import ImageFile
 
 from aloader import DataLoader, Loader, WorkerDied, WorkerTimeout
+from aloader.engine import driver
 from tests import faults, resources
 from tests.compat.support import Stream
 from tests.scripts import started
@@ -63,6 +64,8 @@ def test_multiprocessings_values_and_queues_work_and_each_worker_has_its_own_nam
     shared = torch.zeros(8).share_memory_()
 
     def make(index):
+        if index == 0:  # Or one worker might make the whole pass while the other starts.
+            eventually(lambda: count.value % 8)
         with count.get_lock():
             count.value += 1
         queue.put(index)
@@ -179,14 +182,19 @@ def test_a_thread_that_is_printing_at_the_fork_holds_up_no_worker(tmp_path, monk
 @ignore_replacements
 @pytest.mark.parametrize("kind", [Made, Stream])
 @pytest.mark.parametrize("victim", ["worker", "template"])
-def test_no_batch_is_lost_with_a_worker_or_the_template(kind, victim):
-    with forking(kind(60, picture), None, num_workers=2, persistent_workers=True) as loader:
+def test_no_batch_is_lost_with_a_worker_or_the_template(kind, victim, gate):
+    def both_have_started():
+        return len({worker.pid for worker in resources.workers()} & {*gate.notes()}) == 2
+
+    options = {"persistent_workers": True, "worker_init_fn": lambda _: gate.note(os.getpid())}
+    with forking(kind(60, picture), None, num_workers=2, **options) as loader:
         for _ in range(2):
             found = []
             for batch in loader:
                 found.append(batch["index"])
                 assert (batch["image"] == batch["index"]).all()
                 if len(found) == 10:
+                    eventually(both_have_started)
                     (template,) = psutil.Process().children()
                     lost = template.children()[: None if victim == "template" else 1]
                     (template if victim == "template" else lost[0]).kill()
@@ -207,13 +215,14 @@ async def test_a_template_is_replaced_while_the_consumer_waits(gate):
 
 
 @ignore_replacements
-def test_lost_and_stuck_samples_are_runtime_errors_also_under_the_callers_own_watchdog():
+def test_lost_and_stuck_samples_are_runtime_errors_also_under_the_callers_own_watchdog(monkeypatch):
     def make(index):
         return [int, faults.be_killed, faults.hang][index]()
 
+    monkeypatch.setattr(driver, "_GRACE", 30)  # Time for the stuck worker to write its stack.
     faulthandler.dump_traceback_later(1000, file=2)
     try:
-        batches = iter(forking(Made(3, make), None, timeout=1))
+        batches = iter(forking(Made(3, make), None, timeout=4))
     finally:
         faulthandler.cancel_dump_traceback_later()
     assert next(batches) == 0
@@ -287,7 +296,7 @@ def test_nothing_outlives_the_program_and_its_script_runs_once(tmp_path, ending)
         assert len(family) == 6
         (os.kill if ending == signal.SIGKILL else os.killpg)(process.pid, ending)
         out, err = process.communicate(timeout=60)
-    eventually(lambda: all(resources.is_gone(each.pid) for each in family), timeout=2)
+    eventually(lambda: all(resources.is_gone(each.pid) for each in family), timeout=20)
     if ending == signal.SIGINT:
         assert out == "unwound\nhook\n" and err.splitlines().count("KeyboardInterrupt") == 1
 

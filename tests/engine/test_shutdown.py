@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from aloader import Loader
-from aloader.executors import in_process
+from aloader.executors import in_process, pool
 from aloader.memory import segments
 from tests import resources
 from tests.scripts import run_script, started
@@ -173,14 +173,14 @@ def test_sigkill_of_the_parent_ends_workers_whatever_they_are_doing(tmp_path, lo
     with started(tmp_path, source, loop_module) as process:
         forked = int(process.stdout.readline())
         try:
+            eventually(lambda: sum(p.pid != forked for p in resources.workers(process.pid)) == 3)
             workers = [p for p in psutil.Process(process.pid).children(True) if p.pid != forked]
-            assert len([p for p in resources.workers(process.pid) if p.pid != forked]) == 3
             process.send_signal(signal.SIGSTOP)
             gate.open()
             eventually(lambda: any("pipe_write" in wait_channel(worker) for worker in workers))
             process.kill()
             process.wait()
-            eventually(lambda: all(resources.is_gone(worker.pid) for worker in workers), timeout=2)
+            eventually(lambda: all(resources.is_gone(worker.pid) for worker in workers), timeout=20)
         finally:
             os.kill(forked, signal.SIGKILL)
 
@@ -235,12 +235,19 @@ async def test_a_samples_long_lived_child_does_not_hold_up_closing(how):
 
 
 @pytest.mark.parametrize("kind", [Made, Awaited])
-async def test_closing_survives_repeated_cancellation_and_kills_a_stuck_worker(kind, gate):
-    before = resources.held()
+async def test_closing_survives_repeated_cancellation_and_kills_a_stuck_worker(
+    kind, gate, monkeypatch
+):
+    async def stop_once_cancelled_twice(*args, stop=pool.WorkerPool._stop_worker):
+        await soon(lambda: cancellations > 1)
+        await stop(*args)
+
+    monkeypatch.setattr(pool.WorkerPool, "_stop_worker", stop_once_cancelled_twice)
+    before, cancellations = resources.held(), 0
     loader = Loader(kind(9, stuck_from(1, gate)), workers=1, concurrency=1, prefetch=1)
     await anext(aiter(loader))
     await soon(gate.notes)
-    closing, cancellations = asyncio.create_task(loader.aclose()), 0
+    closing = asyncio.create_task(loader.aclose())
     while not closing.done():
         await asyncio.sleep(0.01)
         cancellations += closing.cancel()
@@ -261,7 +268,7 @@ async def test_a_dropped_loader_closes_itself(gate):
         gc.enable()
 
 
-async def test_closing_cancels_async_samples_and_runs_exit_hooks(workers, gate):
+async def test_closing_cancels_async_samples_and_runs_exit_hooks(workers, gate, monkeypatch):
     async def make(index):
         try:
             await asyncio.sleep(1000 if gate.note(index) else 0)
@@ -272,6 +279,7 @@ async def test_closing_cancels_async_samples_and_runs_exit_hooks(workers, gate):
         if workers:
             atexit.register(gate.note, -2)
 
+    monkeypatch.setattr(pool, "_BUSY_GRACE", 60)  # The worker ends by itself, however slowly.
     loader = Loader(Awaited(3, make), workers=min(workers, 1), worker_init=initialise)
     async with loader:
         await anext(aiter(loader))
@@ -290,8 +298,10 @@ async def test_closing_without_workers_stops_between_samples(gate):
     loader = Loader(Made(100, make), 5, workers=0)
     await anext(aiter(loader))
     await soon(gate.notes)
-    asyncio.get_running_loop().call_later(0.2, gate.open)
-    await loader.aclose()
+    executor, closing = loader._engine.executor, asyncio.create_task(loader.aclose())
+    await soon(lambda: executor._stop.wanted)
+    gate.open()
+    await closing
     assert gate.notes() == [5]
 
 

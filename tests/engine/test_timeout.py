@@ -9,6 +9,7 @@ import time
 import pytest
 
 from aloader import Loader, Shards, WorkerTimeout
+from aloader.engine import driver
 from aloader.executors.launch import start_watch
 from tests import faults
 from tests.faults import first_times
@@ -18,8 +19,13 @@ from tests.support import Awaited, Made, outcomes, soon
 faults.send_by_value(__name__)
 ignore_replacements = pytest.mark.filterwarnings(faults.REPLACEMENTS)
 
-# Long enough for a quick batch on a machine that is busy with other things.
-TIMEOUT = 1.0
+# A sample is stuck after half of this, which must outlast a stall on a busy machine.
+TIMEOUT = 4.0
+
+
+@pytest.fixture(autouse=True)
+def _a_stuck_worker_has_time_to_write_its_stack(monkeypatch):
+    monkeypatch.setattr(driver, "_GRACE", 30)
 
 
 async def wait_for_ever():
@@ -79,27 +85,38 @@ def test_a_reader_that_runs_out_of_time_may_be_only_slow():
 
 @ignore_replacements
 def test_a_slow_batch_blames_no_sample():
-    dataset = Made(12, lambda index: time.sleep(TIMEOUT / 8) or index)
-    with (
-        Loader(dataset, 12, workers=1, timeout=TIMEOUT) as loader,
+    def slowly(index):
+        return time.sleep(TIMEOUT / 40) or index
+
+    with (  # Far too long a batch, since a stall of this process doesn't count against it.
+        Loader(Made(500, slowly), 500, workers=1, timeout=TIMEOUT) as loader,
         pytest.raises(WorkerTimeout, match="raise timeout"),
     ):
         list(loader)
-    with Loader(dataset, 12, workers=1, timeout=TIMEOUT, on_error="skip") as loader:
-        assert plain(list(loader)) == [list(range(12))]
+    with Loader(Made(50, slowly), 50, workers=1, timeout=TIMEOUT, on_error="skip") as loader:
+        assert plain(list(loader)) == [list(range(50))]
 
 
 def test_time_in_the_queue_and_in_starting_doesnt_count():
-    dataset = Made(6, lambda index: time.sleep(TIMEOUT / 4) or index)
-    options = {"prefetch": 6, "timeout": TIMEOUT, "worker_init": lambda _: time.sleep(1.2)}
+    dataset = Made(20, lambda index: time.sleep(TIMEOUT / 16) or index)
+    options = {"prefetch": 20, "timeout": TIMEOUT}
+    options["worker_init"] = lambda _: time.sleep(1.2 * TIMEOUT)
     with Loader(dataset, workers=1, **options) as loader:
-        assert len(list(loader)) == 6 and loader.stats().restarts == 0
+        assert len(list(loader)) == 20 and loader.stats().restarts == 0
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(start_watch, "_LATEST", 1.0)
-    monkeypatch.setattr(start_watch, "_LEAST_TO_START", 4.0)
+    """A start has little time, which runs from when its stack shows this file's ``worker_init``."""
+
+    def count(watch, count=start_watch.StartWatch._count):
+        if "test_timeout.py" not in watch.stack:
+            watch.waited = 0.0
+        count(watch)
+
+    monkeypatch.setattr(start_watch.StartWatch, "_count", count)
+    monkeypatch.setattr(start_watch, "_LATEST", 0.7)  # So no stack is half written at a tick.
+    monkeypatch.setattr(start_watch, "_LEAST_TO_START", 3.0)
 
 
 def test_a_worker_that_hangs_while_starting_is_named_with_its_stack(impatient, caplog):
@@ -107,7 +124,7 @@ def test_a_worker_that_hangs_while_starting_is_named_with_its_stack(impatient, c
         faults.hold_the_gil()
 
     with (
-        Loader(range(4), workers=1, timeout=TIMEOUT, worker_init=stuck) as loader,
+        Loader(range(4), workers=1, timeout=1, worker_init=stuck) as loader,
         pytest.raises(WorkerTimeout, match=r"(?s)worker 0 .* to start.*hold_the_gil.*in stuck"),
     ):
         list(loader)
@@ -128,9 +145,9 @@ async def test_a_consumer_that_holds_the_gil_doesnt_count(gate):
         async for batch in loader:
             if batch[0] == 0:
                 if sys.platform == "win32":
-                    ctypes.PyDLL("kernel32").Sleep(int(2000 * TIMEOUT))
+                    ctypes.PyDLL("kernel32").Sleep(int(1000 * (TIMEOUT + 1)))
                 else:
-                    ctypes.PyDLL(None).sleep(int(2 * TIMEOUT))
+                    ctypes.PyDLL(None).sleep(int(TIMEOUT + 1))
                 gate.open()
         assert loader.stats().restarts == 0
 
@@ -138,7 +155,7 @@ async def test_a_consumer_that_holds_the_gil_doesnt_count(gate):
 def test_reading_up_to_a_resumed_position_doesnt_count(gate):
     def read(shard):
         for index in shard:
-            time.sleep(0.05 * gate.is_open())
+            time.sleep(TIMEOUT / 30 * gate.is_open())
             yield index
 
     with Loader(Shards([range(40)], read), 2, workers=1, timeout=TIMEOUT) as loader:

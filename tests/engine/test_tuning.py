@@ -24,11 +24,13 @@ def four_cpus(monkeypatch):
     monkeypatch.setattr(config, "default_workers", lambda: 1)
 
 
-def until(condition, batches):
+def until(condition, loader, batches):
+    """The stats that met ``condition``. The tuner may have chosen again since."""
     deadline = time.monotonic() + 60
-    while not condition():
+    while not condition(stats := loader.stats()):
         assert time.monotonic() < deadline
         next(batches)
+    return stats
 
 
 def test_any_run_of_choices_gives_the_same_batches_and_states(four_cpus, monkeypatch):
@@ -58,19 +60,20 @@ def test_workers_are_added_while_the_consumer_waits_and_ended_once_it_is_slow(
         return aloader.worker_info().num_workers
 
     monkeypatch.setattr(tuner, "_CALM_FOR_WORKERS", 0)
+    monkeypatch.setattr(tuner, "_LONGEST_PAUSE", 1)  # Noise may spoil any number of trials.
     with Loader(Made(10**9, make)) as loader:
         batches = iter(loader)
         assert next(batches) == 4 and loader.stats().workers == 1
-        until(lambda: loader.stats().workers == 4 == len(resources.workers()), batches)
+        until(lambda now: now.workers == 4 == len(resources.workers()), loader, batches)
         slowly = (time.sleep(0.04) for _ in batches)
-        until(lambda: loader.stats().workers == 1 == len(resources.workers()), slowly)
-        assert "Workers: 1. Prefetch: " in str(loader.stats())
+        stats = until(lambda now: now.workers == 1 == len(resources.workers()), loader, slowly)
+        assert "Workers: 1. Prefetch: " in str(stats)
 
 
 def test_tiny_batches_come_to_be_bundled_unless_prefetch_leaves_no_room():
     with Loader(range(10**9), 4, workers=1) as loader:
-        until(lambda: loader.stats().batches_per_message >= 8, iter(loader))
-        assert loader.stats().prefetch >= 32
+        stats = until(lambda now: now.batches_per_message >= 8, loader, iter(loader))
+        assert stats.prefetch >= 32
     with Loader(range(2000), 4, workers=1, prefetch=3) as loader:
         list(loader)
         assert (loader.stats().prefetch, loader.stats().batches_per_message) == (3, 1)
@@ -96,7 +99,7 @@ def test_a_prefetch_for_tiny_batches_is_not_kept_for_large_ones(when, gate, monk
     monkeypatch.setattr(Tuner, "hear", hear)
     dataset = Made(10**9, lambda index: large(index) if gate.is_open() else np.array([index]))
     with Loader(dataset, workers=1) as loader:
-        until(lambda: loader.stats().prefetch == 256, batches := iter(loader))
+        until(lambda now: now.prefetch == 256, loader, batches := iter(loader))
         for _ in range(300):  # Past the jobs that went out singly.
             next(batches)
         if when == "between passes":
@@ -115,7 +118,7 @@ def test_workers_that_dont_fit_in_memory_are_ended(monkeypatch):
     monkeypatch.setattr(config, "default_workers", lambda: 2)
     monkeypatch.setattr(config, "usable_memory", lambda: 1 << 20)
     with Loader(Made(10**9, lambda _: os.urandom(200_000))) as loader:
-        until(lambda: loader.stats().workers == 1, batches := iter(loader))
+        until(lambda now: now.workers == 1, loader, batches := iter(loader))
         for _ in range(20):
             next(batches)
         eventually(lambda: len(resources.workers()) == 1)

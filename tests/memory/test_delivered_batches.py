@@ -14,7 +14,7 @@ from aloader.memory import segments
 from tests import resources
 from tests.optional import torch, with_torch
 from tests.scripts import run_script
-from tests.support import Awaited, Made, assert_whole, collect, eventually, picture
+from tests.support import Awaited, Made, assert_whole, collect, eventually, picture, soon
 
 MEMFD = resources.IS_LINUX
 
@@ -219,6 +219,8 @@ async def test_100_short_epochs_hold_nothing_more_than_10(workers, kind):
                 assert_whole(batch)
                 if epoch % 2:
                     break
+            if epoch == 0:
+                await soon(lambda: len(resources.workers()) == workers)
             held = [item.split()[0] for item in resources.held()]
             counts.append([held.count(name) for name in ("process", "thread", "descriptor")])
             assert len(resources.mappings()) <= 20

@@ -162,7 +162,7 @@ def test_no_sample_is_read_twice_and_no_batches_share_memory(run, gate):
 @pytest.mark.filterwarnings(faults.REPLACEMENTS)
 @pytest.mark.parametrize(
     ("fault", "kind", "timeout"),
-    [(faults.crash, WorkerDied, None), (faults.hang, WorkerTimeout, 1)],
+    [(faults.crash, WorkerDied, None), (faults.hang, WorkerTimeout, 4)],
 )
 def test_a_death_or_a_timeout_names_its_sample(run, fault, kind, timeout):
     found, _ = run(lambda index: fault() if index == ODD else (index, 0), timeout=timeout)
@@ -174,7 +174,7 @@ def test_a_death_or_a_timeout_names_its_sample(run, fault, kind, timeout):
 
 def test_slow_jobs_in_a_bundle_each_have_the_whole_timeout(run):
     def make(index):
-        return index, threading.Event().wait(0.25 if index < 24 and index % SIZE == 0 else 0)
+        return index, threading.Event().wait(0.6 if index < 24 and index % SIZE == 0 else 0)
 
-    found, _ = run(make, timeout=1.5)  # A replaced worker would be a warning, and so an error.
+    found, _ = run(make, timeout=4)  # A replaced worker would be a warning, and so an error.
     assert np.concatenate([batch[0] for batch in found]).tolist() == list(range(LENGTH))

@@ -13,6 +13,7 @@ import pytest
 
 import aloader
 from aloader import Loader, LoaderError, StateError
+from aloader.engine.feeds import live
 from aloader.wire import messages
 from tests import resources
 from tests.scripts import run_script
@@ -75,7 +76,8 @@ def test_draws_do_not_depend_on_the_workers():
 
 
 @both_kinds
-async def test_an_endless_source_is_held_back_and_closed(source, workers):
+async def test_an_endless_source_is_held_back_and_closed(source, workers, monkeypatch):
+    monkeypatch.setattr(live, "_PATIENCE", 60)  # Its thread ends by itself, however slowly.
     read, closed = [], []
 
     def endless():
@@ -124,11 +126,11 @@ async def test_a_blocking_source_is_read_off_the_loop_and_does_not_hold_up_closi
 
 async def test_a_source_that_never_waits_does_not_starve_the_loop():
     async def greedy():
+        other = asyncio.create_task(asyncio.sleep(0.01))
         while not other.done():
             yield 0
 
     async with Loader(greedy(), 10**9, workers=0) as loader:
-        other = asyncio.create_task(asyncio.sleep(0.01))
         assert len(await collect(loader)) == 1
 
 

@@ -150,4 +150,4 @@ def test_workers_end_with_the_program_even_if_their_template_went_unnoticed(tmp_
         process.send_signal(signal.SIGSTOP)
         workers[0].parent().kill()
         process.kill()
-    eventually(lambda: all(resources.is_gone(worker.pid) for worker in workers), timeout=2)
+    eventually(lambda: all(resources.is_gone(worker.pid) for worker in workers), timeout=20)

@@ -16,6 +16,7 @@ import pytest
 
 import aloader
 from aloader import Loader, LoaderError, RayWorkers, WorkerDied, WorkerError, WorkerTimeout
+from aloader.engine import driver
 from aloader.testing import SimulatedDevice
 from tests import faults
 from tests.executors.ray.isolation import start_ray
@@ -157,7 +158,7 @@ def test_a_slow_consumer_stops_the_workers_and_slabs_are_reused_at_both_ends(gat
 
 
 @pytest.mark.filterwarnings(faults.REPLACEMENTS)
-async def test_a_crash_a_stuck_sample_and_an_error_are_explained_as_on_one_machine():
+async def test_a_crash_a_stuck_sample_and_an_error_are_explained_as_on_one_machine(monkeypatch):
     class Mine(Exception):
         pass
 
@@ -166,7 +167,8 @@ async def test_a_crash_a_stuck_sample_and_an_error_are_explained_as_on_one_machi
             raise Mine("no good")
         return {2: faults.crash, 4: faults.hold_the_gil}.get(index, lambda: index)()
 
-    async with Loader(Made(8, make), 2, workers=RayWorkers(1), timeout=2) as loader:
+    monkeypatch.setattr(driver, "_GRACE", 30)  # Time for the stuck worker to write its stack.
+    async with Loader(Made(8, make), 2, workers=RayWorkers(1), timeout=4) as loader:
         raised, crashed, stuck, last = await outcomes(loader)
     assert type(raised) is Mine and raised.sample_index == 1
     assert type(crashed) is WorkerDied and crashed.sample_index == 2

@@ -309,7 +309,10 @@ def test_a_state_is_per_rank_and_for_the_same_shards_except_between_epochs():
 
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
-async def test_closing_closes_the_readers(workers, gate, kind):
+async def test_closing_closes_the_readers(workers, gate, kind, monkeypatch):
+    for grace in "_BUSY_GRACE", "_IDLE_GRACE":  # The workers end by themselves, however slowly.
+        monkeypatch.setattr(f"aloader.executors.pool.{grace}", 60)
+
     def endless(shard):
         try:
             while True:
