@@ -73,6 +73,12 @@ class Generators:
         )
 
 
+def just_seeded() -> bool:
+    """Whether nothing has been drawn from torch's global generator since its seed."""
+    seeded = torch.Generator().manual_seed(torch.initial_seed())
+    return torch.equal(seeded.get_state(), torch.get_rng_state())
+
+
 def _text(array: np.ndarray) -> str:
     return base64.b64encode(array.tobytes()).decode()
 

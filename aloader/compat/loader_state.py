@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from aloader.compat.generators import GLOBALS, Generators
+from aloader.compat.generators import GLOBALS, Generators, just_seeded
 from aloader.compat.passes import IndexedPass, IterablePass, Pass, Seeds
 from aloader.compat.sampler_run import SamplerRun
 from aloader.context import MIX_VERSION, MixStart
@@ -40,8 +40,8 @@ class LoaderState:
         self.waits = False
         """Whether the pass that goes on from it begins with its first batch, not its iterator."""
         self.aside: int | None = None
-        """With a number here, seeds leave torch's global generator as it was. Loaders that are
-        to have different seeds need different numbers."""
+        """With a number here, seeds leave torch's global generator as it was, unless it has just
+        been seeded. Loaders that are to have different seeds need different numbers."""
         self._seeds: Seeds | None = None
         self._used: set[str] = set()
         self._mix = MixStart(MIX_VERSION, 0)
@@ -189,7 +189,7 @@ class LoaderState:
     def _next_seeds(self, loader: Any) -> Seeds:
         if loader.persistent_workers and self._seeds is not None:
             self._seeds = Seeds(self._seeds.base, self._seeds.reuse + 1)
-        elif self.aside is not None and loader.generator is None:
+        elif self.aside is not None and loader.generator is None and not just_seeded():
             copied = torch.Generator().set_state(torch.get_rng_state())
             seed = torch.empty((), dtype=torch.int64).random_(generator=copied)
             passes = (0, 0) if self._seeds is None else self._seeds

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 
@@ -62,15 +62,16 @@ def seed_aside(loader: Any, number: int) -> None:
     A resume from an epoch's last step leaves out the validation that follows, whose seed would
     otherwise have moved the next epoch's order. ``number`` tells a program's loaders apart.
     """
+    import numpy as np
+    import torch
     from torch.utils import data
 
     from aloader.compat.loader_state import source_of
 
+    fixed = data.SequentialSampler, data.DistributedSampler, Sequence, np.ndarray, torch.Tensor
     if is_data_loader(loader) and (
         isinstance(loader.dataset, data.IterableDataset)
-        or isinstance(
-            source_of(loader)._parts[-1], data.SequentialSampler | data.DistributedSampler
-        )
+        or isinstance(source_of(loader)._parts[-1], fixed)
     ):
         loader._aloader_state.aside = number
 

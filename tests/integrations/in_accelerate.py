@@ -124,7 +124,12 @@ def check_validation_moves_nothing(ranks):
     def training():
         return DataLoader(Rows(6 * ranks), 2, shuffle=True)
 
-    for make in lambda: DataLoader(range(4), 2), lambda: DataLoader(Stream(4), 2):
+    for make in (
+        lambda: DataLoader(range(4), 2),
+        lambda: DataLoader(Stream(4), 2),
+        lambda: DataLoader(range(4), 2, sampler=range(4)),
+        lambda: DataLoader(range(4), batch_sampler=[[0, 1], [2, 3]]),
+    ):
         check_resumes(training, only=[2, 3], validate=make)
 
 
@@ -144,6 +149,16 @@ def alone_loaders_that_keep_their_order_still_have_seeds_of_their_own():
 
     expect(len(set(first := passes())), 4)
     expect(passes(), first)
+
+
+def alone_seeding_before_a_pass_repeats_it():
+    def seeded(loader):
+        torch.manual_seed(0)
+        return [batch.tolist() for batch in loader]
+
+    given = DataLoader(Rows(2), 2, num_workers=1)
+    prepared = prepare(accelerator_of(), given)
+    expect([seeded(prepared), seeded(prepared)], [seeded(given)] * 2)
 
 
 def alone_a_live_source_ends_its_accumulation_and_loses_nothing():
