@@ -14,6 +14,7 @@ from aloader.errors import StateError, require
 if not TYPE_CHECKING:
     require("transformers", "transformers", "aloader.integrations.transformers")
 
+import torch
 import transformers
 from torch.utils import data
 from transformers.trainer_pt_utils import find_batch_size
@@ -21,7 +22,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from aloader.compat.data_loader import DataLoader
 from aloader.compat.generators import Generators
-from aloader.datasets.packing.rows import MASK, USE_CACHE
+from aloader.datasets.packing.rows import LABELS, MASK, POSITIONS, SEGMENTS, TOKENS, USE_CACHE
 from aloader.integrations.accelerate import PreparedLoader
 from aloader.integrations.accelerate.dealing import in_step
 from aloader.integrations.accelerate.repeats import MarkedBatch
@@ -29,6 +30,7 @@ from aloader.integrations.steering import is_ours, keep_order, replaced
 
 __all__ = ["Trainer"]
 _NAME = "aloader"
+_IGNORED = -100
 _ARGUMENTS = inspect.signature(DataLoader).parameters.keys() - {"shuffle", "device"}
 
 
@@ -167,12 +169,9 @@ class Trainer(transformers.Trainer):
         return dataloader
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        """transformers' collators make an empty tensor of a packed row's ``use_cache``.
-
-        Some also add a mask, with which its documents would attend to each other.
-        """
+        """transformers' collators make an empty tensor of a packed row's ``use_cache``."""
         if isinstance(inputs, Mapping) and getattr(inputs.get(USE_CACHE), "shape", ())[1:] == (0,):
-            inputs = {name: inputs[name] for name in inputs if name != MASK} | {USE_CACHE: False}
+            inputs = _kept_apart(dict(inputs) | {USE_CACHE: False})
         return super()._prepare_inputs(inputs)
 
     def _save_rng_state(self, output_dir: str) -> None:
@@ -204,6 +203,8 @@ class Trainer(transformers.Trainer):
         def prepare(loader: Any, *arguments: Any, **options: Any) -> Any:
             if type(loader) is data.DataLoader:
                 loader = _converted(loader)
+                if isinstance(self.data_collator, transformers.DataCollatorWithFlattening):
+                    loader.collate_fn = functools.partial(_unless_packed, loader.collate_fn)
             if is_ours(loader):
                 return kind(self.accelerator, loader)
             return theirs(loader, *arguments, **options)
@@ -211,6 +212,30 @@ class Trainer(transformers.Trainer):
         with replaced(self.accelerator, "prepare_data_loader", prepare):
             loader = make()
         return prepare(loader) if is_ours(loader) else loader
+
+
+def _kept_apart(batch: dict[str, Any]) -> dict[str, Any]:
+    """Undo what a collator does that would join the documents of packed rows.
+
+    With a mask of the padding they would attend to each other. With labels that are copied from the
+    tokens, each one's first token would be predicted from the document before.
+    """
+    if getattr(batch.get(MASK), "ndim", None) == 2:
+        del batch[MASK]
+    shapes = {getattr(batch.get(name), "shape", None) for name in (TOKENS, LABELS, POSITIONS)}
+    if isinstance(labels := batch.get(LABELS), torch.Tensor) and len(shapes) == 1:
+        are_first = (batch[POSITIONS] == 0) & (labels == batch[TOKENS])
+        batch[LABELS] = labels.masked_fill(are_first, _IGNORED)
+    return batch
+
+
+def _unless_packed(flatten: Callable[[Any], Any], rows: Any) -> Any:
+    if isinstance(rows[0], Mapping) and {SEGMENTS, POSITIONS} <= rows[0].keys():
+        raise ValueError(
+            "DataCollatorWithFlattening would take each packed row for one document. These rows "
+            "need no collator, so leave out data_collator."
+        )
+    return flatten(rows)
 
 
 def _converted(loader: Any) -> DataLoader[Any]:

@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -208,15 +209,30 @@ def alone_packed_rows_keep_their_documents_apart_under_its_collators():
         batch = transformers.default_data_collator(rows)
         return transformers.BatchEncoding(batch | {"attention_mask": batch["labels"] * 0 + 1})
 
+    def in_blocks(rows):
+        batch = transformers.default_data_collator(rows)
+        numbers = (batch.pop("position_ids") == 0).cumsum(1)
+        mask = (numbers[:, :, None] == numbers[:, None]).tril()
+        return batch | {"attention_mask": mask[:, None]}
+
     documents = [{"input_ids": list(range(first, first + 4))} for first in (1, 5, 9, 13)]
     rows = aloader.pack(documents, 8)
     sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "initializer_range": 1.0}
     config = transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
     model, ids = transformers.LlamaForCausalLM(config), torch.arange(1, 17).view(4, 4)
     apart = model(ids, labels=ids).loss.item()
-    for collator in None, masking:
+    vocabulary = tokenizers.models.WordLevel({"pad": 0}, "pad")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(vocabulary), pad_token="pad"
+    )
+    relabelling = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    for collator in None, masking, in_blocks, relabelling:
         trainer = Trainer(model, trainer_of(None).args, collator)
         expect(trainer.evaluate(rows)["eval_loss"], pytest.approx(apart, 1e-6), collator)
+    trainer = Trainer(model, trainer.args, transformers.DataCollatorWithFlattening())
+    expect(trainer.evaluate(documents)["eval_loss"], pytest.approx(apart, 1e-6), "flattened")
+    with pytest.raises(ValueError, match="each packed row for one document"):
+        trainer.evaluate(rows)
     expect(Trainer(model, trainer.args, train_dataset=rows).train().global_step, 3)
 
 
