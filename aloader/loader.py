@@ -393,11 +393,16 @@ class Loader:
         config, earlier = self._config, self._snapshot
         if not config.workers:
             return
-        self._snapshot = seen or snapshot(config.recipe, config.ray is None)
-        if (engine := self._engine) is not None and not self._snapshot.same_as(earlier):
+        now = self._snapshot = seen or snapshot(config.recipe, config.ray is None)
+        if (engine := self._engine) is None:
+            return
+        if earlier is None or not now.same_as(earlier):
             engine.begin(None)  # No job of an earlier pass is run again.
             recipe = replace(config.recipe, group=torchs_group())
             call_on(engine.loop, engine.executor.renew, recipe)
+        elif now.surroundings != earlier.surroundings:
+            engine.begin(None)
+            call_on(engine.loop, engine.executor.follow, earlier.surroundings, now.surroundings)
 
     def _follow_ranks(self) -> None:
         """A dataset may ask its worker for the rank, so workers don't outlast a change of it."""

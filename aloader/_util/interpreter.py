@@ -10,6 +10,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 # Processes are the parallelism here. Native thread pools would only compete with them.
 _ONE_THREAD = {
@@ -23,9 +24,24 @@ _ONE_THREAD = {
 }
 
 
+class Surroundings(NamedTuple):
+    folder: str | None
+    """None if it has been removed."""
+    environment: dict[str, str]
+
+    @classmethod
+    def here(cls) -> Surroundings:
+        try:
+            folder = os.getcwd()
+        except FileNotFoundError:
+            folder = None
+        values = ((name, os.environ.get(name)) for name in os.environ)  # A thread may delete one.
+        return cls(folder, {name: value for name, value in values if value is not None})
+
+
 @dataclass(frozen=True)
 class Launcher:
-    """The surroundings to start in. They are noted once, so that a replacement gets the same."""
+    """What to start with. It is noted once, so that a replacement gets the same."""
 
     path: list[str]
     folder: str | None
@@ -35,14 +51,11 @@ class Launcher:
     @classmethod
     def here(cls, defaults: dict[str, str] | None = None) -> Launcher:
         """``defaults`` are environment variables, which this process's own override."""
-        try:
-            folder = os.getcwd()
-        except FileNotFoundError:
-            folder = None
+        folder, environment = Surroundings.here()
         path = [entry for entry in sys.path if isinstance(entry, str)]
         # The package itself may have been found by an import hook that the child won't have.
         path.append(str(Path(__file__).absolute().parents[2]))
-        environment = _ONE_THREAD | (defaults or {}) | dict(os.environ)
+        environment = _ONE_THREAD | (defaults or {}) | environment
         return cls(path, folder, environment, [str(word) for word in sys.argv])
 
     def command(self, module: str, *words: str, program: str | None = None) -> list[str]:

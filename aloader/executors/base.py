@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from aloader._util.interpreter import Surroundings
 from aloader.context import Job
 from aloader.memory.mapping import Segment
 from aloader.wire.recipe import Recipe
@@ -121,6 +122,9 @@ class Executor(abc.ABC):
 
         With None, there are no workers until the next call.
         """
+
+    def follow(self, earlier: Surroundings, now: Surroundings) -> None:  # noqa: B027
+        """The program's have changed, and all later jobs are to see that."""
 
     def renewal(self, recipe: Recipe) -> Callable[[], None]:
         """From the consumer's thread, which may have a part in it: the call that will ``renew``."""

@@ -13,14 +13,15 @@ import socket
 from typing import TYPE_CHECKING, Any
 
 from aloader._util.environment import private_memory
-from aloader._util.interpreter import Launcher
+from aloader._util.interpreter import Launcher, Surroundings
 from aloader.executors.job_slabs import SharedSlabs
 from aloader.executors.launch import HAS_TEMPLATES, STAGGER
 from aloader.executors.launch.private import between_forks, private
 from aloader.executors.launch.process import WorkerProcess, setup_for, stand_in_for_closed_streams
 from aloader.executors.pool import WorkerPool
-from aloader.wire import own_modules, shared_pickle
+from aloader.wire import module_homes, own_modules, shared_pickle
 from aloader.wire.forks import Record
+from aloader.wire.messages import Move
 from aloader.wire.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class ProcessPool(WorkerPool):
         self._variables = _NO_THREADS | _PAST_THE_CACHE | variables
         self._launcher = Launcher.here(self._variables)
         self._imported: own_modules.Imported | None = None
+        self._homes: module_homes.Homes = {}
         self._pickled: shared_pickle.SharedPickle | None = None
         self._template: Template | None = None
         self._may_fork = HAS_TEMPLATES
@@ -62,6 +64,12 @@ class ProcessPool(WorkerPool):
         own, shared = (private_memory(getattr(each, "pid", 0)) for each in (first, template))
         return super().sizes()[0], max(0, own - shared)
 
+    def follow(self, earlier: Surroundings, now: Surroundings) -> None:
+        """Only the changes are sent, so that a worker keeps what it has set for itself."""
+        names = {name for name, _ in earlier.environment.items() ^ now.environment.items()}
+        folder = None if now.folder == earlier.folder else now.folder
+        self._broadcast(Move(folder, {name: now.environment.get(name) for name in names}))
+
     def after_fork(self) -> None:
         pickled, self._pickled = self._pickled, None
         if pickled is not None:
@@ -76,7 +84,7 @@ class ProcessPool(WorkerPool):
         self._waiting.clear()
         if self._template is None:
             self._launcher = Launcher.here(self._variables)
-            self._imported = own_modules.Imported()
+            self._imported, self._homes = own_modules.Imported(), module_homes.here()
         self._pickled = shared_pickle.pack(recipe)
         return self._pickled.known
 
@@ -101,6 +109,7 @@ class ProcessPool(WorkerPool):
         worker = WorkerProcess(self._received, self._ended, number, self._timeout)
         self._workers[number] = worker
         setup = setup_for(number, self._count, pickled.address, self._slabs.label, self._launcher)
+        setup = setup._replace(homes=self._homes)
         if template is not None:
             await worker.start(setup, template)
         elif not self._may_fork:

@@ -138,7 +138,9 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is types.FunctionType and (module := own_modules.home_of(value)):
             line = value.__name__ == "<lambda>" and value.__code__.co_firstlineno
             held = value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value)
-            return _token, (module.__name__, value.__code__.co_qualname, line), held
+            # After a reload, those who imported it have another function than its module has.
+            is_current = own_modules.is_found_by_name(value)
+            return _token, (module.__name__, value.__code__.co_qualname, line, is_current), held
         reduced = super().reducer_override(own_modules.by_value_if_a_scripts(value))
         if reduced is not NotImplemented and type(value) is types.FunctionType:
             slots = reduced[2][1]  # Where cloudpickle keeps the globals of a script's function.

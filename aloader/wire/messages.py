@@ -42,6 +42,8 @@ class Setup(NamedTuple):
     argv: list[str]
     modules: list[str]
     """What a template is to import."""
+    homes: dict[str, list[str]]
+    """The folders in which the program found each of its own modules."""
 
 
 class Run(NamedTuple):
@@ -83,6 +85,14 @@ class Learn(NamedTuple):
     """A class that travels by value. It takes the next number among the known objects."""
 
     pickled: Tree
+
+
+class Move(NamedTuple):
+    """What the program has changed of its surroundings between two passes."""
+
+    folder: str | None
+    variables: dict[str, str | None]
+    """None for one that it has deleted."""
 
 
 class Settle(NamedTuple):
@@ -162,7 +172,7 @@ class Logged(NamedTuple):
     record: dict[str, Any]
 
 
-_ToWorker = Setup | Run | Learn | Settle | Drop
+_ToWorker = Setup | Run | Learn | Move | Settle | Drop
 _AboutJob = Done | Failed | Progress | Entered | Left | Unmapped
 Message = _ToWorker | _AboutJob | Ready | Spent | Short | Warn | Logged
 # On the wire a message is a number and a plain tuple: its class would double the cost to pickle.

@@ -53,6 +53,13 @@ class Setting(NamedTuple):
     parts: frozenset[tuple[bool, Any]] = frozenset()
     """Of one that can't be pickled, the step to each part that it has."""
     lacks: Set[str] = frozenset()
+    has: Set[str] | None = None
+    """All its names, where the code may read one without naming it."""
+
+    def rules_out(self, name: str) -> bool:
+        """Whether the code may read that name of a module or a class, and the program has none."""
+        is_extra = self.has is not None and name not in self.has
+        return name in self.lacks or (is_extra and not name.startswith("__"))
 
     @property
     def last_step(self) -> tuple[bool, Any]:
@@ -84,8 +91,9 @@ def settings_behind(digests: Digests) -> list[Setting]:
     def lacking(module: str, owner: str, scope: Any) -> Setting:
         digests.by_identity.append(spec := vars(scope).get("__spec__"))  # A reload replaces it.
         place, names = Place(module, owner, _LACKS), search.mentioned | _SPECIAL
-        names -= vars(scope).keys()
-        return Setting(place, (), None, b"%d" % id(spec), _bases(scope), lacks=names)
+        names -= (own := set(vars(scope)))
+        has = own if search.computes_names else None
+        return Setting(place, (), None, b"%d" % id(spec), _bases(scope), lacks=names, has=has)
 
     code = [
         Setting(Place(module, "", _CODE), (), bodies, digests(bodies), ())
@@ -181,7 +189,7 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
                 (setting, holder, (False, name))
                 for name, part in getattr(holder, "__dict__", {}).items()
                 # An import adds a module to its package.
-                if name in setting.lacks and not isinstance(part, types.ModuleType)
+                if setting.rules_out(name) and not isinstance(part, types.ModuleType)
             ]
         elif setting.value is not None:
             if own is _MISSING or digests(own) != setting.digest:

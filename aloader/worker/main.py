@@ -21,10 +21,12 @@ def main(lifeline: str, parents_stdout: str, patience: str, control: str) -> Non
         channel = Channel(*system.take_pipes(parents_stdout), float(patience), Alarm())
         set_up_output()
 
+        from aloader.wire import module_homes
         from aloader.worker.serve import serve
 
         setup = channel.receive_setup()
         sys.argv[:] = setup.argv
+        module_homes.look_in(setup.homes)
         if control == "-":
             serve(channel, setup)
         else:

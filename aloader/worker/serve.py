@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import sys
@@ -29,6 +30,7 @@ from aloader.wire.messages import (
     Learn,
     Logged,
     Message,
+    Move,
     Ready,
     Run,
     Settle,
@@ -190,6 +192,8 @@ class JobServer:
             self._slabs[message.slab].withdraw()
         elif type(message) is Drop:
             self._drop(message.slab)
+        elif type(message) is Move:
+            _follow(message)
         elif type(message) is Learn:
             try:
                 learnt = layout.unpack(message.pickled, self._objects)
@@ -314,6 +318,17 @@ class JobServer:
         if os.getpid() == self._pid:
             for slab in self._slabs.values():
                 slab.withdraw()
+
+
+def _follow(move: Move) -> None:
+    for name, value in move.variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    if move.folder is not None:
+        with contextlib.suppress(FileNotFoundError):  # A later move leads out of a removed one.
+            os.chdir(move.folder)
 
 
 def _unsendable(error: BaseException, job: Job) -> Failure:

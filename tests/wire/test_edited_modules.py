@@ -155,6 +155,35 @@ def test_workers_have_a_module_as_it_was_reloaded(write):
         assert list(loader) == [101]
 
 
+def test_a_function_that_was_imported_before_a_reload_stays_as_it_was(write, tmp_path):
+    module = imported(write, "def word(): return 'old'")
+    (tmp_path / "own_user.py").write_text("from own_edited import word\ndef look(_): return word()")
+    importlib.invalidate_caches()
+    look = importlib.import_module("own_user").look
+    try:
+        with aloader.Loader([0], None, transform=look, workers=1) as loader:
+            assert list(loader) == ["old"]
+            write("def word(): return 'new'")
+            importlib.reload(module)
+            assert list(loader) == [look(0)] == ["old"]
+    finally:
+        del sys.modules["own_user"]
+
+
+def test_a_deleted_attribute_is_gone_where_the_code_computes_its_name(write):
+    source = """
+        class Data:
+            use_flips = True
+            def __len__(self): return 1
+            def __getitem__(self, index): return getattr(self, "use_" + self.step, False)
+    """
+    (dataset := (module := imported(write, source)).Data()).step = "flips"
+    with aloader.Loader(dataset, None, workers=1) as loader:
+        assert list(loader) == [True]
+        del module.Data.use_flips
+        assert list(loader) == [False]
+
+
 def test_workers_have_code_that_was_swapped_in_place(write):
     """As a notebook's autoreload does it."""
     module = imported(write, "def look(_): return 1")

@@ -196,18 +196,6 @@ def test_odd_entries_among_the_modules_are_left_alone(monkeypatch):
     assert not own_modules.is_own(Pretends())
 
 
-def test_each_pass_has_the_programs_environment_and_folder(monkeypatch, tmp_path):
-    def look(_):
-        return os.environ.get("STAGE"), os.getcwd()
-
-    with aloader.Loader([0], None, transform=look, workers=1) as loader:
-        assert list(loader) == [look(0)]
-        monkeypatch.setenv("STAGE", "later")
-        assert list(loader) == [look(0)]
-        monkeypatch.chdir(tmp_path)
-        assert list(loader) == [look(0)]
-
-
 class Gate:
     """Pickling it waits until the loop has had a turn."""
 

@@ -35,7 +35,7 @@ GARBLED = "was killed for sending a reply that makes no sense"
 def setup_for(number: int, workers: int, pickled: Address, label: str, launcher: Launcher) -> Setup:
     """``label`` starts the names of the segments that the worker makes."""
     probe = segments.probe_for(pickled.descriptor)
-    return Setup(number, workers, pickled[:], probe, label, launcher.argv, [])
+    return Setup(number, workers, pickled[:], probe, label, launcher.argv, [], {})
 
 
 class WorkerProcess(asyncio.SubprocessProtocol):

@@ -1,0 +1,93 @@
+"""Workers follow the program's environment and working directory, and still find its modules."""
+
+import os
+
+import psutil
+import pytest
+
+import aloader
+from tests import resources
+from tests.scripts import run_script
+from tests.support import Made, eventually
+
+
+def look(_):
+    return os.environ.get("STAGE"), os.environ.get("WORKERS_OWN"), os.getcwd()
+
+
+async def look_later(index):
+    return look(index)
+
+
+def mark(_):
+    os.environ["WORKERS_OWN"] = "set"
+
+
+@pytest.mark.parametrize("transform", [look, look_later])
+@pytest.mark.parametrize("across_epochs", [None, True])
+def test_each_pass_has_the_programs_own(monkeypatch, tmp_path, transform, across_epochs):
+    options = {"workers": 2, "worker_init": mark, "across_epochs": across_epochs}
+    with aloader.Loader(range(4), None, transform=transform, **options) as loader:
+        assert set(loader) == {(None, "set", os.getcwd())}
+        monkeypatch.setenv("STAGE", "later")
+        assert set(loader) == {("later", "set", os.getcwd())}
+        monkeypatch.chdir(tmp_path)
+        assert set(loader) == {("later", "set", os.getcwd())}
+        monkeypatch.delenv("STAGE")
+        assert set(loader) == {(None, "set", os.getcwd())}
+
+
+@pytest.mark.torch
+def test_a_change_leaves_a_stream_what_it_keeps_in_its_worker(monkeypatch, tmp_path):
+    """torch's optimisers and Lightning set variables as they go."""
+    from torch.utils import data
+
+    class Counting(data.IterableDataset):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            yield self.passes
+
+    with aloader.Loader(Counting(), None, workers=1) as loader:
+        assert list(loader) == [1]
+        monkeypatch.setenv("STAGE", "later")
+        assert list(loader) == [2]
+        monkeypatch.chdir(tmp_path)
+        assert list(loader) == [3]
+
+
+@pytest.mark.filterwarnings("ignore:.*worker 0")
+def test_a_replacement_has_them_too_though_a_folder_on_the_way_has_gone(monkeypatch, tmp_path):
+    (passing := tmp_path / "passing").mkdir()
+    monkeypatch.setenv("STAGE", "first")
+    with aloader.Loader(Made(1, lambda at: (os.getpid(), look(at))), None, workers=1) as loader:
+        for folder in tmp_path, passing, tmp_path:
+            monkeypatch.chdir(folder)
+            ((pid, _),) = loader
+            monkeypatch.setenv("STAGE", folder.name)
+        passing.rmdir()
+        psutil.Process(pid).kill()
+        eventually(lambda: resources.is_gone(pid))
+        ((later, seen),) = loader
+    assert later != pid and seen == look(0)
+
+
+@pytest.mark.parametrize("name", ["mine", "package.mine", "bare_folder.mine"])
+def test_a_notebooks_modules_are_found_after_it_has_changed_its_folder(tmp_path, name):
+    for place in "first", "second":
+        path = tmp_path / place / f"{name.replace('.', '/')}.py"
+        path.parent.mkdir(parents=True)
+        path.write_text("def look(_): return __file__")
+        if name.startswith("package"):
+            path.with_name("__init__.py").touch()
+    source = f"""
+        sys.path.insert(0, "")
+        os.chdir("first")
+        from {name} import look
+        for folder in "../second", "..":
+            os.chdir(folder)
+            with aloader.Loader([0], None, transform=look, workers=1) as loader:
+                assert list(loader) == [look(0)]
+    """
+    run_script(tmp_path, source)
