@@ -151,12 +151,13 @@ class Trainer(transformers.Trainer):
             if self.gather_function is gathered:
                 self.gather_function = gather
 
-    def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
+    def get_batch_samples(self, epoch_iterator: Any, *arguments: Any, **options: Any) -> Any:
         # A checkpoint within the step, as on a signal, must lead to these batches again.
         loader, before = self._aloader_training, None
         with contextlib.suppress(StateError):  # It has none now, which a save will report.
             before = None if loader is None else (self.state.global_step, loader.state_dict())
-        batches, items = super().get_batch_samples(*arguments, **options)
+        mended = map(_kept_apart, epoch_iterator)  # Before their labels are counted.
+        batches, items = super().get_batch_samples(mended, *arguments, **options)
         if loader is not None and batches:
             loader.before_step = before
         return batches, items
@@ -169,10 +170,7 @@ class Trainer(transformers.Trainer):
         return dataloader
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        """transformers' collators make an empty tensor of a packed row's ``use_cache``."""
-        if isinstance(inputs, Mapping) and getattr(inputs.get(USE_CACHE), "shape", ())[1:] == (0,):
-            inputs = _kept_apart(dict(inputs) | {USE_CACHE: False})
-        return super()._prepare_inputs(inputs)
+        return super()._prepare_inputs(_kept_apart(inputs))
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The one step of a checkpoint that every process takes, before it counts as whole."""
@@ -214,23 +212,33 @@ class Trainer(transformers.Trainer):
         return prepare(loader) if is_ours(loader) else loader
 
 
-def _kept_apart(batch: dict[str, Any]) -> dict[str, Any]:
+def _kept_apart(given: Any) -> Any:
     """Undo what a collator does that would join the documents of packed rows.
 
-    With a mask of the padding they would attend to each other. With labels that are copied from the
-    tokens, each one's first token would be predicted from the document before.
+    It makes an empty tensor of their ``use_cache``. With its mask of the padding they would attend
+    to each other. With labels that it copies from the tokens, each one's first token would be
+    predicted from the document before.
     """
+    if not isinstance(given, Mapping) or getattr(given.get(USE_CACHE), "shape", ())[1:] != (0,):
+        return given
+    batch = dict(given) | {USE_CACHE: False}
     if getattr(batch.get(MASK), "ndim", None) == 2:
         del batch[MASK]
-    shapes = {getattr(batch.get(name), "shape", None) for name in (TOKENS, LABELS, POSITIONS)}
-    if isinstance(labels := batch.get(LABELS), torch.Tensor) and len(shapes) == 1:
-        are_first = (batch[POSITIONS] == 0) & (labels == batch[TOKENS])
-        batch[LABELS] = labels.masked_fill(are_first, _IGNORED)
+    tokens, labels, positions = (batch.get(name) for name in (TOKENS, LABELS, POSITIONS))
+    if isinstance(tokens, torch.Tensor) and isinstance(positions, torch.Tensor):
+        if tokens.shape[-1] != positions.shape[-1]:
+            raise ValueError(
+                f"the collator has padded packed rows of {positions.shape[-1]} tokens to "
+                f"{tokens.shape[-1]}. Give pack that length, or leave out the collator."
+            )
+        if isinstance(labels, torch.Tensor) and labels.shape == tokens.shape == positions.shape:
+            batch[LABELS] = labels.masked_fill((positions == 0) & (labels == tokens), _IGNORED)
     return batch
 
 
 def _unless_packed(flatten: Callable[[Any], Any], rows: Any) -> Any:
-    if isinstance(rows[0], Mapping) and {SEGMENTS, POSITIONS} <= rows[0].keys():
+    names = rows[0].keys() if isinstance(rows[0], Mapping) else ()
+    if POSITIONS in names and (SEGMENTS in names or USE_CACHE in names):
         raise ValueError(
             "DataCollatorWithFlattening would take each packed row for one document. These rows "
             "need no collator, so leave out data_collator."

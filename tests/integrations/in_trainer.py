@@ -229,10 +229,18 @@ def alone_packed_rows_keep_their_documents_apart_under_its_collators():
     for collator in None, masking, in_blocks, relabelling:
         trainer = Trainer(model, trainer_of(None).args, collator)
         expect(trainer.evaluate(rows)["eval_loss"], pytest.approx(apart, 1e-6), collator)
+        first = transformers.TrainingArguments("out", max_steps=1, learning_rate=0, use_cpu=True)
+        loss = Trainer(model, first, collator, rows).train().training_loss
+        expect(loss, pytest.approx(apart, 1e-6), collator)
+    padding = transformers.DataCollatorForLanguageModeling(tokenizer, False, pad_to_multiple_of=5)
+    with pytest.raises(ValueError, match="rows of 8 tokens to 10"):
+        Trainer(model, trainer.args, padding).evaluate(rows)
     trainer = Trainer(model, trainer.args, transformers.DataCollatorWithFlattening())
     expect(trainer.evaluate(documents)["eval_loss"], pytest.approx(apart, 1e-6), "flattened")
-    with pytest.raises(ValueError, match="each packed row for one document"):
-        trainer.evaluate(rows)
+    trimmed = [{name: each[name] for name in each if name != "segment_ids"} for each in rows]
+    for given in rows, trimmed:
+        with pytest.raises(ValueError, match="each packed row for one document"):
+            trainer.evaluate(given)
     expect(Trainer(model, trainer.args, train_dataset=rows).train().global_step, 3)
 
 
