@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 from aloader._util import checks
+from aloader._util.interpreter import Surroundings
 from aloader._util.threads import TURN, call_on, holding
 from aloader.config import assemble, check_config
 from aloader.datasets.protocol import blocks_of
@@ -100,6 +101,7 @@ class Loader:
     _ranks: tuple[Any, Any] | None = None
     """What the workers were told of the ranks."""
     _snapshot: Snapshot | None = None
+    _surroundings: Surroundings | None = None
     """The recipe as the workers have it. None if there are none."""
     _metrics: Metrics | None = None
     _drew_ahead = False
@@ -182,6 +184,7 @@ class Loader:
             "_local",
             "_feed",
             "_snapshot",
+            "_surroundings",
             "_metrics",
             "_drew_ahead",
             "_starting",
@@ -331,7 +334,9 @@ class Loader:
         self._check_open()
         self._follow_ranks()
         sampler_pass = self._begin_order(on_demand=False)
-        if self._feed is None or self._feed[0] is not sampler_pass:
+        is_new_pass = self._feed is None or self._feed[0] is not sampler_pass
+        self._follow_surroundings(is_new_pass=is_new_pass)
+        if is_new_pass:
             self._follow_recipe(seen)
             if self._may_work_ahead():
                 self._sampler._foresee(sampler_pass)
@@ -393,16 +398,21 @@ class Loader:
         config, earlier = self._config, self._snapshot
         if not config.workers:
             return
-        now = self._snapshot = seen or snapshot(config.recipe, config.ray is None)
-        if (engine := self._engine) is None:
-            return
-        if earlier is None or not now.same_as(earlier):
+        self._snapshot = seen or snapshot(config.recipe, config.ray is None)
+        if (engine := self._engine) is not None and not self._snapshot.same_as(earlier):
             engine.begin(None)  # No job of an earlier pass is run again.
             recipe = replace(config.recipe, group=torchs_group())
             call_on(engine.loop, engine.executor.renew, recipe)
-        elif now.surroundings != earlier.surroundings:
-            engine.begin(None)
-            call_on(engine.loop, engine.executor.follow, earlier.surroundings, now.surroundings)
+
+    def _follow_surroundings(self, *, is_new_pass: bool) -> None:
+        """Libraries change them as they go, so workers are told, and keep their own state."""
+        if not self._config.workers:
+            return
+        earlier, self._surroundings = self._surroundings, Surroundings.here()
+        if (engine := self._engine) is not None and earlier not in (None, self._surroundings):
+            if is_new_pass:
+                engine.begin(None)  # What was made ahead for it is dropped.
+            call_on(engine.loop, engine.executor.follow, earlier, self._surroundings)
 
     def _follow_ranks(self) -> None:
         """A dataset may ask its worker for the rank, so workers don't outlast a change of it."""

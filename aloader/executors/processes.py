@@ -84,8 +84,9 @@ class ProcessPool(WorkerPool):
         self._waiting.clear()
         if self._template is None:
             self._launcher = Launcher.here(self._variables)
-            self._imported, self._homes = own_modules.Imported(), module_homes.here()
+            self._imported = own_modules.Imported()
         self._pickled = shared_pickle.pack(recipe)
+        self._homes = module_homes.here()
         return self._pickled.known
 
     async def _stop_workers(self) -> None:

@@ -26,7 +26,7 @@ from aloader.batch import tensors
 from aloader.batch.layout import address_of
 from aloader.datasets.protocol import Indexed
 from aloader.memory.mapping import Segment
-from aloader.wire import own_modules, process_state, shared_objects
+from aloader.wire import module_code, own_modules, process_state, shared_objects
 from aloader.wire.mapped_files import MappedFiles, bounds_of
 
 CODE = (type, types.FunctionType, types.ModuleType, types.CodeType, functools._lru_cache_wrapper)
@@ -136,11 +136,8 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is types.CodeType:
             return _token, (marshal.dumps(value, 2),)  # Later versions depend on reference counts.
         if type(value) is types.FunctionType and (module := own_modules.home_of(value)):
-            line = value.__name__ == "<lambda>" and value.__code__.co_firstlineno
             held = value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value)
-            # After a reload, those who imported it have another function than its module has.
-            is_current = own_modules.is_found_by_name(value)
-            return _token, (module.__name__, value.__code__.co_qualname, line, is_current), held
+            return _token, (module.__name__, *module_code.identity(value)), held
         reduced = super().reducer_override(own_modules.by_value_if_a_scripts(value))
         if reduced is not NotImplemented and type(value) is types.FunctionType:
             slots = reduced[2][1]  # Where cloudpickle keeps the globals of a script's function.

@@ -42,8 +42,8 @@ class Setup(NamedTuple):
     argv: list[str]
     modules: list[str]
     """What a template is to import."""
-    homes: dict[str, list[str]]
-    """The folders in which the program found each of its own modules."""
+    homes: dict[str, list[str] | str]
+    """Where the program found each of its own modules."""
 
 
 class Run(NamedTuple):

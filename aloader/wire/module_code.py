@@ -5,9 +5,11 @@ The worker's functions are changed in place, since decorators and containers alr
 
 from __future__ import annotations
 
+import functools
 import inspect
+import marshal
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.machinery import SourceFileLoader
 from typing import Any, NamedTuple
 
@@ -27,16 +29,25 @@ Bodies = dict[tuple[str, int], list[Body]]
 """Those of one module, by name. A property's getter and setter have the same."""
 
 
+def identity(function: types.FunctionType) -> tuple[Any, ...]:
+    """What tells it from the other functions of its module, here and in a worker alike."""
+    code = function.__code__
+    # A factory may define one of the same name in each of its branches.
+    is_made = "<locals>" in code.co_qualname and "__wrapped__" not in vars(function)
+    body = _serialised(code) if is_made and _is_as_written(function) else b""
+    return *_key(function), body, own_modules.is_outdated(function)
+
+
 def bodies_of(functions: Iterable[types.FunctionType]) -> dict[str, Bodies]:
-    """By module. One that an import hook rewrote is left out, since a worker may lack the hook."""
+    """By module."""
     found: dict[str, Bodies] = {}
     for function in functions:
-        scope = function.__globals__
-        if type(scope.get("__loader__")) is SourceFileLoader:
+        if _is_as_written(function):
+            module = function.__globals__["__name__"]
             defaults = function.__defaults__, function.__kwdefaults__
             values = *(defaults[0] or ()), *(defaults[1] or {}).values()
-            body = Body(function.__code__, defaults if _is_constant(values) else None)
-            found.setdefault(scope["__name__"], {}).setdefault(_key(function), []).append(body)
+            body = Body(function.__code__, defaults if is_constant(values) else None)
+            found.setdefault(module, {}).setdefault(_key(function), []).append(body)
     return found
 
 
@@ -51,11 +62,26 @@ def _restore(function: types.FunctionType, bodies: list[Body]) -> None:
     own = function.__code__
     body = next((each for each in bodies if _bare(each.code) == _bare(own)), None)
     if body is None:
+        if "<locals>" in own.co_qualname and _are_in_file(bodies, function):
+            return  # It is from another branch of its factory.
         body = _counterpart(function, bodies)
         function.__code__ = body.code
     # Each function that a factory made has defaults of its own, which travel as settings.
     if body.defaults is not None and len(bodies) == 1 and "<" not in own.co_qualname:
         function.__defaults__, function.__kwdefaults__ = body.defaults
+
+
+def _are_in_file(bodies: list[Body], function: types.FunctionType) -> bool:
+    scope = function.__globals__
+    written = _nested(_bare(scope["__loader__"].get_code(scope["__name__"])))
+    return {_bare(body.code) for body in bodies} <= set(written)
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for each in code.co_consts:
+        if type(each) is types.CodeType:
+            yield from _nested(each)
 
 
 def _counterpart(function: types.FunctionType, bodies: list[Body]) -> Body:
@@ -86,11 +112,22 @@ def _key(function: types.FunctionType) -> tuple[str, int]:
     return code.co_qualname, code.co_firstlineno if code.co_name == "<lambda>" else 0
 
 
+def _is_as_written(function: types.FunctionType) -> bool:
+    """False if an import hook may have rewritten it, which a worker may lack."""
+    return type(function.__globals__.get("__loader__")) is SourceFileLoader
+
+
+@functools.lru_cache(maxsize=4096)
+def _serialised(code: types.CodeType) -> bytes:
+    return marshal.dumps(_bare(code), 2)  # Later versions depend on reference counts.
+
+
 def _bare(code: types.CodeType) -> types.CodeType:
     """Without its lines, which an edit elsewhere in the file moves."""
     constants = (_bare(each) if type(each) is types.CodeType else each for each in code.co_consts)
-    return code.replace(co_firstlineno=1, co_linetable=b"", co_consts=tuple(constants))
+    code = code.replace(co_filename="", co_firstlineno=1, co_linetable=b"")
+    return code.replace(co_consts=tuple(constants))
 
 
-def _is_constant(value: Any) -> bool:
-    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in _CONSTANTS
+def is_constant(value: Any) -> bool:
+    return all(map(is_constant, value)) if type(value) is tuple else type(value) in _CONSTANTS

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
@@ -12,27 +13,39 @@ from typing import Any
 
 from aloader.wire.own_modules import is_own
 
-Homes = dict[str, list[str]]
-"""By the name of a top-level module. Only a namespace package has more than one folder."""
+Homes = dict[str, list[str] | str]
+"""For each top-level module, the folders to look in. Or its file, if that has another name."""
 
 
 def here() -> Homes:
     homes: Homes = {}
     for name, module in sys.modules.copy().items():
-        if "." not in name and is_own(module):
-            scope = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
-            places = scope.get("__path__") or [scope.get("__file__")]
-            homes[name] = [os.path.dirname(each) for each in places if isinstance(each, str)]
+        if "." in name or not is_own(module):
+            continue
+        scope = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
+        file = scope.get("__file__")
+        places = [each for each in scope.get("__path__") or [file] if isinstance(each, str)]
+        if all(os.path.basename(each).partition(".")[0] == name for each in places):
+            homes[name] = [*map(os.path.dirname, places)]
+        elif scope["__name__"] == name and isinstance(file, str) and os.path.isfile(file):
+            homes[name] = file
     return homes
 
 
 def look_in(homes: Homes) -> None:
     """In a worker. Import hooks still come first, and ``sys.path`` comes after."""
+    _finder.homes = homes
+    if homes and _finder not in sys.meta_path and PathFinder in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _finder)
 
-    class Finder:
-        @staticmethod
-        def find_spec(name: str, *_: Any) -> ModuleSpec | None:
-            return PathFinder.find_spec(name, homes[name]) if name in homes else None
 
-    if PathFinder in sys.meta_path:
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), Finder)
+class _Finder:
+    homes: Homes
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if isinstance(home := self.homes.get(name), str):
+            return importlib.util.spec_from_file_location(name, home)
+        return PathFinder.find_spec(name, home) if home else None
+
+
+_finder = _Finder()

@@ -93,7 +93,7 @@ def settings_behind(digests: Digests) -> list[Setting]:
         place, names = Place(module, owner, _LACKS), search.mentioned | _SPECIAL
         names -= (own := set(vars(scope)))
         has = own if search.computes_names else None
-        return Setting(place, (), None, b"%d" % id(spec), _bases(scope), lacks=names, has=has)
+        return Setting(place, (), None, b"%d" % id(spec), _fixed_parts(scope), lacks=names, has=has)
 
     code = [
         Setting(Place(module, "", _CODE), (), bodies, digests(bodies), ())
@@ -152,8 +152,14 @@ def _likeness(value: Any) -> tuple[str, ...]:
     return kind.__name__, kind.__module__, name if isinstance(name, str) else ""
 
 
-def _bases(scope: Any) -> tuple[str, ...]:
-    return tuple(base.__name__ for base in scope.__bases__) if isinstance(scope, type) else ()
+def _fixed_parts(scope: Any) -> tuple[str, ...]:
+    """What a worker can't change in a class: its bases, and an enum's members."""
+    if not isinstance(scope, type):
+        return ()
+    members = scope.__members__.items() if issubclass(scope, enum.Enum) else ()
+    values = [(name, each._value_) for name, each in members]
+    plain = (repr((name, module_code.is_constant(value) and value)) for name, value in values)
+    return *(base.__name__ for base in scope.__bases__), *sorted(plain)
 
 
 def packed(setting: Setting, pickle: Callable[[Any], bytes]) -> Setting:
@@ -183,7 +189,7 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
         if setting.place.name == _CODE:
             bodies[setting.place.module] = unpickle(setting.value)
         elif setting.place.name == _LACKS:
-            if _bases(holder) != setting.likeness:
+            if _fixed_parts(holder) != setting.likeness:
                 raise module_code.edited(setting.place.module, setting.place.owner)
             removals += [
                 (setting, holder, (False, name))

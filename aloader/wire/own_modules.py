@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from aloader.wire.openers import Opener, opener_of
 
 # Code that uses one of these may read a module's globals without naming them.
-_UNNAMED_READS = frozenset({"getattr", "hasattr", "vars", "globals", "__dict__"})
+_UNNAMED_READS = frozenset({"getattr", "vars", "globals", "__dict__"})
 _MOST_WRAPPERS = 8
 _PICKLING = "__new__", "__reduce_ex__", "__reduce__", "__getstate__"
 _ENUMS_OWN = "__new__", "_generate_next_value_", "_new_member_"
@@ -70,11 +70,18 @@ def home_of(function: types.FunctionType) -> types.ModuleType | None:
     return module if is_own(module) and vars(module) is function.__globals__ else None
 
 
-def is_found_by_name(value: type | types.FunctionType) -> bool:
+def is_outdated(function: types.FunctionType) -> bool:
+    """Whether a reload has given its name to another. Those who had imported it still have it."""
+    found, name = _namesake(function), function.__code__.co_qualname
+    is_other = type(found) is types.FunctionType and found is not function
+    return is_other and found.__code__.co_qualname == name
+
+
+def _namesake(value: type | types.FunctionType) -> Any:
     found: Any = sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):
         found = getattr(found, "__dict__", {}).get(name)
-    return found is value
+    return found
 
 
 def functions_in(code: Iterable[Any]) -> list[types.FunctionType]:
@@ -156,7 +163,7 @@ class Search:
                     yield from self._new(self._behind(each, code))
             for name, module in sorted(self._modules.items()):
                 yield from self._new(_globals(name, vars(module), self._names))
-        if self.computes_names:
+        if self._names & _UNNAMED_READS:
             for name, module in sorted(self._modules.items()):
                 for place, value in self._new(_globals(name, vars(module), set(vars(module)))):
                     self.unnamed.add(place)
@@ -166,7 +173,7 @@ class Search:
 
     @property
     def computes_names(self) -> bool:
-        return not self._names.isdisjoint(_UNNAMED_READS)
+        return not self._names.isdisjoint({"hasattr", *_UNNAMED_READS})
 
     @property
     def functions(self) -> list[types.FunctionType]:
@@ -200,7 +207,7 @@ class Search:
             yield from self._attributes(value, code)
 
     def _attributes(self, kind: type, code: list[Any]) -> Iterator[tuple[Place, Any]]:
-        if not is_found_by_name(kind):
+        if _namesake(kind) is not kind:
             code += [each for each in vars(kind).values() if type(each) is types.FunctionType]
             return
         self.scopes[kind.__module__, kind.__qualname__] = kind

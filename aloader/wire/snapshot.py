@@ -10,7 +10,6 @@ from typing import Any
 
 import xxhash
 
-from aloader._util.interpreter import Surroundings
 from aloader._util.threads import PATIENCE, ThreadPool
 from aloader.datasets.sources import SourceKind
 from aloader.wire.digests import Digests
@@ -27,16 +26,14 @@ class Snapshot:
     shares_memory: bool
     """If so, samples may change at any moment, and none may be made before its pass begins."""
     _kept: list[Any] = field(repr=False)
-    surroundings: Surroundings = field(default_factory=Surroundings.here, repr=False)
-    """Libraries change these all the time, so workers follow them and keep their own state."""
 
     @property
     def holds_still(self) -> bool:
         """Whether the next snapshot would show any change to the samples."""
         return self.digest is not None and not self.shares_memory
 
-    def same_as(self, earlier: Snapshot) -> bool:
-        return self.digest is not None and self.digest == earlier.digest
+    def same_as(self, earlier: Snapshot | None) -> bool:
+        return earlier is not None and self.digest is not None and self.digest == earlier.digest
 
 
 class _Spent(BaseException):

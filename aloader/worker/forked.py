@@ -12,6 +12,7 @@ import socket
 import sys
 from typing import Any, NoReturn
 
+from aloader.wire import module_homes
 from aloader.wire.forks import Record
 from aloader.wire.messages import Setup
 from aloader.worker.alarm import Alarm, ThreadAlarm
@@ -43,7 +44,9 @@ def serve_forks_or_jobs(channel: Channel, setup: Setup, descriptor: int, patienc
 
     def work(descriptors: list[int]) -> None:
         imports.as_if_fresh()
-        serve(*_connect(descriptors, patience, Alarm()))
+        channel, setup = _connect(descriptors, patience, Alarm())
+        module_homes.look_in(setup.homes)
+        serve(channel, setup)
 
     os.close(setup.pickled[0])
     channel.send()  # Its start is over, and with that the thread that watched it.

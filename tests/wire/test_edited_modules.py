@@ -1,5 +1,6 @@
 """Workers run the program's code, whatever has become of its files since it imported them."""
 
+import functools
 import importlib
 import sys
 import textwrap
@@ -137,7 +138,11 @@ def test_workers_dont_use_a_special_method_that_an_edit_added(write):
 
 @pytest.mark.parametrize(
     ("old", "new", "name"),
-    [("Data(Base)", "Data(dict)", "Data"), ("super().inherited()", "1", "Data.inherited")],
+    [
+        ("Data(Base)", "Data(dict)", "Data"),
+        ("super().inherited()", "1", "Data.inherited"),
+        ("ONLY = 1", "ONLY = 2", "Mode"),
+    ],
 )
 def test_an_edit_that_cant_be_undone_is_refused(write, old, new, name):
     module = imported(write, MODULE)
@@ -182,6 +187,52 @@ def test_a_deleted_attribute_is_gone_where_the_code_computes_its_name(write):
         assert list(loader) == [True]
         del module.Data.use_flips
         assert list(loader) == [False]
+
+
+def test_asking_for_an_attribute_doesnt_make_other_globals_renew_the_workers(write):
+    source = """
+        import os, own_edited
+        LOSSES, SIZE = [], 1
+        def look(sample): return os.getpid(), hasattr(sample, "real"), own_edited.SIZE
+    """
+    module = imported(write, source)
+    with aloader.Loader([0], None, transform=module.look, workers=1) as loader:
+        first = list(loader)
+        module.LOSSES.append(0.5)
+        assert list(loader) == first
+
+
+def test_a_function_that_the_program_has_wrapped_still_has_its_modules_globals(write):
+    source = """
+        def start(_):
+            global OFFSET
+            OFFSET = 100
+        def shift(number): return number + OFFSET
+        OFFSET, STEPS = 0, [shift]
+        def look(number): return STEPS[0](number)
+    """
+    module = imported(write, source)
+    module.shift = functools.wraps(module.shift)(lambda number: None)
+    assert in_a_worker([1], transform=module.look, worker_init=module.start) == [101]
+
+
+@pytest.mark.parametrize("changed", [["FIRST"], ["FIRST", "SECOND"]])
+@pytest.mark.parametrize("gain", ["2", "gain"])
+def test_a_factorys_other_function_of_the_same_name_is_no_edit(write, changed, gain):
+    source = f"""
+        def make(gain):
+            if gain:
+                def apply(number): return number * {gain}
+            else:
+                def apply(number): return -number
+            return apply
+        FIRST, SECOND = make(2), make(2)
+        def look(number): return FIRST(number), SECOND(number)
+    """
+    module = imported(write, source)
+    for name in changed:
+        setattr(module, name, module.make(0))
+    assert in_a_worker([1], transform=module.look) == [module.look(1)]
 
 
 def test_workers_have_code_that_was_swapped_in_place(write):

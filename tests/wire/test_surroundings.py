@@ -1,11 +1,13 @@
 """Workers follow the program's environment and working directory, and still find its modules."""
 
+import itertools
 import os
 
 import psutil
 import pytest
 
 import aloader
+from aloader.executors import processes
 from tests import resources
 from tests.scripts import run_script
 from tests.support import Made, eventually
@@ -57,12 +59,22 @@ def test_a_change_leaves_a_stream_what_it_keeps_in_its_worker(monkeypatch, tmp_p
         assert list(loader) == [3]
 
 
+def test_a_generator_that_goes_on_has_them_beyond_what_was_read_ahead(monkeypatch):
+    with aloader.Loader(itertools.count(), None, transform=look, workers=1) as loader:
+        for stage in "first", "later":
+            monkeypatch.setenv("STAGE", stage)
+            assert [*itertools.islice(loader, 50)][-1] == look(0)
+
+
 @pytest.mark.filterwarnings("ignore:.*worker 0")
-def test_a_replacement_has_them_too_though_a_folder_on_the_way_has_gone(monkeypatch, tmp_path):
+@pytest.mark.parametrize("may_fork", [True, False])
+def test_a_replacement_has_them_too_though_a_folder_has_gone(monkeypatch, tmp_path, may_fork):
+    if not may_fork:
+        monkeypatch.setattr(processes, "HAS_TEMPLATES", False)
     (passing := tmp_path / "passing").mkdir()
     monkeypatch.setenv("STAGE", "first")
     with aloader.Loader(Made(1, lambda at: (os.getpid(), look(at))), None, workers=1) as loader:
-        for folder in tmp_path, passing, tmp_path:
+        for folder in passing, tmp_path, passing, tmp_path:
             monkeypatch.chdir(folder)
             ((pid, _),) = loader
             monkeypatch.setenv("STAGE", folder.name)
@@ -89,5 +101,24 @@ def test_a_notebooks_modules_are_found_after_it_has_changed_its_folder(tmp_path,
             os.chdir(folder)
             with aloader.Loader([0], None, transform=look, workers=1) as loader:
                 assert list(loader) == [look(0)]
+    """
+    run_script(tmp_path, source)
+
+
+def test_modules_are_found_that_no_path_leads_to(tmp_path):
+    (tmp_path / "trials").mkdir()
+    for name in "first", "config", "later":
+        (tmp_path / f"trials/{name}.py").write_text(f"def look(_): return {name!r}")
+    source = """
+        import importlib.util
+        spec = importlib.util.spec_from_file_location("config", "trials/first.py")
+        sys.modules["config"] = chosen = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(chosen)
+        with aloader.Loader([0], None, transform=lambda at: chosen.look(at), workers=1) as loader:
+            assert list(loader) == ["first"]
+            sys.path.append(os.path.abspath("trials"))
+            import later as chosen
+            sys.path.pop()
+            assert list(loader) == ["later"]
     """
     run_script(tmp_path, source)

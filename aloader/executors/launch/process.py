@@ -104,7 +104,7 @@ class WorkerProcess(asyncio.SubprocessProtocol):
                 lambda: self,
                 *launcher.command("aloader.worker.main", *words, program=program),
                 stderr=None,
-                cwd=launcher.folder,
+                cwd=launcher.folder if os.path.isdir(launcher.folder or "") else None,
                 **options,
             )
 
