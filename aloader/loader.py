@@ -101,8 +101,8 @@ class Loader:
     _ranks: tuple[Any, Any] | None = None
     """What the workers were told of the ranks."""
     _snapshot: Snapshot | None = None
-    _surroundings: Surroundings | None = None
     """The recipe as the workers have it. None if there are none."""
+    _surroundings: Surroundings | None = None
     _metrics: Metrics | None = None
     _drew_ahead = False
     _across_epochs: bool | None = None

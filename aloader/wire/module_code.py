@@ -5,9 +5,7 @@ The worker's functions are changed in place, since decorators and containers alr
 
 from __future__ import annotations
 
-import functools
 import inspect
-import marshal
 import types
 from collections.abc import Iterable, Iterator
 from importlib.machinery import SourceFileLoader
@@ -27,15 +25,29 @@ class Body(NamedTuple):
 
 Bodies = dict[tuple[str, int], list[Body]]
 """Those of one module, by name. A property's getter and setter have the same."""
+Codes = tuple[types.CodeType | None, ...]
+"""Of the functions that one value leads to, in order."""
 
 
 def identity(function: types.FunctionType) -> tuple[Any, ...]:
-    """What tells it from the other functions of its module, here and in a worker alike."""
-    code = function.__code__
-    # A factory may define one of the same name in each of its branches.
-    is_made = "<locals>" in code.co_qualname and "__wrapped__" not in vars(function)
-    body = _serialised(code) if is_made and _is_as_written(function) else b""
-    return *_key(function), body, own_modules.is_outdated(function)
+    """What an edit doesn't change. Others of its module may have the same."""
+    return *_key(function), own_modules.is_outdated(function)
+
+
+def codes_in(code: Iterable[Any]) -> Codes:
+    functions = own_modules.functions_in(code)
+    return tuple(each.__code__ if _is_as_written(each) else None for each in functions)
+
+
+def has_namesakes(code: Iterable[Any], theirs: Codes) -> bool:
+    """In a worker: whether the program has another of the file's functions in the place of one.
+
+    A factory's branches may give theirs one name, and so may a registry's entries.
+    """
+    return any(
+        other and _bare(other) != _bare(function.__code__) and _are_in_file([other], function)
+        for function, other in zip(own_modules.functions_in(code), theirs, strict=False)
+    )
 
 
 def bodies_of(functions: Iterable[types.FunctionType]) -> dict[str, Bodies]:
@@ -62,19 +74,22 @@ def _restore(function: types.FunctionType, bodies: list[Body]) -> None:
     own = function.__code__
     body = next((each for each in bodies if _bare(each.code) == _bare(own)), None)
     if body is None:
-        if "<locals>" in own.co_qualname and _are_in_file(bodies, function):
-            return  # It is from another branch of its factory.
-        body = _counterpart(function, bodies)
+        if (body := _counterpart(own, bodies)) is None:
+            if _are_in_file([each.code for each in bodies], function):
+                return  # It is only a namesake, and the setting that holds it is replaced.
+            raise _edited(function.__globals__["__name__"], own.co_qualname)
         function.__code__ = body.code
     # Each function that a factory made has defaults of its own, which travel as settings.
     if body.defaults is not None and len(bodies) == 1 and "<" not in own.co_qualname:
         function.__defaults__, function.__kwdefaults__ = body.defaults
 
 
-def _are_in_file(bodies: list[Body], function: types.FunctionType) -> bool:
+def _are_in_file(codes: list[types.CodeType], function: types.FunctionType) -> bool:
+    if not _is_as_written(function):
+        return False
     scope = function.__globals__
     written = _nested(_bare(scope["__loader__"].get_code(scope["__name__"])))
-    return {_bare(body.code) for body in bodies} <= set(written)
+    return set(map(_bare, codes)) <= set(written)
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -84,8 +99,7 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested(each)
 
 
-def _counterpart(function: types.FunctionType, bodies: list[Body]) -> Body:
-    own = function.__code__
+def _counterpart(own: types.CodeType, bodies: list[Body]) -> Body | None:
     fitting = {
         body.code: body
         for body in bodies
@@ -95,12 +109,10 @@ def _counterpart(function: types.FunctionType, bodies: list[Body]) -> Body:
             or (len(bodies) == 1 and body.defaults is not None)
         )
     }
-    if len(fitting) != 1:
-        raise edited(function.__globals__["__name__"], own.co_qualname)
-    return fitting.popitem()[1]
+    return fitting.popitem()[1] if len(fitting) == 1 else None
 
 
-def edited(module: str, name: str) -> LoaderError:
+def _edited(module: str, name: str) -> LoaderError:
     return LoaderError(
         f"the file of {module} has been edited since the program imported it, and the workers "
         f"can't be given the program's {name}. Reload the module, or start the program again."
@@ -117,16 +129,10 @@ def _is_as_written(function: types.FunctionType) -> bool:
     return type(function.__globals__.get("__loader__")) is SourceFileLoader
 
 
-@functools.lru_cache(maxsize=4096)
-def _serialised(code: types.CodeType) -> bytes:
-    return marshal.dumps(_bare(code), 2)  # Later versions depend on reference counts.
-
-
 def _bare(code: types.CodeType) -> types.CodeType:
     """Without its lines, which an edit elsewhere in the file moves."""
     constants = (_bare(each) if type(each) is types.CodeType else each for each in code.co_consts)
-    code = code.replace(co_filename="", co_firstlineno=1, co_linetable=b"")
-    return code.replace(co_consts=tuple(constants))
+    return code.replace(co_firstlineno=1, co_linetable=b"", co_consts=tuple(constants))
 
 
 def is_constant(value: Any) -> bool:

@@ -23,13 +23,21 @@ def here() -> Homes:
         if "." in name or not is_own(module):
             continue
         scope = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
-        file = scope.get("__file__")
-        places = [each for each in scope.get("__path__") or [file] if isinstance(each, str)]
-        if all(os.path.basename(each).partition(".")[0] == name for each in places):
+        if scope["__name__"] != name:  # An alias, which the code that made it will make again.
+            continue
+        if isinstance(file := scope.get("__file__"), str):
+            places = [os.path.dirname(file) if _stem(file) == "__init__" else file]
+        else:
+            places = [each for each in scope.get("__path__", ()) if isinstance(each, str)]
+        if all(_stem(each) == name for each in places):
             homes[name] = [*map(os.path.dirname, places)]
-        elif scope["__name__"] == name and isinstance(file, str) and os.path.isfile(file):
+        elif isinstance(file, str) and os.path.isfile(file):
             homes[name] = file
     return homes
+
+
+def _stem(path: str) -> str:
+    return os.path.basename(path).partition(".")[0]
 
 
 def look_in(homes: Homes) -> None:

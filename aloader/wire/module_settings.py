@@ -24,7 +24,7 @@ import numpy as np
 
 from aloader._util.attributes import named_attributes, slots_of
 from aloader.errors import LoaderError, summary
-from aloader.wire import module_code, own_modules
+from aloader.wire import class_shapes, module_code, own_modules
 from aloader.wire.digests import Digests
 from aloader.wire.own_modules import Place
 
@@ -52,6 +52,8 @@ class Setting(NamedTuple):
     """The functions, by number, that may set it on first use."""
     parts: frozenset[tuple[bool, Any]] = frozenset()
     """Of one that can't be pickled, the step to each part that it has."""
+    codes: Any = ()
+    """Of the functions in it. On the way they are marshalled."""
     lacks: Set[str] = frozenset()
     has: Set[str] | None = None
     """All its names, where the code may read one without naming it."""
@@ -93,7 +95,9 @@ def settings_behind(digests: Digests) -> list[Setting]:
         place, names = Place(module, owner, _LACKS), search.mentioned | _SPECIAL
         names -= (own := set(vars(scope)))
         has = own if search.computes_names else None
-        return Setting(place, (), None, b"%d" % id(spec), _fixed_parts(scope), lacks=names, has=has)
+        shape = class_shapes.shape_of(scope) if owner else None
+        digest = repr((id(spec), shape)).encode()
+        return Setting(place, (), shape, digest, (), lacks=names, has=has)
 
     code = [
         Setting(Place(module, "", _CODE), (), bodies, digests(bodies), ())
@@ -104,9 +108,11 @@ def settings_behind(digests: Digests) -> list[Setting]:
 
 
 def _settings_in(place: Place, path: Path, value: Any, digests: Digests) -> Iterator[Setting]:
+    before = len(digests.code)
     digest = None if isinstance(value, io.IOBase) else digests(value)
-    parts = _parts(value) if digest is None else {}
-    yield Setting(place, path, value, digest, _likeness(value), parts=frozenset(parts))
+    parts, codes = _parts(value) if digest is None else {}, digests.code[before:]
+    setting = Setting(place, path, value, digest, _likeness(value), parts=frozenset(parts))
+    yield setting._replace(codes=module_code.codes_in(codes))
     if _dispatches(value):
         yield from _settings_in(place, (*path, _REGISTRY), dict(value.registry), digests)
     if len(path) < _DEEPEST:
@@ -152,18 +158,8 @@ def _likeness(value: Any) -> tuple[str, ...]:
     return kind.__name__, kind.__module__, name if isinstance(name, str) else ""
 
 
-def _fixed_parts(scope: Any) -> tuple[str, ...]:
-    """What a worker can't change in a class: its bases, and an enum's members."""
-    if not isinstance(scope, type):
-        return ()
-    members = scope.__members__.items() if issubclass(scope, enum.Enum) else ()
-    values = [(name, each._value_) for name, each in members]
-    plain = (repr((name, module_code.is_constant(value) and value)) for name, value in values)
-    return *(base.__name__ for base in scope.__bases__), *sorted(plain)
-
-
 def packed(setting: Setting, pickle: Callable[[Any], bytes]) -> Setting:
-    value = setting.value
+    value, setting = setting.value, setting._replace(codes=marshal.dumps(setting.codes))
     if type(value) is types.FunctionType and (home := own_modules.home_of(value)):
         value = _WholeFunction(value, home)
     try:
@@ -189,8 +185,8 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
         if setting.place.name == _CODE:
             bodies[setting.place.module] = unpickle(setting.value)
         elif setting.place.name == _LACKS:
-            if _fixed_parts(holder) != setting.likeness:
-                raise module_code.edited(setting.place.module, setting.place.owner)
+            if setting.place.owner and isinstance(holder, type):
+                class_shapes.impose(unpickle(setting.value), holder)
             removals += [
                 (setting, holder, (False, name))
                 for name, part in getattr(holder, "__dict__", {}).items()
@@ -198,7 +194,7 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
                 if setting.rules_out(name) and not isinstance(part, types.ModuleType)
             ]
         elif setting.value is not None:
-            if own is _MISSING or digests(own) != setting.digest:
+            if own is _MISSING or _differs(own, setting, digests):
                 changes.append((setting, holder))
         elif setting.openers and (own is None or own is _MISSING):
             reopened |= setting.openers
@@ -230,6 +226,13 @@ def adopt(settings: list[Setting], unpickle: Callable[[bytes], Any]) -> None:
         except Exception as error:
             if not setting.optional:
                 raise _refusal(setting, summary(error)) from error
+
+
+def _differs(own: Any, setting: Setting, digests: Digests) -> bool:
+    before = len(digests.code)
+    if digests(own) != setting.digest:
+        return True
+    return module_code.has_namesakes(digests.code[before:], marshal.loads(setting.codes))
 
 
 def _remove(holder: Any, is_item: bool, key: Any) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 import sys
 import textwrap
 
@@ -137,18 +138,87 @@ def test_workers_dont_use_a_special_method_that_an_edit_added(write):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "name"),
+    ("old", "new", "cause"),
     [
-        ("Data(Base)", "Data(dict)", "Data"),
-        ("super().inherited()", "1", "Data.inherited"),
-        ("ONLY = 1", "ONLY = 2", "Mode"),
+        ("Data(Base)", "Data(dict)", "own_edited.Data has other bases"),
+        ("super().inherited()", "1", "own_edited has been edited .*'s Data.inherited"),
+        ("ONLY = 1", "ONLY, MORE = 1, 2", "own_edited.Mode has other members"),
     ],
 )
-def test_an_edit_that_cant_be_undone_is_refused(write, old, new, name):
+def test_an_edit_that_cant_be_undone_is_refused(write, old, new, cause):
     module = imported(write, MODULE)
     write(MODULE.replace(old, new))
-    with pytest.raises(aloader.LoaderError, match=f"own_edited has been edited .*'s {name}\\. "):
+    with pytest.raises(aloader.LoaderError, match=cause):
         in_a_worker(module.Data(module.Mode.ONLY))
+
+
+VARYING = """
+    import enum, os
+    class First:
+        word = "first"
+    class Second:
+        word = "second"
+    class Chosen(Second if "LATE" in os.environ else First): pass
+    class Run(enum.Enum):
+        ID, NOTHING, LIST = os.getpid(), float("nan"), []
+    class Label(enum.IntEnum):
+        CAT = os.getpid()
+    if "LATE" in os.environ:
+        def branch(late=[]): return "late"
+    else:
+        def branch(early=[]): return "early"
+    def look(_): return Chosen.word, Run.ID.value, Run(Run.ID.value).name, branch()
+    def label(_): return int(Label.CAT)
+"""
+
+
+def test_what_another_import_makes_otherwise_is_the_programs_or_refused(write, monkeypatch):
+    module = imported(write, VARYING)
+    monkeypatch.setenv("LATE", "1")
+    assert in_a_worker([0], transform=module.look) == [("first", os.getpid(), "ID", "early")]
+    with pytest.raises(aloader.LoaderError, match="Label has other values, as for CAT,"):
+        in_a_worker([0], transform=module.label)
+
+
+def test_functions_that_share_a_name_or_a_line_are_told_apart(write):
+    source = """
+        STEPS = []
+        @STEPS.append
+        def _(): return "first"
+        @STEPS.append
+        def _(): return "second"
+        @STEPS.append
+        def _(): return "third"
+        PAIR = [lambda: "left", lambda: "right"]
+        def look(_): return " ".join(step() for step in STEPS + PAIR)
+    """
+    module = imported(write, source)
+    with aloader.Loader([0], None, transform=module.look, workers=1) as loader:
+        assert list(loader) == ["first second third left right"]
+        module.PAIR.reverse()
+        assert list(loader) == ["first second third right left"]
+        module.STEPS[0] = module.STEPS[1]
+        assert list(loader) == ["second second third right left"]
+
+
+def checker():
+    def check(number):
+        assert number < 1, "too large"
+
+    return check
+
+
+CHECK = checker()
+
+
+def checked(number):
+    return CHECK(number)
+
+
+def test_code_that_an_import_hook_has_rewritten_isnt_sent():
+    """pytest has done so to this module, whose asserts now need globals that a worker lacks."""
+    with pytest.raises(AssertionError, match="too large"):
+        in_a_worker([1], transform=checked)
 
 
 def test_workers_have_a_module_as_it_was_reloaded(write):

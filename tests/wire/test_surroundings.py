@@ -122,3 +122,20 @@ def test_modules_are_found_that_no_path_leads_to(tmp_path):
             assert list(loader) == ["later"]
     """
     run_script(tmp_path, source)
+
+
+def test_a_module_that_stands_in_for_a_moved_one_does_so_in_workers(tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__init__.py").touch()
+    (tmp_path / "package/sizes.py").write_text("SIZE = 1")
+    (tmp_path / "sizes.py").write_text(
+        "import sys, package.sizes\nsys.modules[__name__] = package.sizes"
+    )
+    (tmp_path / "mine.py").write_text("def look(_):\n    import sizes\n    return sizes.SIZE")
+    source = """
+        import mine, sizes
+        sizes.SIZE = 9
+        with aloader.Loader([0], None, transform=mine.look, workers=1) as loader:
+            assert list(loader) == [9]
+    """
+    run_script(tmp_path, source)
