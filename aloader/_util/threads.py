@@ -184,7 +184,7 @@ class LoopTask:
 class ThreadPool(Executor):
     """Daemon threads that take calls from one queue, in order.
 
-    It takes no lock, so a Ctrl-C can't leave one held.
+    A caller takes no lock, so a Ctrl-C can't leave one held.
     """
 
     def __init__(self, size: int, name: str, *, elastic: bool = False) -> None:
@@ -193,6 +193,7 @@ class ThreadPool(Executor):
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._unfinished: deque[None] = deque()  # A count that threads can change without a lock.
         self._threads: set[threading.Thread] = set()
+        self._bell = threading.Lock()  # Releasing it wakes one idle thread of an elastic pool.
         for _ in range(0 if elastic else size):
             self._add_thread()
 
@@ -200,7 +201,10 @@ class ThreadPool(Executor):
         """Queue a call whose result no one needs. It must not raise."""
         self._unfinished.append(None)
         self._calls.put(call)
-        if self._linger is not None and self._is_short_of_threads():
+        if self._linger is None:
+            return
+        self._ring()
+        if self._is_short_of_threads():
             try:
                 self._add_thread()
             except RuntimeError:  # The process is ending, or may have no more threads.
@@ -261,10 +265,23 @@ class ThreadPool(Executor):
             self._threads.discard(thread)
             raise
 
+    def _ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # It has rung already.
+            self._bell.release()
+
+    def _take(self, timeout: float) -> Callable[[], object] | None:
+        """In Python 3.11, the queue's own wait never ends once it is woken late and in vain."""
+        while self._calls.empty() and self._bell.acquire(timeout=timeout):
+            pass
+        call = self._calls.get_nowait()
+        if not self._calls.empty():
+            self._ring()
+        return call
+
     def _work(self) -> None:
         while True:
             try:
-                call = self._calls.get(timeout=self._linger)
+                call = self._calls.get() if self._linger is None else self._take(self._linger)
             except queue.Empty:
                 # Leave first and look afterwards. `post` does the reverse, so no call is stranded.
                 self._threads.discard(threading.current_thread())

@@ -1,6 +1,10 @@
 """Waiting across threads."""
 
+import contextlib
+import queue
+import sys
 import threading
+import time
 
 from aloader._util import threads
 from aloader._util.threads import ThreadPool, Waiters
@@ -36,6 +40,24 @@ def test_an_elastic_pool_grows_to_its_size_and_then_ends_its_threads():
     used = {future.result(60) for future in futures}
     assert len(used) == 3
     eventually(lambda: not any(thread.is_alive() for thread in used))
+
+
+def test_an_idle_thread_ends_though_it_woke_late_for_a_call_that_another_took():
+    pool, interval = ThreadPool(1, "elastic", elastic=True), sys.getswitchinterval()
+    thread = pool.submit(threading.current_thread).result(60)
+    time.sleep(threads._LINGER / 4)
+    sys.setswitchinterval(60)
+    try:
+        pool.post(int)
+        with contextlib.suppress(queue.Empty):
+            pool._calls.get_nowait()
+            pool._unfinished.pop()
+        late = time.monotonic() + 2 * threads._LINGER
+        while time.monotonic() < late:  # This keeps the GIL.
+            pass
+    finally:
+        sys.setswitchinterval(interval)
+    eventually(lambda: not thread.is_alive(), timeout=10)
 
 
 def test_a_call_is_never_stranded_by_a_thread_that_is_leaving(monkeypatch):
