@@ -17,7 +17,7 @@ from aloader.wire.module_code import is_constant
 class Shape(NamedTuple):
     bases: tuple[tuple[str, str], ...]
     members: dict[str, Any]
-    """Their values. One that isn't a constant, or equal to itself, is ``...``."""
+    """Their values. ``...`` stands for NaN, and for one that isn't a constant."""
 
 
 def shape_of(kind: type) -> Shape:

@@ -11,7 +11,7 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from aloader.wire.own_modules import is_own
+from aloader.wire.own_modules import is_own, scope_of
 
 Homes = dict[str, list[str] | str]
 """For each top-level module, the folders to look in. Or its file, if that has another name."""
@@ -20,9 +20,8 @@ Homes = dict[str, list[str] | str]
 def here() -> Homes:
     homes: Homes = {}
     for name, module in sys.modules.copy().items():
-        if "." in name or not is_own(module):
+        if "." in name or (scope := scope_of(module)) is None or not is_own(module):
             continue
-        scope = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
         if scope["__name__"] != name:  # An alias, which the code that made it will make again.
             continue
         if isinstance(file := scope.get("__file__"), str):

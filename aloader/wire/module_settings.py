@@ -30,7 +30,7 @@ from aloader.wire.own_modules import Place
 
 _MISSING = object()
 _DEEPEST = 4
-_LACKS = "__dict__"  # This setting of a module or a class lists what the code names and it lacks.
+_LACKS = "__dict__"  # This setting lists what a module or a class lacks, and has a class's shape.
 _CODE = "__code__"  # This one of a module has its functions' code.
 _SPECIAL = {"__call__", "__getattr__", "__getitem__", "__getitems__", "__iter__", "__setstate__"}
 _REGISTRY = False, "registry"
@@ -53,7 +53,7 @@ class Setting(NamedTuple):
     parts: frozenset[tuple[bool, Any]] = frozenset()
     """Of one that can't be pickled, the step to each part that it has."""
     codes: Any = ()
-    """Of the functions in it. On the way they are marshalled."""
+    """In the parent, the code that it leads to. On the way, its functions' code, marshalled."""
     lacks: Set[str] = frozenset()
     has: Set[str] | None = None
     """All its names, where the code may read one without naming it."""
@@ -111,8 +111,7 @@ def _settings_in(place: Place, path: Path, value: Any, digests: Digests) -> Iter
     before = len(digests.code)
     digest = None if isinstance(value, io.IOBase) else digests(value)
     parts, codes = _parts(value) if digest is None else {}, digests.code[before:]
-    setting = Setting(place, path, value, digest, _likeness(value), parts=frozenset(parts))
-    yield setting._replace(codes=module_code.codes_in(codes))
+    yield Setting(place, path, value, digest, _likeness(value), parts=frozenset(parts), codes=codes)
     if _dispatches(value):
         yield from _settings_in(place, (*path, _REGISTRY), dict(value.registry), digests)
     if len(path) < _DEEPEST:
@@ -159,7 +158,8 @@ def _likeness(value: Any) -> tuple[str, ...]:
 
 
 def packed(setting: Setting, pickle: Callable[[Any], bytes]) -> Setting:
-    value, setting = setting.value, setting._replace(codes=marshal.dumps(setting.codes))
+    value = setting.value
+    setting = setting._replace(codes=marshal.dumps(module_code.codes_in(setting.codes)))
     if type(value) is types.FunctionType and (home := own_modules.home_of(value)):
         value = _WholeFunction(value, home)
     try:

@@ -37,7 +37,7 @@ class Place(NamedTuple):
 
 def is_own(module: Any) -> bool:
     """Whether workers import it, and it is neither standard nor an installed package."""
-    if (scope := _scope_of(module)) is None:
+    if (scope := scope_of(module)) is None:
         return False
     name, path = scope.get("__name__"), scope.get("__file__") or scope.get("__path__")
     package = str(name).partition(".")[0]
@@ -51,14 +51,14 @@ class Imported:
     """All modules as they now are. A reload gives one another spec."""
 
     def __init__(self) -> None:
-        scopes = filter(None, map(_scope_of, [*sys.modules.values()]))
+        scopes = filter(None, map(scope_of, [*sys.modules.values()]))
         self._specs = [(scope, scope.get("__spec__")) for scope in scopes]
 
     def any_reloaded(self) -> bool:
         return any(scope.get("__spec__") is not spec for scope, spec in self._specs)
 
 
-def _scope_of(module: Any) -> dict[str, Any] | None:
+def scope_of(module: Any) -> dict[str, Any] | None:
     """A lazy module stays unloaded. A cffi library only claims to be a module."""
     is_module = issubclass(type(module), types.ModuleType)
     return object.__getattribute__(module, "__dict__") if is_module else None
